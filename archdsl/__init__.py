@@ -1,0 +1,53 @@
+"""Write a neural network as papers do; check every size; get PyTorch.
+
+>>> import archdsl
+>>> archdsl.check(text="[784] → FC(128) → Linear(10)").params
+101770
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from archdsl.analysis.report import Report
+    from archdsl.api import check, emit, load
+    from archdsl.diagnostics import Diagnostic, SpecError, UsageError
+    from archdsl.runtime.building import DeviceError
+    from archdsl.runtime.tuning import optimize
+    from archdsl.runtime.weights import WeightsError, load_weights
+
+__all__ = [
+    "DeviceError",
+    "Diagnostic",
+    "Report",
+    "SpecError",
+    "UsageError",
+    "WeightsError",
+    "check",
+    "emit",
+    "load",
+    "load_weights",
+    "optimize",
+]
+
+# Each name is imported when it is first used, so that checking never pays for torch.
+_HOMES = {
+    "analysis.report": ["Report"],
+    "api": ["check", "emit", "load"],
+    "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
+    "runtime.building": ["DeviceError"],
+    "runtime.tuning": ["optimize"],
+    "runtime.weights": ["WeightsError", "load_weights"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Stage 5: answers found by running the checker many times, such as fixes."""

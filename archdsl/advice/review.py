@@ -1,0 +1,14 @@
+"""The whole check, as users get it."""
+
+from archdsl.analysis.checker import Checked, check_file
+from archdsl.analysis.locate import Target
+from archdsl.analysis.overrides import Overrides
+
+
+def review(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
+    checked = check_file(target, overrides, only_one)
+    if checked.diagnostics:
+        from archdsl.advice.repair import add_fixes
+
+        add_fixes(checked, target, overrides)
+    return checked

@@ -1,0 +1,69 @@
+"""Find the file, and the net in it, that a user names."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from archdsl.diagnostics import Source, UsageError
+from archdsl.diagnostics.words import listed, near_spellings
+from archdsl.evaluate.files import SUFFIX, read
+from archdsl.resources import SPECS
+
+
+class Target(NamedTuple):
+    source: Source
+    net: str | None = None
+    """None stands for every net in the file."""
+
+
+@cache
+def bundled_nets() -> dict[str, Path]:
+    """The file of each bundled net. Found by pattern, since parsing them all would slow every start."""
+    return {
+        name: path
+        for path in sorted(SPECS.glob(f"*{SUFFIX}"))
+        for name in re.findall(r"^net (\w+)", path.read_text("utf-8"), re.MULTILINE)
+    }
+
+
+def locate(spec: str | os.PathLike[str]) -> Target:
+    """`spec` is a path, `path:Net`, or a bundled net or file's name in any letter case."""
+    text = os.fspath(spec)
+    if _exists(text):
+        return Target(read(Path(text).expanduser()))
+    place, _, net = text.rpartition(":")
+    if place and _exists(place):
+        return Target(read(Path(place).expanduser()), net)
+    by_name = {name.lower(): path for name, path in bundled_nets().items()}
+    if text.lower() in by_name:
+        return Target(read(by_name[text.lower()]), text)
+    by_file = {path.stem: path for path in by_name.values()}
+    if (stem := (place or text).lower()) in by_file:
+        return Target(read(by_file[stem]), net if place else None)
+    raise UsageError(_not_found(text))
+
+
+def _exists(text: str) -> bool:
+    path = os.path.expanduser(text)  # noqa: PTH111
+    # Unlike Path's, these functions take any text, however long, without raising.
+    return os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112
+
+
+def _not_found(text: str) -> str:
+    if re.search(r"→|->|\n", text):
+        return "this looks like the text of a spec, not its name: pass it with -e, or in Python as text="
+    if os.path.isdir(text):  # noqa: PTH112
+        return f"{text} is a folder, not a spec"
+    if _exists(text + SUFFIX):
+        return f"there is no file {text}; did you mean {text}{SUFFIX}?"
+    if text.endswith(SUFFIX) or os.sep in text:
+        return f"there is no file {text}"
+    near = near_spellings(text, bundled_nets())
+    advice = (
+        f"did you mean {listed(near, 'or')}?"
+        if near
+        else "`archdsl list` shows the bundled nets"
+    )
+    return f"there is no file or bundled net {text!r}; {advice}"

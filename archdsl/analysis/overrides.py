@@ -1,0 +1,114 @@
+"""Values given from outside a spec, for a net's parameters and its input."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Any, NamedTuple
+
+from archdsl import limits
+from archdsl.diagnostics import Fault, Source, UsageError
+from archdsl.evaluate import plan
+from archdsl.evaluate.evaluator import Evaluator
+from archdsl.evaluate.files import Defined
+from archdsl.evaluate.names import check_names
+from archdsl.evaluate.plan import Argument, Arguments
+from archdsl.records import record
+from archdsl.syntax import parse, tree
+
+
+class Expression(NamedTuple):
+    """A value as it is typed on the command line, in the language of specs."""
+
+    text: str
+
+
+@record
+class Overrides:
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    input: Any = None
+    """A shape, its text, or a mapping from the names of several inputs to either."""
+
+    def arguments(self, net: Defined, evaluator: Evaluator) -> Arguments:
+        """The overrides that this net has parameters for."""
+        arguments = {}
+        for name, given in self.parameters.items():
+            if parameter := net.parameters.get(name):
+                arguments[name] = Argument(
+                    _parameter_value(given, parameter, net, evaluator), parameter.span
+                )
+        return arguments
+
+    def input_part(self, net: Defined, evaluator: Evaluator) -> plan.Part | None:
+        if self.input is None:
+            return None
+        node = _expression("input", _input_text(self.input))
+        try:
+            return evaluator.as_part(
+                evaluator.value(node, evaluator.scope(net.namespace)), node.span
+            )
+        except Fault as fault:
+            raise _unusable("input", fault) from None
+
+
+def _input_text(given: Any) -> str:
+    if isinstance(given, Mapping):
+        return f"Inputs({', '.join(f'{name}={_input_text(shape)}' for name, shape in given.items())})"
+    if isinstance(given, str):
+        # 3,224,224 is a shape here, though in a spec it needs brackets.
+        sizes = [size.strip() for size in given.split(",")]
+        if all(size.isdigit() for size in sizes):
+            return "×".join(sizes) if len(sizes) > 2 else f"[{given}]"
+        return given
+    sizes = _from_python("input", given)
+    return str(list(sizes) if isinstance(sizes, tuple) else [sizes])
+
+
+def _parameter_value(
+    given: Any, parameter: tree.Parameter, net: Defined, evaluator: Evaluator
+) -> Any:
+    name, default = parameter.name.text, parameter.default
+    wants_text = isinstance(default, tree.Constant) and isinstance(default.value, str)
+    if not isinstance(given, str | Expression):
+        return _from_python(name, given)
+    text = given.text if isinstance(given, Expression) else given
+    if wants_text:
+        return text.strip("\"'") if isinstance(given, Expression) else text
+    node = _expression(name, text)
+    try:
+        return evaluator.value(node, evaluator.scope(net.namespace))
+    except Fault as fault:
+        raise _unusable(name, fault) from None
+
+
+def _expression(name: str, text: str) -> tree.Node:
+    try:
+        file = parse(Source(name, text))
+        list(check_names(file))
+    except Fault as fault:
+        raise _unusable(name, fault) from None
+    if len(file.definitions) != 1 or not file.definitions[0].bare:
+        raise UsageError(
+            f"the value given for {name} must be one expression, not {text!r}"
+        )
+    return file.definitions[0].body
+
+
+def _unusable(name: str, fault: Fault) -> UsageError:
+    help = f"; {fault.diagnostic.help}" if fault.diagnostic.help else ""
+    return UsageError(
+        f"the value given for {name} cannot be used: {fault.diagnostic.message}{help}"
+    )
+
+
+def _from_python(name: str, value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real) and abs(value) <= limits.NUMBER:  # type: ignore[operator]
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, list | tuple | range) and len(value) <= limits.LIST_LENGTH:
+        return tuple(_from_python(name, item) for item in value)
+    raise UsageError(
+        f"{name} takes a finite number, a flag, a string or a list of them, not {value!r:.60}"
+    )

@@ -1,0 +1,138 @@
+"""Everything that checking finds out about one net."""
+
+from dataclasses import field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from archdsl import limits
+from archdsl.analysis.expectations import Outcome
+from archdsl.analysis.graph import Graph, Node, Place, flatten, shape_json, size_trace
+from archdsl.diagnostics import Diagnostic, SpecError
+from archdsl.evaluate import plan
+from archdsl.layers import Shape
+from archdsl.records import record
+from archdsl.wiring.circuit import Instance
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@record
+class Report:
+    """The result of checking a net. Shapes have no batch axis; MACs are for one sample.
+
+    `params` and `macs` are None if a fault has left some sizes unknown.
+    """
+
+    name: str
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    circuit: Instance | None = None
+    """None if the spec could not be read as far as the net."""
+    given_input: plan.Part | None = None
+    overridden: tuple[str, ...] = ()
+    """The names of the overridden parameters, and `input` if that is."""
+    expectations: list[Outcome] = field(default_factory=list)
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [
+            diagnostic
+            for diagnostic in self.diagnostics
+            if diagnostic.severity == "error"
+        ]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    @property
+    def complete(self) -> bool:
+        """Whether every size is known, as it is when the only error is an `expect`."""
+        return self.circuit is not None and not self.circuit.failed
+
+    @cached_property
+    def params(self) -> int | None:
+        with limits.deep_stack():
+            return self.circuit.params if self.circuit and self.complete else None
+
+    @cached_property
+    def macs(self) -> int | None:
+        with limits.deep_stack():
+            return self.circuit.macs if self.circuit and self.complete else None
+
+    @property
+    def inputs(self) -> list[Shape]:
+        return (
+            [wire.tensor.shape for wire in self.circuit.inputs] if self.circuit else []
+        )
+
+    @property
+    def outputs(self) -> list[Shape]:
+        return (
+            [wire.tensor.shape for wire in self.circuit.outputs.values()]
+            if self.circuit and self.complete
+            else []
+        )
+
+    @cached_property
+    def _flattened(self) -> tuple[Graph, list[Place]]:
+        with limits.deep_stack():
+            return flatten(self.circuit) if self.circuit else (Graph([]), [])
+
+    @property
+    def flat(self) -> Graph:
+        return self._flattened[0]
+
+    @property
+    def places(self) -> list[Place]:
+        return self._flattened[1]
+
+    @property
+    def layers(self) -> list[Node]:
+        return self.flat.nodes
+
+    @cached_property
+    def graph(self) -> "nx.DiGraph[str]":
+        """The layers by name, each with its `kind`, `shape`, `params`, `macs` and `layer`."""
+        return self.flat.to_networkx()
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The first spatial axis each time it changes: `[227, 55, 27, 13, 6]`."""
+        return size_trace(next(iter(self.flat.outputs.values()), None))
+
+    def sound_circuit(self) -> Instance:
+        """Raises `SpecError` unless the net is free of errors."""
+        if self.circuit is None or not self.ok:
+            raise SpecError(self.errors)
+        return self.circuit
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "ok": self.ok,
+            "inputs": [shape_json(source.tensor) for source in self.flat.inputs],
+            "outputs": [list(shape) for shape in self.outputs],
+            "params": self.params,
+            "buffers": self.flat.buffers if self.complete else None,
+            "macs": self.macs,
+            "sizes": self.sizes,
+            "expect": [
+                {"text": outcome.text, "status": outcome.status}
+                for outcome in self.expectations
+            ],
+            "layers": [node.to_json() for node in self.layers],
+        }
+
+    def __str__(self) -> str:
+        from archdsl.analysis.table import table
+
+        return "\n\n".join(
+            [*([table(self)] if self.complete else []), *map(str, self.diagnostics)]
+        )
+
+    def __repr__(self) -> str:
+        state = (
+            f"{self.params:,} parameters" if self.ok else f"{len(self.errors)} errors"
+        )
+        return f"<Report {self.name}: {state}>"

@@ -1,0 +1,54 @@
+"""The command line. Each command is a module, imported only when it runs or is listed."""
+
+import gc
+from importlib import import_module
+from typing import Any
+
+import click
+
+from archdsl.cli import console
+from archdsl.diagnostics import SpecError, UsageError
+
+_COMMANDS = ("check", "build", "list")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SpecError as error:
+            console.show_diagnostics(error.diagnostics)
+            ctx.exit(1)
+        except UsageError as error:
+            console.complain(str(error))
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="archdsl")
+def cli() -> None:
+    """Write a neural network as papers do; check every size; get PyTorch.
+
+    \b
+    archdsl check alexnet
+    archdsl check -e '1x28x28 -> CNN(16, 5) -> MP(2) -> Linear(10)'
+    """
+
+
+def main() -> None:
+    # Start-up makes many objects that all live on; searching them for cycles is wasted time.
+    gc.set_threshold(200_000)
+    console.survive_any_encoding()
+    try:
+        cli(prog_name="archdsl")
+    finally:
+        gc.freeze()

@@ -1,0 +1,85 @@
+"""archdsl build"""
+
+from pathlib import Path
+
+import click
+
+from archdsl import files
+from archdsl.advice.review import review
+from archdsl.analysis.checker import distinct
+from archdsl.analysis.overrides import Overrides
+from archdsl.analysis.report import Report
+from archdsl.cli import console, options
+from archdsl.diagnostics import SpecError, UsageError
+from archdsl.diagnostics.render import printable
+from archdsl.evaluate.files import SUFFIX
+from archdsl.lower import generate
+
+
+@click.command("build")
+@options.net_options
+@click.option(
+    "--emit",
+    type=click.Choice(["torch"]),
+    default="torch",
+    show_default=True,
+    help="What to write.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="The file to write; without SPEC, the folder.",
+)
+def command(
+    specs: tuple[str, ...],
+    text: str | None,
+    shape: str | None,
+    settings: tuple[str, ...],
+    emit: str,
+    output: Path | None,
+) -> None:
+    """Write a net as Python source that needs only torch.
+
+    Without SPEC, each net under specs/, or else under the current folder, is written to generated/.
+
+    \b
+    archdsl build resnet50 --emit torch -o resnet50.py
+    """
+    overrides = options.overrides(shape, settings)
+    if not specs and text is None:
+        _build_all(overrides, output or Path("generated"))
+        return
+    if output and output.suffix == SUFFIX:
+        raise UsageError(
+            f"{output} is the name of a spec; write the source to a .py file"
+        )
+    source = generate(
+        options.sound_report(options.one_target(specs, text), overrides)
+    ).source
+    if output is None or str(output) == "-":
+        console.say_file(source)
+    else:
+        files.write_text(output, source)
+
+
+def _build_all(overrides: Overrides, folder: Path) -> None:
+    results = [
+        review(options.located(spec), overrides) for spec in options.expanded((), None)
+    ]
+    diagnostics = distinct(
+        diagnostic for checked in results for diagnostic in checked.diagnostics
+    )
+    if any(diagnostic.severity == "error" for diagnostic in diagnostics):
+        raise SpecError(diagnostics)
+    console.show_diagnostics(diagnostics)
+
+    by_file: dict[str, Report] = {}
+    for report in (report for checked in results for report in checked.reports):
+        if by_file.setdefault(report.name.lower(), report) is not report:
+            raise UsageError(
+                f"two nets are called {report.name}, so one file would replace the other; rename one"
+            )
+    for name, report in by_file.items():
+        files.write_text(folder / f"{name}.py", generate(report).source)
+        console.say(printable(str(folder / f"{name}.py")))

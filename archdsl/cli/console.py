@@ -1,0 +1,70 @@
+"""Everything that the command line prints goes through here."""
+
+import codecs
+import io
+import os
+import sys
+from collections.abc import Iterable
+
+import click
+
+from archdsl.diagnostics import Diagnostic
+from archdsl.diagnostics.render import printable, render
+
+_IN_ASCII = str.maketrans(
+    {
+        "→": "->",
+        "×": "x",
+        "…": "~",
+        "─": "-",
+        "┌": ",",
+        "│": "|",
+        "✓": "+",
+        "✗": "!",
+        "·": "*",
+    }
+)
+_COLOURS = {"error": "red", "warning": "yellow", "frame": "blue", "good": "green"}
+
+
+def survive_any_encoding() -> None:
+    def in_ascii(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        text = error.object[error.start : error.end].translate(_IN_ASCII)
+        return text.encode("ascii", "replace").decode(), error.end
+
+    codecs.register_error("archdsl", in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="archdsl")
+
+
+def paint(text: str, role: str) -> str:
+    """Click removes the colour again where the output is not a terminal."""
+    if os.environ.get("NO_COLOR"):
+        return text
+    return click.style(
+        text, fg=_COLOURS.get(role), bold=role in ("error", "warning", "strong")
+    )
+
+
+def say(text: str, err: bool = False) -> None:
+    click.echo(text, file=sys.stderr if err else sys.stdout)
+
+
+def say_file(text: str) -> None:
+    """The content of a file is UTF-8, whatever the console's encoding."""
+    click.echo(text.encode(), nl=False)
+
+
+def complain(message: str) -> None:
+    say(
+        f"{paint('error', 'error')}: "
+        + "\n".join(map(printable, message.splitlines())),
+        err=True,
+    )
+
+
+def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        say(render(diagnostic, paint) + "\n", err=True)

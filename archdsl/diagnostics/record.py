@@ -1,0 +1,94 @@
+"""One record for every error and warning, whoever shows it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from archdsl.diagnostics.source import Span
+
+
+class Edit(NamedTuple):
+    span: Span
+    text: str
+
+
+class Fix(NamedTuple):
+    """Edits that cure a fault. It is `certain` if no other cure is sensible."""
+
+    description: str
+    edits: tuple[Edit, ...]
+    certain: bool = False
+
+
+@dataclass(eq=False)
+class Diagnostic:
+    code: str
+    message: str
+    span: Span
+    severity: Literal["error", "warning"] = "error"
+    label: str = ""
+    related: list[tuple[Span, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    help: str | None = None
+    fixes: list[Fix] = field(default_factory=list)
+    cause: int | None = None
+    """Tells apart faults at one place with different causes, such as two entries of a legend."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "severity": self.severity,
+            "code": self.code,
+            "message": self.message,
+            "notes": self.notes,
+            "help": self.help,
+            **_place(self.span),
+            "related": [
+                {"message": message, **_place(span)} for span, message in self.related
+            ],
+        }
+
+    def __str__(self) -> str:
+        from archdsl.diagnostics.render import render
+
+        return render(self)
+
+
+def _place(span: Span) -> dict[str, Any]:
+    line, column = span.source.position(span.start)
+    return {"file": span.source.name, "line": line, "column": column}
+
+
+class Fault(Exception):
+    """Raised inside the compiler. A stage catches it, records it and carries on."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        span: Span,
+        *,
+        label: str = "",
+        related: Iterable[tuple[Span, str]] = (),
+        notes: Iterable[str] = (),
+        help: str | None = None,
+        fixes: Iterable[Fix] = (),
+    ) -> None:
+        super().__init__(message)
+        self.diagnostic = Diagnostic(
+            code, message, span, "error", label, [*related], [*notes], help, [*fixes]
+        )
+
+
+class SpecError(ValueError):
+    """The spec has errors. They are in `diagnostics`."""
+
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        super().__init__(diagnostics)
+        self.diagnostics = list(diagnostics)
+
+    def __str__(self) -> str:
+        return "\n" + "\n\n".join(map(str, self.diagnostics))
+
+
+class UsageError(ValueError):
+    """The request is wrong, not the spec: an unreadable file, an unknown net or override."""

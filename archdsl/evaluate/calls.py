@@ -1,0 +1,198 @@
+"""Match the arguments of a call to the parameters of a layer, block or function."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from archdsl.diagnostics import Edit, Fault, Fix, Span
+from archdsl.diagnostics.words import counted, listed, near_spellings
+from archdsl.evaluate import plan
+from archdsl.evaluate.plan import Argument, Arguments
+from archdsl.layers.convolution import Convolution
+from archdsl.layers.linear import Linear
+from archdsl.layers.registry import Entry
+from archdsl.syntax import tree
+
+_LONG_NAMES = {
+    "kernel_size": "k",
+    "stride": "s",
+    "padding": "p",
+    "dilation": "d",
+    "groups": "g",
+    "output_padding": "op",
+    "padding_mode": "pad_mode",
+    "ceil_mode": "ceil",
+    "elementwise_affine": "affine",
+}
+_OTHER_LIBRARIES = {
+    **dict.fromkeys(["out_channels", "out_features", "filters", "units"], "out"),
+    **dict.fromkeys(["kernel", "pool_size"], "k"),
+    "strides": "s",
+    "pad": "p",
+    "rate": "p",
+    "use_bias": "bias",
+    "num_heads": "heads",
+    "num_layers": "layers",
+    "hidden_size": "hidden",
+    "negative_slope": "slope",
+    "approximate": "approx",
+    "scale_factor": "scale",
+}
+_NEVER_WRITTEN = {
+    **dict.fromkeys(
+        [
+            "in",
+            "cin",
+            "in_channels",
+            "in_features",
+            "input_size",
+            "input_shape",
+            "num_features",
+            "embed_dim",
+        ],
+        "remove it: input sizes are inferred",
+    ),
+    "activation": "make the activation a layer of its own: … → ReLU",
+    "inplace": "remove it",
+    "batch_first": "remove it: the batch always comes first",
+    "dim": "remove it: this layer acts on the feature axis",
+}
+_LARGEST_USUAL_KERNEL = 11
+
+
+class Given(NamedTuple):
+    """The evaluated arguments of one call."""
+
+    positional: list[Argument]
+    named: list[tuple[tree.Word, Argument]]
+    span: Span
+
+
+def bind(
+    callee: str, given: Given, order: Sequence[str], names: Collection[str]
+) -> Arguments:
+    """The arguments by name. `order` has those that may be positional."""
+    if len(given.positional) > len(order):
+        takes = (
+            f"{counted(len(order), 'argument')} ({', '.join(order)})"
+            if order
+            else "no arguments"
+        )
+        others = [name for name in names if name not in order]
+        raise Fault(
+            "arguments",
+            f"{callee} takes {takes}{' without a name' if others else ''}, but gets {len(given.positional)}",
+            given.positional[len(order)].span.to(given.positional[-1].span),
+            help=f"give the others by name: {listed(others, 'or')}" if others else None,
+        )
+    bound = dict(zip(order, given.positional))
+    for word, argument in given.named:
+        if word.text not in names:
+            raise _unknown_argument(callee, word, names)
+        if word.text in bound:
+            message = f"`{word.text}` of {callee} is given twice"
+            raise Fault(
+                "arguments",
+                message,
+                word.span,
+                related=[(bound[word.text].span, "first here")],
+            )
+        bound[word.text] = argument
+    return bound
+
+
+def _unknown_argument(callee: str, word: tree.Word, names: Collection[str]) -> Fault:
+    renamed = _OTHER_LIBRARIES.get(word.text)
+    near = [renamed] if renamed in names else near_spellings(word.text, names)[:1]
+    help = f"its arguments are {listed(names)}" if names else "it has no arguments"
+    if word.text in _NEVER_WRITTEN:
+        help, near = _NEVER_WRITTEN[word.text], []
+    return Fault(
+        "arguments",
+        f"{callee} has no argument `{word.text}`",
+        word.span,
+        help=f"did you mean {near[0]}?" if near else help,
+        fixes=[
+            Fix(f"write {name}", (Edit(word.span, str(name)),), certain=True)
+            for name in near
+        ],
+    )
+
+
+def argument_names(entry: Entry) -> list[str]:
+    return [
+        name for name, field in entry.layer.model_fields.items() if not field.exclude
+    ]
+
+
+def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:
+    entry = callee.entry
+    names = argument_names(entry)
+    _refuse_input_size(callee, given)
+    named = [
+        (
+            word._replace(text=short)
+            if (short := _LONG_NAMES.get(word.text)) in names
+            else word,
+            argument,
+        )
+        for word, argument in given.named
+    ]
+    bound = bind(entry.name, given._replace(named=named), entry.layer.positional, names)
+    return replace(
+        callee, span=given.span, arguments=completed(callee, bound, given.span)
+    )
+
+
+def completed(callee: plan.Call, bound: Arguments, span: Span) -> Arguments:
+    """The arguments of a call, added to those that an earlier call gave by name."""
+    if not all(argument.named for argument in callee.arguments.values()):
+        message = f"`{callee.span.brief}` already has its arguments"
+        raise Fault(
+            "arguments",
+            message,
+            span,
+            help="a layer takes its input from the left: A → B",
+        )
+    return callee.arguments | bound
+
+
+def _refuse_input_size(callee: plan.LayerCall, given: Given) -> None:
+    """Catch PyTorch's order, in which the input size comes first."""
+    layer, name = callee.entry.layer, callee.name.text
+    sizes = [argument.span.brief for argument in given.positional]
+    first_two = [argument.value for argument in given.positional[:2]]
+    order = layer.positional
+    if not issubclass(layer, Convolution | Linear):
+        if layer.__name__.endswith(("BN", "LN", "Norm")) and sizes:
+            raise _inferred(
+                given, f"{name} infers its number of features", f"write {name}"
+            )
+        return
+    spelled = [_LONG_NAMES.get(word.text, word.text) for word, _ in given.named]
+    if len(sizes) > len(order) or (len(sizes) == 2 and "k" in spelled):
+        rest = [*sizes[1:], *(argument.span.brief for _, argument in given.named)]
+        help = (
+            f"leave it out: {name}({', '.join(rest)})"
+            if len(sizes) <= len(order) + 1
+            else f"write {name}(out, k, s=…, p=…)"
+        )
+        if layer is not Linear and len(sizes) == 3:
+            help += f"; or, if the third is a stride, write s={sizes[2]}"
+        raise _inferred(
+            given, f"{name} takes ({', '.join(order)}) and infers its input size", help
+        )
+    if len(sizes) == 2 and all(type(size) is int for size in first_two):
+        out, kernel = first_two
+        if kernel > max(out, _LARGEST_USUAL_KERNEL):
+            message = f"{name} takes (out, k) and infers its input size, so {kernel} would be the kernel"
+            help = (
+                f"for {kernel} filters write {name}({sizes[1]}, 3); "
+                f"for so large a kernel, {name}({sizes[0]}, k={sizes[1]})"
+            )
+            raise _inferred(given, message, help)
+
+
+def _inferred(given: Given, message: str, help: str) -> Fault:
+    span = given.positional[0].span.to(given.positional[-1].span)
+    return Fault("input-size", message, span, help=help)

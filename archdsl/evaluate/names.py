@@ -1,0 +1,198 @@
+"""Check a file's names without evaluating it, so that no branch or unused block hides a slip."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import field
+from functools import lru_cache
+from typing import Any
+
+from archdsl import limits
+from archdsl.diagnostics import Diagnostic, Fault
+from archdsl.evaluate.files import duplicate
+from archdsl.evaluate.functions import BUILT_INS, BY_LOWER_NAME
+from archdsl.layers import registry
+from archdsl.records import record
+from archdsl.syntax import tree
+
+UNKNOWN: Any = object()
+
+
+@record
+class Survey:
+    """What one pass over a file's tree finds."""
+
+    declared: set[str] = field(default_factory=set)
+    """Every name that the file defines, in any scope."""
+    free: list[tuple[tree.Name, tuple[Collection[str], ...]]] = field(
+        default_factory=list
+    )
+    """Uses that nothing in the file explains, each with the names in scope there."""
+    labels: dict[tree.Definition, set[str]] = field(default_factory=dict)
+    mentioned: dict[tree.Definition, set[str]] = field(default_factory=dict)
+    """The built-ins that each definition names outside its legend."""
+    unused_parameters: list[tuple[tree.Definition, tree.Word]] = field(
+        default_factory=list
+    )
+    faults: list[Diagnostic] = field(default_factory=list)
+
+    def built_in(self, name: str) -> Any:
+        """A layer's `Entry`, a function, a constant, or `UNKNOWN`."""
+        if name in BUILT_INS:
+            return BUILT_INS[name]
+        if name in self.declared and not _is_exact(name):
+            return UNKNOWN
+        return registry.find(name) or BY_LOWER_NAME.get(name.lower(), UNKNOWN)
+
+
+def _is_exact(name: str) -> bool:
+    return name in BUILT_INS or name in registry.NAMES
+
+
+@lru_cache(maxsize=64)
+def survey(file: tree.File) -> Survey:
+    """Raises `Fault` if the tree is nested too deeply to evaluate."""
+    result = Survey()
+    members = {name.text for statement in file.imports for name in statement.names}
+    members |= {node.name.text for node in file.definitions if not node.bare}
+    result.declared |= members
+    for node in file.defaults:
+        _Scanner(result, members).scan(node, {})
+    for definition in file.definitions:
+        _Scanner(result, members).definition(definition)
+    return result
+
+
+def check_names(file: tree.File) -> Iterator[Diagnostic]:
+    found = survey(file)
+    yield from found.faults
+    for node, visible in found.free:
+        if found.built_in(node.name) is UNKNOWN:
+            from archdsl.evaluate.unknown import unknown_name
+
+            yield unknown_name(node, set().union(*visible), found.declared).diagnostic
+
+
+class _Scanner:
+    def __init__(self, result: Survey, members: set[str]) -> None:
+        self._result, self._members = result, members
+        self._labels: set[str] = set()
+        self._used: set[tree.Word] = set()
+        self._mentioned: set[str] = set()
+        self._depth = 0
+
+    def definition(self, node: tree.Definition) -> None:
+        scope = {"cin": node.name} if node.keyword == "block" else {}
+        for parameter in node.parameters or ():
+            if parameter.default:
+                self.scan(parameter.default, scope)
+            elif node.keyword == "net":
+                message = (
+                    f"the parameter `{parameter.name.text}` of a net needs a default"
+                )
+                self._fault(
+                    Fault(
+                        "arguments",
+                        message,
+                        parameter.span,
+                        help=f"write {parameter.name.text} = …",
+                    )
+                )
+            self._declare(parameter.name, scope)
+        local_names = [
+            entry.name for entry in node.where if isinstance(entry, tree.Keyword)
+        ]
+        for entry in node.where:
+            if isinstance(entry, tree.Keyword):
+                self.scan(entry.value, scope)
+                self._declare(entry.name, scope)
+            else:
+                mentioned = set(self._mentioned)
+                self.scan(entry, scope)
+                self._mentioned = mentioned
+        self.scan(node.body, scope)
+
+        for name in local_names:
+            if name not in self._used:
+                self._fault(
+                    Fault(
+                        "unused",
+                        f"`{name.text}` is never used",
+                        name.span,
+                        help="use it, or remove it",
+                    )
+                )
+        self._result.labels[node] = self._labels
+        self._result.mentioned[node] = self._mentioned
+        self._result.unused_parameters += [
+            (node, parameter.name)
+            for parameter in node.parameters or ()
+            if parameter.name not in self._used
+        ]
+
+    def _fault(self, fault: Fault) -> None:
+        self._result.faults.append(fault.diagnostic)
+
+    def _declare(self, name: tree.Word, scope: dict[str, tree.Word]) -> None:
+        if name.text == "cin" and "cin" in scope:
+            message = (
+                "`cin` is already the number of features that arrive at this block"
+            )
+            self._fault(
+                Fault(
+                    "duplicate",
+                    message,
+                    name.span,
+                    help="remove it: input widths are inferred",
+                )
+            )
+        elif name.text in scope:
+            self._fault(duplicate(name, scope[name.text].span))
+        scope[name.text] = name
+        self._result.declared.add(name.text)
+
+    def _label(self, name: tree.Word) -> None:
+        self._labels.add(name.text)
+        self._result.declared.add(name.text)
+
+    def scan(self, node: tree.Node, scope: dict[str, tree.Word]) -> None:
+        if isinstance(node, tree.Name):
+            self._use(node, scope)
+            return
+        self._depth += 1
+        if self._depth > limits.NESTING:
+            raise limits.exceeded(
+                "this expression is nested too deeply", limits.NESTING, node.span
+            )
+        if isinstance(node, tree.Comprehension):
+            self._comprehension(node, dict(scope))
+        else:
+            for child in node.children():
+                self.scan(child, scope)
+        if isinstance(node, tree.Label):
+            self._label(node.name)
+        elif isinstance(node, tree.Call) and node.callee.span.text.lower() == "inputs":
+            for argument in node.arguments:
+                if isinstance(argument, tree.Keyword):
+                    self._label(argument.name)
+        self._depth -= 1
+
+    def _comprehension(
+        self, node: tree.Comprehension, scope: dict[str, tree.Word]
+    ) -> None:
+        for loop in node.loops:
+            self.scan(loop.items, scope)
+            targets: dict[str, tree.Word] = {}
+            for name in loop.names():
+                if name.text != "_":
+                    self._declare(name, targets)
+            scope |= targets
+            if loop.condition:
+                self.scan(loop.condition, scope)
+        self.scan(node.element, scope)
+
+    def _use(self, node: tree.Name, scope: dict[str, tree.Word]) -> None:
+        if node.name in scope:
+            self._used.add(scope[node.name])
+        elif node.name not in self._labels and node.name not in self._members:
+            self._mentioned.add(node.name)
+            if not _is_exact(node.name):
+                self._result.free.append((node, (scope, self._labels, self._members)))

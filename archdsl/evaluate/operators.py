@@ -1,0 +1,214 @@
+"""Arithmetic, lists and comparisons. Repeating layers is the evaluator's job."""
+
+import math
+import operator
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from archdsl import limits
+from archdsl.diagnostics import Fault, Span
+from archdsl.evaluate import plan, values
+from archdsl.evaluate.values import (
+    Crossed,
+    ForList,
+    describe,
+    is_layers,
+    is_list,
+    is_number,
+)
+from archdsl.layers.rearrange import WILDCARD
+from archdsl.symbols import Binds, Sym, Undecided, element, element_kind, kind_of, known
+from archdsl.syntax import tree
+
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "^": operator.pow,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FOR_LAYERS = {
+    "+": "to sum two branches write Add(A, B), for a skip Res(A), and to run one after the other A → B",
+    "-": "to run one after the other write A → B; to subtract two branches, Sub(A, B)",
+    "*": "to repeat write A^n; to scale by a number, A → Affine(n); to multiply branches, Mul(A, B)",
+    "×": "to repeat write A^n; to multiply two branches, Mul(A, B)",
+    "/": "to scale by a number write A → Affine(1 / n)",
+}
+
+
+def binary(node: tree.Binary, left: Any, right: Any) -> Any:
+    symbol, span = node.operator
+    if symbol == "×":
+        if (is_number(right) or right is WILDCARD) and (
+            is_number(left) or left is WILDCARD
+        ):
+            return Crossed((left, right))
+        if (is_number(right) or right is WILDCARD) and isinstance(left, Crossed):
+            return Crossed((*left, right))
+    elif is_number(left) and is_number(right):
+        return _arithmetic(symbol, left, right, node.span)
+    elif symbol == "+" and _is_plain_list(left) and _is_plain_list(right):
+        return _joined(left, right, node.span)
+    elif symbol == "*" and _is_plain_list(left) and is_number(right):
+        return _multiplied(
+            left, values.integer(right, "the count", node.right.span), node.span
+        )
+    elif symbol == "*" and _is_plain_list(right) and is_number(left):
+        return _multiplied(
+            right, values.integer(left, "the count", node.left.span), node.span
+        )
+
+    if is_layers(left) or is_layers(right):
+        advice = _FOR_LAYERS.get(symbol, "repeat with A^n, and join with A → B")
+        raise Fault(
+            "layer-arithmetic",
+            f"`{symbol}` does not apply to layers",
+            span,
+            help=advice,
+        )
+    help = (
+        "put the arithmetic in parentheses: 3×(2 * h)×w"
+        if Crossed in (type(left), type(right))
+        else None
+    )
+    raise Fault(
+        "type",
+        f"`{symbol}` cannot combine {describe(left)} and {describe(right)}",
+        span,
+        help=help,
+    )
+
+
+def _is_plain_list(value: Any) -> bool:
+    return is_list(value) and not isinstance(value, Crossed) and not is_layers(value)
+
+
+def _arithmetic(symbol: str, left: Any, right: Any, span: Span) -> Any:
+    if not known(left, right):
+        if symbol in ("/", "//", "%") and known(right) and right == 0:
+            raise Fault("arithmetic", f"`{span.brief}` divides by zero", span)
+        return _OPERATIONS[symbol](left, right)
+    if symbol == "^" and abs(left) not in (0, 1) and right * math.log2(abs(left)) > 64:
+        raise _too_large(span)
+    try:
+        result = _OPERATIONS[symbol](left, right)
+    except ZeroDivisionError:
+        raise Fault("arithmetic", f"`{span.brief}` divides by zero", span) from None
+    if isinstance(result, complex):
+        raise Fault("arithmetic", f"`{span.brief}` is not a real number", span)
+    if abs(result) > limits.NUMBER:
+        raise _too_large(span)
+    return result
+
+
+def _too_large(span: Span) -> Fault:
+    return limits.exceeded(f"`{span.brief}` is too large", limits.NUMBER, span)
+
+
+def check_length(length: int, span: Span) -> None:
+    if length > limits.LIST_LENGTH:
+        raise limits.exceeded("this list is too long", limits.LIST_LENGTH, span)
+
+
+def _any_length(*lists: Any) -> tuple[Any]:
+    """The kind of a list made from the items of these."""
+    rows: list[Any] = [kind_of(items) for items in lists]
+    kind = None if None in rows else element_kind(tuple(chain.from_iterable(rows)))
+    if kind is None:
+        raise Undecided(lists)
+    return (kind,)
+
+
+def _joined(left: Any, right: Any, span: Span) -> Any:
+    if isinstance(left, Sym) or isinstance(right, Sym):
+        return Sym("{} + {}", (left, right), _any_length(left, right), Binds.SUM)
+    check_length(len(left) + len(right), span)
+    return left + right
+
+
+def _multiplied(items: Any, count: Any, span: Span) -> Any:
+    if isinstance(items, Sym) or isinstance(count, Sym):
+        return Sym("{} * {}", (items, count), _any_length(items), Binds.PRODUCT)
+    check_length(len(items) * count, span)
+    return items * count
+
+
+def compare(symbol: tree.Word, left: Any, right: Any) -> Any:
+    if symbol.text in ("==", "!="):
+        values.require_decided(left)
+        values.require_decided(right)
+        if left is None or right is None:
+            return (left is right) == (symbol.text == "==")
+        if not _has_layers(left) and not _has_layers(right):
+            return _OPERATIONS[symbol.text](left, right)
+    elif is_number(left) and is_number(right):
+        return _OPERATIONS[symbol.text](left, right)
+    help = (
+        "to run one after the other write A → B"
+        if is_layers(left) and symbol.text == ">"
+        else None
+    )
+    message = f"`{symbol.text}` cannot compare {describe(left)} and {describe(right)}"
+    raise Fault("type", message, symbol.span, help=help)
+
+
+def _has_layers(value: Any) -> bool:
+    return (
+        any(map(_has_layers, value)) if isinstance(value, tuple) else is_layers(value)
+    )
+
+
+def logical(symbol: str, left: Any, right: Any) -> Any:
+    """`and` or `or`, when the left side alone has not settled it."""
+    if not isinstance(left, Sym):
+        return right
+    if not isinstance(right, Sym):
+        return left if right == (symbol == "and") else right
+    return Sym(f"{{}} {symbol} {{}}", (left, right), bool, Binds[symbol.upper()])
+
+
+def negated(condition: Any) -> Any:
+    if not isinstance(condition, Sym):
+        return not condition
+    if condition.form == "not {}":
+        return condition.operands[0]
+    if opposite := {"{} == {}": "{} != {}", "{} != {}": "{} == {}"}.get(
+        condition.form or ""
+    ):
+        return Sym(opposite, condition.operands, bool, Binds.COMPARISON)
+    return Sym("not {}", (condition,), bool, Binds.NOT)
+
+
+def index(node: tree.Index, items: Any, position: Any) -> Any:
+    if isinstance(items, plan.Call):
+        help = "arguments go in round brackets, and a shape needs a → before it"
+        raise values.wrong_type(
+            "what is indexed", "a list", items, node.items.span, help
+        )
+    values.items(items, "what is indexed", node.items.span)
+    position = values.integer(position, "an index", node.index.span)
+    if (
+        isinstance(items, tuple)
+        and known(position)
+        and not -len(items) <= position < len(items)
+    ):
+        message = f"index {position} is outside `{node.items.span.brief}`, which has {len(items)} items"
+        raise Fault("index", message, node.index.span, help="indices count from 0")
+    return element(items, position)
+
+
+def sliced(items: Any, start: Any, stop: Any) -> Any:
+    if isinstance(items, tuple) and known(start, stop):
+        return (ForList if isinstance(items, ForList) else tuple)(items[start:stop])
+    bounds = [bound for bound in (start, stop) if bound is not None]
+    form = f"{{}}[{'' if start is None else '{}'}:{'' if stop is None else '{}'}]"
+    return Sym(form, (items, *bounds), _any_length(items), Binds.INDEX)

@@ -1,0 +1,112 @@
+"""Work out what an unknown name was meant to be."""
+
+import re
+from collections.abc import Collection
+
+from archdsl.diagnostics import Edit, Fault, Fix
+from archdsl.diagnostics.words import listed, near_spellings
+from archdsl.evaluate.functions import BUILT_INS
+from archdsl.layers import registry
+from archdsl.syntax import tree
+
+_ELSEWHERE = {
+    "pool": "say which: MP(k) for the maximum, AP(k) for the mean, or GAP over the whole map",
+    "norm": "say which: BN, LN, GN(groups), RMSNorm or LRN",
+    "act": "say which: ReLU, GELU, SiLU, Tanh…",
+    "activation": "say which: ReLU, GELU, SiLU, Tanh…",
+    "rnn": "write LSTM(hidden) or GRU(hidden)",
+    "input": "start the chain with the input's shape, as in 3×224×224 → …",
+    "output": "end the chain with its last layer; name several results with Outputs(a=A, b=B)",
+    "sequential": "join layers with →; a labelled group, name: (A → B), is an nn.Sequential",
+    "nn": "layers have no prefix, and no input size: write Conv(out, k) or Linear(out)",
+    "cin": "`cin`, the number of features arriving, exists only in a block",
+    "null": "write none",
+}
+_SYNONYMS = {
+    "convolution": "Conv",
+    "convtranspose": "ConvT",
+    "deconv": "ConvT",
+    "fullyconnected": "FC",
+    "maxpooling": "MP",
+    "avgpooling": "AP",
+    "averagepooling": "AP",
+    "averagepool": "AP",
+    "adaptiveavgpool": "AdaptiveAP",
+    "adaptivemaxpool": "AdaptiveMP",
+    "globalaveragepooling": "GAP",
+    "globalavgpool": "GAP",
+    "globalmaxpooling": "GMP",
+    "globalmaxpool": "GMP",
+    "batchnormalization": "BN",
+    "layernormalization": "LN",
+    "embedding": "Embed",
+    "identity": "Id",
+    "upsample": "Up",
+    "upsampling": "Up",
+    "zeropad": "Pad",
+    "zeropadding": "Pad",
+    "swish": "SiLU",
+    "multiheadattention": "Attention",
+    "mha": "Attention",
+    "residual": "Res",
+    "skip": "Res",
+    "cat": "Concat",
+    "concatenate": "Concat",
+    "view": "Reshape",
+    "stochasticdepth": "DropPath",
+}
+
+
+def unknown_name(
+    node: tree.Name, visible: Collection[str], declared: Collection[str]
+) -> Fault:
+    """`visible` holds the file's names that are in scope, `declared` all that it defines."""
+    name = node.name
+    noun = "layer or block" if name[0].isupper() else "name"
+    fault = Fault("unknown-name", f"there is no {noun} `{name}`", node.span)
+    diagnostic = fault.diagnostic
+    if name in declared:
+        diagnostic.message = f"`{name}` is not defined here"
+        diagnostic.help = "parameters belong to their definition, and a label can be used only further right"
+    elif advice := _advice(name):
+        diagnostic.help = advice
+    elif near := near_spellings(name, [*registry.NAMES, *BUILT_INS, *visible]):
+        diagnostic.help = f"did you mean {listed(near, 'or')}?"
+        diagnostic.fixes = [
+            Fix(f"write {word}", (Edit(node.span, word),), certain=True)
+            for word in near
+        ]
+    else:
+        diagnostic.help = (
+            "`archdsl explain` lists the layers; define others with `block`"
+        )
+    return fault
+
+
+def _advice(name: str) -> str | None:
+    word = name.lower().replace("_", "")
+    base = re.sub(r"[123]d$", "", word)
+    if advice := _ELSEWHERE.get(base.rstrip("0123456789").removesuffix("ing")):
+        return advice
+    if entry := registry.find(_SYNONYMS.get(base.replace("2d", ""), base)):
+        inferred = (
+            ": the rank and the input size are inferred"
+            if "d" in word[len(base) :]
+            else ""
+        )
+        return f"write {_signature(entry)}{inferred}"
+    numbered = re.fullmatch(r"([a-z]+)(\d+)((?:x\d+)*)", word)
+    if numbered and (entry := registry.find(numbered[1])):
+        layer, number = entry.name, numbered[2]
+        return (
+            f"to repeat it write {layer}^{number}; to give its size, {_signature(entry)}; "
+            f"to name it, {name.lower()}: {layer}"
+        )
+    return None
+
+
+def _signature(entry: registry.Entry) -> str:
+    required = [
+        name for name, field in entry.layer.model_fields.items() if field.is_required()
+    ]
+    return f"{entry.name}({', '.join(required)})" if required else entry.name

@@ -1,0 +1,164 @@
+"""What every layer declares about itself."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from archdsl.diagnostics.words import counted
+from archdsl.layers.arguments import TAKES_LABEL, Init
+from archdsl.layers.lowering import Formula, Module
+from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
+from archdsl.symbols import known, same
+
+
+class Misfit(Exception):
+    """A layer cannot take its input.
+
+    `result` is as much of the output as is still certain, so that the checker can go
+    on to find unrelated faults without reporting this one's echoes.
+    """
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        help: str | None = None,
+        result: Tensor | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code, self.message, self.help, self.result = code, message, help, result
+
+
+class Layer(BaseModel):
+    """One kind of layer. Its fields are its arguments and its docstring is its reference.
+
+    Every method takes the layer's input. By default a layer keeps the shape and has no
+    weights. It must give a `module`, a `formula`, or both.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, defer_build=True
+    )
+
+    positional: ClassVar[tuple[str, ...]] = ()
+    """The arguments that may be given without their name, in order."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    with_relu: ClassVar[str | None] = None
+    """The name of this layer followed by a ReLU."""
+    stem: ClassVar[str] = ""
+    """What unlabelled uses are called: `conv` gives conv1, conv2. Stored in checkpoints."""
+    takes_ids: ClassVar[bool] = False
+    flattens: ClassVar[bool] = False
+    """Whether a channels-first map is flattened on its way in."""
+
+    def check(self, x: Tensor) -> None:
+        """Raise `Misfit` if PyTorch would fail on this input."""
+
+    def output(self, x: Tensor) -> Tensor:
+        return x
+
+    def weights(self, x: Tensor) -> dict[str, Shape]:
+        return {}
+
+    def buffers(self, x: Tensor) -> dict[str, Shape]:
+        return {}
+
+    def macs(self, x: Tensor) -> int:
+        return 0
+
+    def module(self, x: Tensor) -> Module | None:
+        return None
+
+    def formula(self, x: Tensor) -> Formula | None:
+        return None
+
+    def arithmetic(self, x: Tensor) -> str:
+        """How the parameter count comes about."""
+        return " + ".join(map(shape_text, self.weights(x).values()))
+
+    @classmethod
+    @cache
+    def label_arguments(cls) -> tuple[str, ...]:
+        """The arguments that take a label. The layer sees that label's `Tensor`."""
+        return tuple(
+            name
+            for name, field in cls.model_fields.items()
+            if TAKES_LABEL in field.metadata
+        )
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+    def arguments(self) -> str:
+        """The arguments as a spec would give them, without defaults, labels and `init`."""
+        shown = []
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if (
+                same(value, field.default)
+                or field.exclude
+                or isinstance(value, Tensor | Init)
+            ):
+                continue
+            bare = name in self.positional and field.is_required()
+            shown.append(spec_text(value) if bare else f"{name}={spec_text(value)}")
+        return ", ".join(shown)
+
+    def require_map(self, x: Tensor, ranks: Iterable[int] = (1, 2, 3)) -> None:
+        """Refuse all but a channels-first map, and per-axis arguments of another rank."""
+        if not x.is_map:
+            help = "put ChannelsFirst before it" if x.layout is Layout.LAST else None
+            raise Misfit(
+                "layout",
+                f"{self.kind} needs a channels-first map, but gets {x.describe()}",
+                help
+                or "make a map of it with Reshape, or move the layer that flattened it",
+            )
+        if x.rank not in ranks:
+            raise Misfit(
+                "layout", f"{self.kind} cannot work on the {x.rank} spatial axes of {x}"
+            )
+        for name, value in vars(self).items():
+            if type(value) is tuple and len(value) != x.rank:
+                raise Misfit(
+                    "argument",
+                    f"`{name}` of {self.kind} has {counted(len(value), 'value')}, but {x} has "
+                    + counted(x.rank, "spatial axis", "spatial axes"),
+                )
+
+    def require_features_last(
+        self, x: Tensor, ranks: Iterable[int] | None = None
+    ) -> None:
+        if x.layout is not Layout.LAST or (ranks and x.rank not in ranks):
+            raise Misfit(
+                "layout",
+                f"{self.kind} needs tokens, with their features last, but gets {x.describe()}",
+                "make tokens with Reshape(Seq(t, d))"
+                if x.is_vector
+                else "put Tokens before it",
+            )
+
+    def require_multiple(
+        self, size: int, what: str, divisor: int, of: str, result: Tensor
+    ) -> None:
+        if known(size, divisor) and size % divisor:
+            message = f"{self.kind} cannot split {size} {what} into {divisor} {of}"
+            raise Misfit("not-divisible", message, result=result)
+
+
+class Pointwise(Layer):
+    """A layer that treats every value alike, whatever the shape."""
+
+
+def spec_text(value: Any) -> str:
+    """A plain value as a spec writes it."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return value if value in ("half", "same", "valid") else f'"{value}"'
+    if type(value) is tuple:
+        return f"[{', '.join(map(spec_text, value))}]"
+    return str(value)

@@ -1,0 +1,159 @@
+"""Layers that make tokens, mark their places, or pick one."""
+
+from typing import Literal
+
+from archdsl.layers.arguments import Count, Integer, MaybeCount, Start
+from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.lowering import Formula, Module, unless
+from archdsl.layers.tensor import Layout, Shape, Tensor, differ
+from archdsl.symbols import known
+
+
+class Embed(Layer):
+    """A learned vector of `dim` features for each of `vocab` token ids."""
+
+    positional = ("vocab", "dim")
+    takes_ids = True
+
+    vocab: Count
+    dim: Count
+    init: Start = None
+
+    def check(self, x: Tensor) -> None:
+        if x.layout is not Layout.IDS:
+            message = f"Embed needs token ids, but gets {x.describe()}"
+            raise Misfit("layout", message, "start the net with Ids(length=…)")
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor((*x.shape, self.dim), Layout.LAST)
+
+    def weights(self, x: Tensor) -> dict[str, Shape]:
+        return {"weight": (self.vocab, self.dim)}
+
+    def module(self, x: Tensor) -> Module:
+        return Module("nn.Embedding", self.vocab, self.dim).starting(self.init)
+
+
+class PosEmbed(Layer):
+    """Adds a learned vector to each of up to `max_len` positions; by default, as many as arrive.
+
+    After `Tokens` a position is a place in the map, so no other length is accepted.
+    """
+
+    positional = ("max_len",)
+    stem = "pos_embed"
+
+    max_len: MaybeCount = None
+    init: Start = None
+
+    def _length(self, x: Tensor) -> int:
+        return x.positions if self.max_len is None else self.max_len
+
+    def check(self, x: Tensor) -> None:
+        self.require_features_last(x, ranks=[1])
+        length = self._length(x)
+        if differ(length, x.positions) and (x.patches or x.positions > length):
+            message = f"PosEmbed holds {length} positions, but gets {x.positions}"
+            raise Misfit(
+                "shape-mismatch", message, "leave out its length to follow the input", x
+            )
+
+    def weights(self, x: Tensor) -> dict[str, Shape]:
+        return {"weight": (self._length(x), x.features)}
+
+    def module(self, x: Tensor) -> Module:
+        exact = unless(False, x.patches)
+        return Module(
+            "PositionEmbedding", self._length(x), x.features, exact=exact
+        ).starting(self.init)
+
+
+class Sinusoid(Layer):
+    """Adds the Transformer's fixed encoding of each position to tokens of `dim` features.
+
+    With `of="value"` it turns a time step, a vector of one number, into `dim` features:
+    the sines, then the cosines.
+    """
+
+    positional = ("dim",)
+
+    dim: MaybeCount = None
+    of: Literal["position", "value"] = "position"
+
+    def check(self, x: Tensor) -> None:
+        if self.of == "position":
+            self.require_features_last(x, ranks=[1])
+            if self.dim is not None and differ(self.dim, x.features):
+                message = f"Sinusoid adds {self.dim} features to tokens that have {x.features}"
+                raise Misfit(
+                    "shape-mismatch",
+                    message,
+                    "leave out its size to follow the input",
+                    x,
+                )
+        elif self.dim is None:
+            raise Misfit(
+                "argument",
+                'Sinusoid(of="value") needs its size',
+                'write Sinusoid(128, of="value")',
+            )
+        elif not x.is_vector or differ(x.features, 1):
+            message = (
+                f'Sinusoid(of="value") needs a time step, [1], but gets {x.describe()}'
+            )
+            raise Misfit("layout", message, result=self.output(x))
+        result = self.output(x)
+        self.require_multiple(
+            result.features, "features", 2, "halves, for sines and cosines", result
+        )
+
+    def output(self, x: Tensor) -> Tensor:
+        return x if self.of == "position" or self.dim is None else Tensor((self.dim,))
+
+    def formula(self, x: Tensor) -> Formula:
+        if self.of == "position":
+            return Formula("add_sinusoids({0})")
+        return Formula("encode_time_step({0}, {dim})", dim=self.dim)
+
+
+class ClassToken(Layer):
+    """Puts one learned token before the others."""
+
+    stem = "class_token"
+
+    init: Start = None
+
+    def check(self, x: Tensor) -> None:
+        self.require_features_last(x, ranks=[1])
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(spatial=[x.positions + 1])
+
+    def weights(self, x: Tensor) -> dict[str, Shape]:
+        return {"weight": (1, x.features)}
+
+    def module(self, x: Tensor) -> Module:
+        return Module("ClassToken", x.features).starting(self.init)
+
+
+class Select(Layer):
+    """Takes token `i` as a vector. `-1` is the last."""
+
+    positional = ("i",)
+
+    i: Integer
+
+    def check(self, x: Tensor) -> None:
+        self.require_features_last(x, ranks=[1])
+        if known(self.i, x.positions) and not -x.positions <= self.i < x.positions:
+            message = f"Select({self.i}) is outside the {x.positions} tokens, which count from 0"
+            raise Misfit("shape-mismatch", message, result=self.output(x))
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor((x.features,))
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula("{0}[:, {i}]", i=self.i)
+
+
+LAYERS: tuple[type[Layer], ...] = (Embed, PosEmbed, Sinusoid, ClassToken, Select)

@@ -1,0 +1,121 @@
+"""Fully connected layers, and factors per feature."""
+
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+from archdsl.layers.arguments import (
+    Count,
+    Flag,
+    Labelled,
+    Number,
+    Start,
+    any_number,
+    one_or_several,
+)
+from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.lowering import Formula, Module, unless
+from archdsl.layers.tensor import Shape, Tensor, differ
+from archdsl.symbols import Sym, Undecided, same
+
+PerFeature = Annotated[
+    float | tuple[float, ...], PlainValidator(one_or_several(any_number, "feature"))
+]
+
+
+class Linear(Layer):
+    """A fully connected layer with `out` units.
+
+    It flattens a channels-first map, and acts on each position of a features-last tensor.
+    `tie=label` shares the weight of that `Embed`, which then starts as `normal(0.02)`.
+    """
+
+    positional = ("out",)
+    aliases = ("Dense",)
+    with_relu = "FC"
+    stem = "fc"
+    flattens = True
+
+    out: Count
+    bias: Flag = True
+    tie: Labelled = None
+    init: Start = None
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(self.out)
+
+    def weights(self, x: Tensor) -> dict[str, Shape]:
+        return {"weight": (self.out, x.features)} | (
+            {"bias": (self.out,)} if self.bias else {}
+        )
+
+    def macs(self, x: Tensor) -> int:
+        return x.positions * x.features * self.out
+
+    def module(self, x: Tensor) -> Module:
+        bias = unless(True, self.bias)
+        return Module("nn.Linear", x.features, self.out, bias=bias).starting(self.init)
+
+    def arithmetic(self, x: Tensor) -> str:
+        if self.tie is not None:
+            return f"tied + {self.out if self.bias else 0}"
+        return (
+            f"({x.features}+1)×{self.out}" if self.bias else f"{x.features}×{self.out}"
+        )
+
+
+class Scale(Layer):
+    """A learned factor for each feature, starting at `value`."""
+
+    positional = ("value",)
+
+    value: Number
+
+    def weights(self, x: Tensor) -> dict[str, Shape]:
+        return {"weight": (x.features,)}
+
+    def module(self, x: Tensor) -> Module:
+        return Module("Scale", x.features, self.value, dim=unless(-1, _axis(x)))
+
+
+class Affine(Layer):
+    """`x·mul + add`, fixed. Each is a number, or a list with one number for each feature."""
+
+    positional = ("mul", "add")
+
+    mul: PerFeature
+    add: PerFeature = 0
+
+    def _lists(self) -> dict[str, tuple[float, ...]]:
+        for value in (self.mul, self.add):
+            if isinstance(value, Sym) and isinstance(value.kind, tuple):
+                raise Undecided(value)
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, tuple)
+        }
+
+    def check(self, x: Tensor) -> None:
+        for name, values in self._lists().items():
+            if differ(len(values), x.features):
+                message = f"`{name}` of Affine has {len(values)} numbers for {x.features} features"
+                raise Misfit("shape-mismatch", message, result=x)
+
+    def module(self, x: Tensor) -> Module | None:
+        if not self._lists():
+            return None
+        return Module("Affine", self.mul, self.add, dim=unless(-1, _axis(x)))
+
+    def formula(self, x: Tensor) -> Formula | None:
+        if self._lists():
+            return None
+        template = "{0} * {mul}" if same(self.add, 0) else "{0} * {mul} + {add}"
+        return Formula(template, mul=self.mul, add=self.add)
+
+
+def _axis(x: Tensor) -> int:
+    return 1 if x.is_map else -1
+
+
+LAYERS: tuple[type[Layer], ...] = (Linear, Scale, Affine)

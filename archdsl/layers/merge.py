@@ -1,0 +1,188 @@
+"""Layers that join branches. Their methods take the first branch; `others` holds the rest."""
+
+from functools import reduce
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PlainValidator
+
+from archdsl.diagnostics.words import listed
+from archdsl.layers.arguments import Flag
+from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.lowering import Formula
+from archdsl.layers.tensor import AXIS_NAMES, Layout, Tensor, differ
+from archdsl.symbols import Sym, known, opaque, same
+
+
+class Merge(Layer):
+    most_branches: ClassVar[int | None] = None
+
+    others: Annotated[
+        tuple[Tensor, ...], PlainValidator(tuple), Field(exclude=True)
+    ] = ()
+
+    def _mismatch(
+        self, x: Tensor, result: Tensor | None = None, rule: str = ""
+    ) -> Misfit:
+        branches = (x, *self.others)
+        alike = len({branch.layout for branch in branches}) == 1
+        shapes = listed(
+            branches if alike else [branch.describe() for branch in branches]
+        )
+        return Misfit(
+            "shape-mismatch",
+            f"the branches of {self.kind} give {shapes}{rule}",
+            result=result,
+        )
+
+    def _require_one_layout(self, x: Tensor, branches: list[Tensor]) -> None:
+        if len({(branch.layout, branch.rank) for branch in branches}) > 1:
+            raise self._mismatch(x)
+
+
+def _agreed(sizes: tuple[int, ...]) -> int:
+    """The size that all branches give, in its simplest form; unknown if they disagree."""
+    numbers = [size for size in sizes if known(size)]
+    return opaque() if len(set(numbers)) > 1 else (numbers or sizes)[0]
+
+
+def _disagree(sizes: tuple[int, ...]) -> bool:
+    return len({size for size in sizes if known(size)}) > 1
+
+
+class Arithmetic(Merge):
+    operator: ClassVar[str]
+
+    def _broadcasts(self) -> bool:
+        return True
+
+    def _aligned(self, x: Tensor) -> list[Tensor]:
+        """The branches, each vector given the other axes of the widest branch."""
+        branches = [x, *self.others]
+        if not self._broadcasts():
+            return branches
+        widest = max(branches, key=lambda branch: branch.rank)
+        ones = [1] * widest.rank
+        return [
+            widest.resized(branch.features, ones) if branch.is_vector else branch
+            for branch in branches
+        ]
+
+    def _axes(self, x: Tensor) -> list[tuple[int, ...]]:
+        axes = list(zip(*(branch.shape for branch in self._aligned(x))))
+        if not self._broadcasts():
+            return axes
+        return [
+            tuple(size for size in sizes if not same(size, 1)) or (1,) for sizes in axes
+        ]
+
+    def check(self, x: Tensor) -> None:
+        self._require_one_layout(x, self._aligned(x))
+        if any(map(_disagree, self._axes(x))):
+            raise self._mismatch(x, self.output(x))
+
+    def output(self, x: Tensor) -> Tensor:
+        size_of = _broadcast if self._broadcasts() else _agreed
+        return self._aligned(x)[0]._replace(shape=tuple(map(size_of, self._axes(x))))
+
+    def formula(self, x: Tensor) -> Formula:
+        result = self.output(x)
+        spread = ", ".join(["None"] * result.rank)
+        index = (
+            f"[:, {spread}]" if result.layout is Layout.LAST else f"[:, :, {spread}]"
+        )
+        operands = (
+            f"{{{number}}}{index if branch.rank < result.rank else ''}"
+            for number, branch in enumerate((x, *self.others))
+        )
+        return Formula(f" {self.operator} ".join(operands))
+
+
+def _broadcast(sizes: tuple[int, ...]) -> Any:
+    if any(map(known, sizes)):
+        return _agreed(sizes)
+    return reduce(lambda a, b: a if same(a, b) else Sym("max({}, {})", (a, b)), sizes)  # type: ignore[arg-type,return-value]
+
+
+class Add(Arithmetic):
+    """The sum of its branches, each fed the current tensor.
+
+    Their shapes must be equal unless `broadcast=true`."""
+
+    operator = "+"
+
+    broadcast: Flag = False
+
+    def _broadcasts(self) -> bool:
+        return self.broadcast
+
+
+class Sub(Add):
+    """The first of two branches minus the second. Their shapes must be equal unless `broadcast=true`."""
+
+    operator = "-"
+    most_branches = 2
+
+
+class Res(Add):
+    """A residual connection, `Res(body; shortcut=Id, when=true)`: the body plus the shortcut.
+
+    If `when` is false it is the body alone. A labelled item may stand for `shortcut=`, and one
+    left out by `if` is `Id`.
+    """
+
+
+class Mul(Arithmetic):
+    """The product of its branches. Sizes of 1 broadcast, and a vector lines up with the feature axis."""
+
+    operator = "*"
+
+
+class Concat(Merge):
+    """Its branches side by side, along the features unless `axis` names another axis."""
+
+    axis: Literal["features", "height", "width", "depth", "length"] = "features"
+
+    def _position(self, x: Tensor) -> int:
+        last = x.layout is Layout.LAST
+        if self.axis == "features":
+            return x.rank if last else 0
+        return AXIS_NAMES[x.rank].index(self.axis) + (not last)
+
+    def check(self, x: Tensor) -> None:
+        self._require_one_layout(x, [x, *self.others])
+        if self.axis != "features" and self.axis not in AXIS_NAMES.get(x.rank, ()):
+            names = listed(
+                (f'"{name}"' for name in ("features", *AXIS_NAMES.get(x.rank, ()))),
+                "or",
+            )
+            raise Misfit(
+                "argument", f"{x.describe()} has no {self.axis} axis", f"use {names}"
+            )
+        position = self._position(x)
+        for other in self.others:
+            if any(
+                differ(a, b)
+                for axis, (a, b) in enumerate(zip(x.shape, other.shape))
+                if axis != position
+            ):
+                raise self._mismatch(
+                    x, self.output(x), f", but only their {self.axis} may differ"
+                )
+
+    def output(self, x: Tensor) -> Tensor:
+        position = self._position(x)
+        axes = enumerate(zip(x.shape, *(other.shape for other in self.others)))
+        return x._replace(
+            shape=tuple(
+                sum(sizes) if axis == position else _agreed(sizes)
+                for axis, sizes in axes
+            )
+        )
+
+    def formula(self, x: Tensor) -> Formula:
+        operands = ", ".join(f"{{{number}}}" for number in range(1 + len(self.others)))
+        dim = x.feature_axis if self.axis == "features" else self._position(x) + 1
+        return Formula.call("torch.cat", f"[{operands}]", dim=dim)
+
+
+LAYERS: tuple[type[Layer], ...] = (Add, Sub, Mul, Concat, Res)

@@ -1,0 +1,142 @@
+"""Pools over a window, to a given size, or over everything."""
+
+from typing import ClassVar
+
+from archdsl.layers.arguments import Flag, MaybeSizes, Padding, Sizes, per_axis
+from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.lowering import Formula, Module, unless
+from archdsl.layers.tensor import Layout, Tensor, shape_text
+from archdsl.layers.window import Window
+from archdsl.symbols import known
+
+
+class Pool(Layer):
+    positional = ("k", "s")
+    stem = "pool"
+    reduction: ClassVar[str]
+
+    k: Sizes
+    s: MaybeSizes = None
+    p: Padding = 0
+    ceil: Flag = False
+
+    def window(self, x: Tensor) -> Window:
+        stride = self.k if self.s is None else self.s
+        return Window.of(x.rank, self.k, stride, self.p, ceil=self.ceil)
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x)
+        window = self.window(x)
+        for padding, kernel in zip(window.padding or (), window.reach):
+            if known(padding, kernel) and 2 * padding > kernel:
+                message = f"the padding of {self.kind} is {padding}, more than half its kernel of {kernel}"
+                raise Misfit(
+                    "argument", message, result=x.blurred().resized(x.features)
+                )
+        window.check(self.kind, x, x.features)
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(spatial=self.window(x).slide(x.spatial))
+
+    def module(self, x: Tensor) -> Module:
+        window = self.window(x)
+        if window.padding is None:
+            return Module(f"Same{self.reduction}Pool", window.reach, window.stride)
+        return Module(
+            f"nn.{self.reduction}Pool{x.rank}d",
+            self.k,
+            stride=unless(None, self.s),
+            padding=unless(0, window.written_padding(self.p)),
+            ceil_mode=unless(False, self.ceil),
+        )
+
+
+class MP(Pool):
+    """The maximum of each window of size `k`. The stride `s` is `k` unless given.
+
+    Each size `n` becomes `(n + 2p - k) // s + 1`; `ceil=true` rounds up instead.
+    """
+
+    aliases = ("MaxPool",)
+    reduction = "Max"
+
+
+class AP(Pool):
+    """The mean of each window, sized like `MP`. Padding counts as zeros, except with `p=same`."""
+
+    aliases = ("AvgPool",)
+    reduction = "Avg"
+
+    def check(self, x: Tensor) -> None:
+        super().check(x)
+        window = self.window(x)
+        # In three dimensions alone, PyTorch compares the kernel with the unpadded map.
+        if x.rank == 3 and window.padding is not None:
+            window._replace(padding=(0, 0, 0), ceil=False).check(
+                self.kind, x, x.features
+            )
+
+
+class AdaptivePool(Layer):
+    positional = ("size",)
+    stem = "pool"
+    reduction: ClassVar[str]
+
+    size: Sizes
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x)
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(spatial=per_axis(self.size, x.rank))
+
+    def module(self, x: Tensor) -> Module:
+        return Module(f"nn.Adaptive{self.reduction}Pool{x.rank}d", self.size)
+
+
+class AdaptiveAP(AdaptivePool):
+    """An average pool whose windows are chosen so that the map comes out as `size`."""
+
+    reduction = "Avg"
+
+
+class AdaptiveMP(AdaptivePool):
+    """A max pool whose windows are chosen so that the map comes out as `size`."""
+
+    reduction = "Max"
+
+
+class GlobalPool(Layer):
+    method: ClassVar[str]
+
+    def check(self, x: Tensor) -> None:
+        if x.is_vector:
+            message = f"{self.kind} pools over positions, and a vector of {shape_text(x.shape)} has none"
+            raise Misfit(
+                "layout", message, "remove it, or the layer that flattened the map", x
+            )
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor((x.features,))
+
+    def formula(self, x: Tensor) -> Formula:
+        first = 1 if x.layout is Layout.LAST else 2
+        axes = tuple(range(first, first + x.rank))
+        return Formula(
+            f"{{0}}.{self.method}(dim={{dim}})", dim=axes if x.rank > 1 else first
+        )
+
+
+class GAP(GlobalPool):
+    """The mean over all positions or tokens. It gives a vector."""
+
+    method = "mean"
+
+
+class GMP(GlobalPool):
+    """The maximum over all positions or tokens. It gives a vector."""
+
+    method = "amax"
+
+
+LAYERS: tuple[type[Layer], ...] = (MP, AP, GAP, GMP, AdaptiveAP, AdaptiveMP)

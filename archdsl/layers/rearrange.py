@@ -1,0 +1,288 @@
+"""Layers that move values without changing them."""
+
+from math import prod
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from archdsl.layers.arguments import Count, Integer, optional, whole
+from archdsl.layers.base import Layer, Misfit, Pointwise
+from archdsl.layers.lowering import Formula, Module
+from archdsl.layers.tensor import Layout, Tensor, differ, shape_text
+from archdsl.symbols import Sym, Undecided, choose, known, same
+
+
+class Wildcard:
+    """`_`: any size."""
+
+    def __repr__(self) -> str:
+        return "_"
+
+    def __reduce__(self) -> str:
+        return "WILDCARD"
+
+
+WILDCARD: Any = Wildcard()
+
+
+def _pattern(value: Any) -> Tensor:
+    if isinstance(value, Sym) and isinstance(value.kind, tuple):
+        raise Undecided(value)
+    if not isinstance(value, Tensor):
+        value = Tensor(tuple(value) if isinstance(value, tuple) else (value,))
+    try:
+        shape = tuple(
+            size if size is WILDCARD else whole(1)(size) for size in value.shape
+        )
+    except ValueError:
+        shape = ()
+    if (
+        not shape
+        or sum(size is WILDCARD for size in shape) > 1
+        or value.layout is Layout.IDS
+    ):
+        raise ValueError("a shape such as 64×7×7 or Seq(49, 64), with at most one `_`")
+    return Tensor(shape, value.layout)
+
+
+class Id(Pointwise):
+    """Nothing: the tensor as it is. It stands for the skip in a merge."""
+
+    takes_ids = True
+
+    def module(self, x: Tensor) -> Module:
+        return Module("nn.Identity")
+
+
+class Flatten(Layer):
+    """Makes a vector of all the values."""
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor((prod(x.shape),))
+
+    def module(self, x: Tensor) -> Module:
+        return Module("nn.Flatten")
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula("torch.flatten({0}, 1)")
+
+
+class Reshape(Layer):
+    """The same values in the same order, as a channels-first map or as `Seq(t, d)`. One size may be `_`."""
+
+    positional = ("shape",)
+
+    shape: Annotated[Tensor, PlainValidator(_pattern)]
+
+    def _given(self) -> int:
+        return prod(size for size in self.shape.shape if size is not WILDCARD)
+
+    def check(self, x: Tensor) -> None:
+        have, given = prod(x.shape), self._given()
+        free = any(size is WILDCARD for size in self.shape.shape)
+        if (known(have, given) and have % given) if free else differ(have, given):
+            holds = f"a multiple of {given}" if free else given
+            message = (
+                f"Reshape gets {have} values as {x}, but {self.shape} holds {holds}"
+            )
+            raise Misfit("shape-mismatch", message, result=self.output(x.blurred()))
+
+    def output(self, x: Tensor) -> Tensor:
+        rest = prod(x.shape) // self._given()
+        sizes = (rest if size is WILDCARD else size for size in self.shape.shape)
+        return Tensor(tuple(sizes), self.shape.layout)
+
+    def formula(self, x: Tensor) -> Formula:
+        sizes = tuple(-1 if size is WILDCARD else size for size in self.shape.shape)
+        template = (
+            "{0}.unflatten(1, {sizes})"
+            if x.is_vector
+            else "{0}.flatten(1).unflatten(1, {sizes})"
+        )
+        return Formula(template, sizes=sizes)
+
+    def arguments(self) -> str:
+        shape, layout, _ = self.shape
+        return (
+            f"Seq({', '.join(map(str, shape))})"
+            if layout is Layout.LAST
+            else shape_text(shape)
+        )
+
+
+class Slice(Layer):
+    """The features from `start` up to, but without, `stop`. Negative numbers count from the end."""
+
+    positional = ("start", "stop")
+
+    start: Integer
+    stop: Annotated[int | None, optional(whole(None))] = None
+
+    def _bounds(self, x: Tensor) -> tuple[int, int]:
+        stop = x.features if self.stop is None else _from_start(self.stop, x.features)
+        return _from_start(self.start, x.features), stop
+
+    def check(self, x: Tensor) -> None:
+        start, stop = self._bounds(x)
+        if known(start, stop, x.features) and not 0 <= start < stop <= x.features:
+            message = f"Slice({self.arguments()}) is empty or lies outside the {x.features} features"
+            raise Misfit(
+                "shape-mismatch", message, result=x.resized(x.blurred().features)
+            )
+
+    def output(self, x: Tensor) -> Tensor:
+        start, stop = self._bounds(x)
+        return x.resized(stop - start)
+
+    def formula(self, x: Tensor) -> Formula:
+        leading = "..." if x.layout is Layout.LAST else ":"
+        start = "" if same(self.start, 0) else "{start}"
+        stop = "" if self.stop is None else "{stop}"
+        return Formula(
+            f"{{0}}[{leading}, {start}:{stop}]", start=self.start, stop=self.stop
+        )
+
+
+def _from_start(index: Any, length: int) -> Any:
+    return (
+        index
+        if _is_natural(index, length)
+        else choose(index < 0, index + length, index)
+    )
+
+
+def _is_natural(index: Any, length: int) -> bool:
+    """Whether an index is plainly not negative, as `cin // 2` is."""
+    if known(index):
+        return bool(index >= 0)
+    by_parts = index.form in ("{} // {}", "{} * {}", "{} + {}")
+    return same(index, length) or (
+        by_parts and all(_is_natural(each, length) for each in index.operands)
+    )
+
+
+class Shuffle(Layer):
+    """Interleaves the features of `groups` equal groups, as in ShuffleNet."""
+
+    positional = ("groups",)
+
+    groups: Count
+
+    def check(self, x: Tensor) -> None:
+        self.require_multiple(x.features, "features", self.groups, "groups", x)
+
+    def formula(self, x: Tensor) -> Formula:
+        axis, pair = (-1, "-2, -1") if x.layout is Layout.LAST else (1, "1, 2")
+        template = f"{{0}}.unflatten({axis}, ({{groups}}, -1)).transpose({pair}).flatten({pair})"
+        return Formula(template, groups=self.groups)
+
+
+class PixelShuffle(Layer):
+    """Trades channels for resolution: `[C·r², H, W]` becomes `[C, H·r, W·r]`."""
+
+    positional = ("r",)
+    stem = "pixel_shuffle"
+
+    r: Count
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x, ranks=[2])
+        result = self.output(x).resized(x.blurred().features)
+        self.require_multiple(
+            x.features, "channels", self.r * self.r, "subpixels", result
+        )
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(
+            x.features // (self.r * self.r), (size * self.r for size in x.spatial)
+        )
+
+    def module(self, x: Tensor) -> Module:
+        return Module("nn.PixelShuffle", self.r)
+
+
+class Tokens(Layer):
+    """One token for each position: `[C, H, W]` becomes `[H·W, C]`."""
+
+    def check(self, x: Tensor) -> None:
+        if x.is_vector:
+            self.require_map(x)
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor(
+            (x.positions, x.features), Layout.LAST, patches=x.is_map or x.patches
+        )
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula(
+            "{0}.flatten(2).transpose(1, 2)" if x.is_map else "{0}.flatten(1, -2)"
+        )
+
+
+class ChannelsLast(Layer):
+    """Moves the features to the last axis: `[C, H, W]` becomes `[H, W, C]`."""
+
+    stem = "channels_last"
+
+    def check(self, x: Tensor) -> None:
+        if not x.is_map:
+            raise Misfit(
+                "layout",
+                f"ChannelsLast has nothing to move in {x.describe()}",
+                "remove it",
+                x,
+            )
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor((*x.spatial, x.features), Layout.LAST)
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula("{0}.movedim(1, -1)")
+
+
+class ChannelsFirst(Layer):
+    """Moves the features to the first axis: `[H, W, C]` becomes `[C, H, W]`."""
+
+    stem = "channels_first"
+
+    def check(self, x: Tensor) -> None:
+        if x.layout is not Layout.LAST:
+            raise Misfit(
+                "layout",
+                f"ChannelsFirst has nothing to move in {x.describe()}",
+                "remove it",
+                x,
+            )
+
+    def output(self, x: Tensor) -> Tensor:
+        return Tensor((x.features, *x.spatial))
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula("{0}.movedim(-1, 1)")
+
+
+class Transpose(Layer):
+    """Swaps tokens and features, so that the next `Linear` mixes tokens."""
+
+    def check(self, x: Tensor) -> None:
+        self.require_features_last(x, ranks=[1])
+
+    def output(self, x: Tensor) -> Tensor:
+        return x._replace(shape=x.shape[::-1])
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula("{0}.transpose(1, 2)")
+
+
+LAYERS: tuple[type[Layer], ...] = (
+    Id,
+    Flatten,
+    Reshape,
+    Slice,
+    Shuffle,
+    PixelShuffle,
+    Tokens,
+    ChannelsLast,
+    ChannelsFirst,
+    Transpose,
+)

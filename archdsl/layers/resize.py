@@ -1,0 +1,174 @@
+"""Layers that grow or trim a map."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainValidator
+
+from archdsl.layers.arguments import (
+    Flag,
+    Labelled,
+    MaybeSizes,
+    one_or_several,
+    optional,
+    per_axis,
+    positive,
+    whole,
+)
+from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.convolution import check_padding_mode
+from archdsl.layers.lowering import Formula, Module, compact, unless
+from archdsl.layers.tensor import Shape, Tensor, shape_text
+from archdsl.symbols import Sym, kind_of, known
+
+_LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+
+class Resize(Layer):
+    """A layer whose output size is its first argument's doing, or that of another tensor."""
+
+    like: Labelled = None
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x)
+        argument = self.positional[0]
+        if (getattr(self, argument) is None) == (self.like is None):
+            raise Misfit(
+                "argument", f"{self.kind} takes either `{argument}` or `like=label`"
+            )
+        if self.like and not (self.like.is_map and self.like.rank == x.rank):
+            raise Misfit(
+                "layout",
+                f"{self.kind} cannot size the map {x} like {self.like.describe()}",
+            )
+
+
+class Up(Resize):
+    """Resizes a map by `scale`, or to the size of `like`. `mode="linear"` suits every rank."""
+
+    positional = ("scale",)
+
+    scale: Annotated[
+        float | tuple[float, ...] | None, optional(one_or_several(positive))
+    ] = None
+    mode: Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"] = "nearest"
+    align_corners: Flag = False
+
+    def check(self, x: Tensor) -> None:
+        super().check(x)
+        result = self.output(x)
+        if {"bilinear": 2, "bicubic": 2, "trilinear": 3}.get(
+            self.mode, x.rank
+        ) != x.rank:
+            message = f'mode="{self.mode}" does not suit the map {x}'
+            raise Misfit("argument", message, 'use mode="linear"', result)
+        if self.mode == "nearest" and self.align_corners:
+            raise Misfit(
+                "argument",
+                '`align_corners` has no use with mode="nearest"',
+                result=result,
+            )
+        if any(known(size) and size < 1 for size in result.spatial):
+            raise Misfit("too-small", f"Up shrinks {x} to nothing", result=x.blurred())
+
+    def output(self, x: Tensor) -> Tensor:
+        if self.like:
+            return x.resized(spatial=self.like.spatial)
+        return x.resized(spatial=map(_scaled, x.spatial, per_axis(self.scale, x.rank)))
+
+    def _options(self, x: Tensor) -> dict[str, Any]:
+        mode = _LINEAR_MODES[x.rank] if self.mode == "linear" else self.mode
+        return {
+            "mode": unless("nearest", mode),
+            "align_corners": unless(False, self.align_corners),
+        }
+
+    def module(self, x: Tensor) -> Module | None:
+        return (
+            None
+            if self.like
+            else Module("nn.Upsample", scale_factor=self.scale, **self._options(x))
+        )
+
+    def formula(self, x: Tensor) -> Formula | None:
+        if not self.like:
+            return None
+        return Formula.call(
+            "F.interpolate", "{0}, size={1}.shape[2:]", **self._options(x)
+        )
+
+
+def _scaled(size: int, scale: Any) -> Any:
+    product = size * scale
+    if kind_of(product) is int:
+        return product
+    return int(product) if known(product) else Sym("int({})", (product,))
+
+
+class Crop(Resize):
+    """Keeps the centre of a map: `size` cells of it, or as many as `like` has."""
+
+    positional = ("size",)
+
+    size: MaybeSizes = None
+
+    def check(self, x: Tensor) -> None:
+        super().check(x)
+        result = self.output(x)
+        if any(
+            known(new, old) and new > old for new, old in zip(result.spatial, x.spatial)
+        ):
+            message = f"Crop cannot take {shape_text(result.spatial)} from {shape_text(x.spatial)}"
+            raise Misfit("too-small", message, result=result)
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(
+            spatial=self.like.spatial if self.like else per_axis(self.size, x.rank)
+        )
+
+    def formula(self, x: Tensor) -> Formula:
+        if self.like:
+            return Formula("center_crop({0}, {1}.shape[2:])")
+        return Formula("center_crop({0}, {size})", size=per_axis(self.size, x.rank))
+
+
+def _sides(value: Any) -> Any:
+    if isinstance(value, tuple) and len(value) == 2:
+        return tuple(map(whole(0), value))
+    return whole(0)(value)
+
+
+class Pad(Layer):
+    """Adds `n` cells on each side. For one axis, `[before, after]` gives the two sides apart."""
+
+    positional = ("n",)
+
+    n: Annotated[int | tuple[int | Shape, ...], PlainValidator(one_or_several(_sides))]
+    mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+
+    def _sides(self, x: Tensor) -> list[Shape]:
+        return [per_axis(cells, 2) for cells in per_axis(self.n, x.rank)]
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x)
+        for side in zip(*self._sides(x)):
+            check_padding_mode(self.mode, side, x, self.output(x))
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(
+            spatial=(n + sum(sides) for n, sides in zip(x.spatial, self._sides(x)))
+        )
+
+    def module(self, x: Tensor) -> Module:
+        names = {
+            "zeros": "Zero",
+            "reflect": "Reflection",
+            "replicate": "Replication",
+            "circular": "Circular",
+        }
+        last_axis_first = tuple(
+            cells for sides in reversed(self._sides(x)) for cells in sides
+        )
+        return Module(f"nn.{names[self.mode]}Pad{x.rank}d", compact(last_axis_first))
+
+
+LAYERS: tuple[type[Layer], ...] = (Up, Crop, Pad)

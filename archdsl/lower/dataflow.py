@@ -1,0 +1,115 @@
+"""Which wires a step reads and writes, seen from outside it."""
+
+from collections.abc import Collection, Iterable
+
+from archdsl.layers.base import Pointwise
+from archdsl.wiring.circuit import (
+    Again,
+    Apply,
+    Branch,
+    Cycle,
+    Group,
+    Step,
+    Use,
+    Wire,
+    all_steps,
+)
+
+
+def writes(step: Step) -> list[Wire]:
+    """Every wire that a step, or one inside it, makes."""
+    wires = []
+    for inner in all_steps([step]):
+        if not isinstance(inner, Group | Again):
+            wires.append(inner.output)
+        if isinstance(inner, Use):
+            wires += [tap.outside for tap in inner.taps.values()]
+        if isinstance(inner, Cycle):
+            wires.append(inner.carried)
+    return wires
+
+
+def reads(step: Step) -> list[Wire]:
+    """The wires from outside that a step needs, its main input first."""
+    if isinstance(step, Apply):
+        return step.inputs
+    wires: list[Wire] = []
+    for inner in all_steps([step]):
+        if isinstance(inner, Group | Again):
+            wires.append(inner.output)
+        else:
+            wires += inner.inputs[1:] + inner.consumed()
+        if isinstance(inner, Branch):
+            wires += [arm.output for arm in inner.arms]
+        if isinstance(inner, Cycle):
+            wires.append(inner.result)
+    own = set(writes(step))
+    outside = dict.fromkeys(wire for wire in wires if wire not in own)
+    return sorted(outside, key=lambda wire: wire is not step.inputs[0])
+
+
+def live_after(steps: list[Step], at_end: Iterable[Wire]) -> list[frozenset[Wire]]:
+    """For each step, the wires that are still needed once it has run."""
+    live, result = frozenset(at_end), []
+    for step in reversed(steps):
+        result.append(live)
+        live = live.difference(writes(step)).union(reads(step))
+    return result[::-1]
+
+
+def reused_from_outside(group: Step) -> list[Step]:
+    """The labelled steps outside a module that `Reuse` runs inside it."""
+    inside = list(all_steps([group]))
+    return list(
+        dict.fromkeys(
+            step.original
+            for step in inside
+            if isinstance(step, Again) and step.original not in inside
+        )
+    )
+
+
+def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
+    """Whether a step is `y = module(x)` and no more, given the wires needed after it."""
+    if reads(step) != step.inputs[:1] or any(
+        wire in live and wire is not step.output for wire in writes(step)
+    ):
+        return False
+    if isinstance(step, Use):
+        return not step.taps and len(step.inputs) == 1
+    if isinstance(step, Branch):
+        return all(
+            _is_chain(arm.steps, step.inputs[0], arm.output) for arm in step.arms
+        )
+    if isinstance(step, Cycle):
+        return _is_chain(step.steps, step.carried, step.result)
+    if isinstance(step, Group) and step.sequential:
+        return _is_chain(step.steps, step.inputs[0], step.output)
+    return (
+        not isinstance(step, Again)
+        and not reused_from_outside(step)
+        and len(step.inputs) == 1
+    )
+
+
+def _is_chain(steps: list[Step], x: Wire, y: Wire) -> bool:
+    for step, live in zip(steps, live_after(steps, [y])):
+        if step.inputs[0] is not x or not is_plain_call(step, live):
+            return False
+        x = step.output
+    return x is y
+
+
+def is_unnamed_flatten(step: Step) -> bool:
+    """The flatten before a `Linear` in a `Sequential`, where it takes no place."""
+    return isinstance(step, Apply) and step.stem is None
+
+
+def leading_flatten(group: Group) -> Step | None:
+    """An unnamed flatten that can be done before the whole `Sequential`."""
+    for step in [] if group.in_sequence else group.steps:
+        if is_unnamed_flatten(step):
+            return step
+        if not (isinstance(step, Apply) and isinstance(step.layer, Pointwise)):
+            break
+    return None

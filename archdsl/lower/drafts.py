@@ -1,0 +1,124 @@
+"""A class or function of the generated file, before it has a name."""
+
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any, Protocol
+
+from archdsl.evaluate import operators
+from archdsl.lower.expressions import Function, Printer, annotation
+from archdsl.records import record
+from archdsl.symbols import Binds, Kind, Sym, Variable
+from archdsl.wiring.circuit import Instance, Step, Use, Wire
+
+
+@record
+class Parameter:
+    name: str
+    kinds: list[Kind]
+    default: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {annotation(self.kinds)}" + (
+            f" = {self.default}" if self.default else ""
+        )
+
+
+@record
+class Draft:
+    """Other code refers to it by `mark`, which is replaced by its name at the very end."""
+
+    mark: str
+    wanted_name: str
+    variant: str = ""
+    """What tells it apart, if its definition needs several classes."""
+    is_function: bool = False
+    base: "Draft | None" = None
+    docstring: str = ""
+    parameters: list[Parameter] = field(default_factory=list)
+    body: list[str] = field(default_factory=list)
+    """The statements of the function, or of `__init__`."""
+    returns: str = ""
+    """The type of what the function, or `forward`, returns."""
+    forward_parameters: list[str] = field(default_factory=list)
+    forward: list[str] = field(default_factory=list)
+
+
+@record
+class Call:
+    """How to make and run the module for one step."""
+
+    draft: Draft
+    construct: Callable[[Printer], str]
+    inputs: list[Wire]
+    outputs: list[Wire]
+    modules: list[Step] = field(default_factory=list)
+    """Reused modules that its `forward` takes after the tensors."""
+
+
+class Library(Protocol):
+    """Where a class gets the other classes and functions that it uses."""
+
+    def block(self, use: Use, wants_output: bool, example: Instance | None) -> Call: ...
+
+    def anonymous(self, step: Step, outputs: list[Wire], owner: str) -> Call: ...
+
+    def function(self, function: Function) -> str: ...
+
+    def require_import(self, module: str) -> None: ...
+
+
+def assignments(variables: list[Variable], printer: Printer) -> list[str]:
+    """A line for each `where` name that is used, by the code so far or by a later such line."""
+    lines: list[str] = []
+    for variable in reversed(variables):
+        if variable in printer.used:
+            lines.insert(0, f"{printer.declare(variable)} = {printer(variable.value)}")
+    return lines
+
+
+def indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def if_statement(
+    condition: Sym, if_true: list[str], if_false: list[str], show: Printer
+) -> list[str]:
+    if not if_true:
+        condition, if_true, if_false = operators.negated(condition), if_false, []
+    if if_false:
+        return [
+            f"if {show(condition)}:",
+            *indented(if_true),
+            "else:",
+            *indented(if_false),
+        ]
+    if not if_true:
+        return []
+    first, *rest = if_true
+    if first.startswith("if ") and all(line.startswith(" ") for line in rest):
+        inner = first.removeprefix("if ").removesuffix(":")
+        inner = f"({inner})" if " or " in inner or " else " in inner else inner
+        return [f"if {show(condition, Binds.AND)} and {inner}:", *rest]
+    return [f"if {show(condition)}:", *indented(if_true)]
+
+
+def signature(
+    variables: list[Variable], defaults: dict[Variable, Any], printer: Printer
+) -> list[Parameter]:
+    """Python lets only the last parameters have defaults, and a call in a default is frowned on."""
+    parameters: list[Parameter] = []
+    trailing = True
+    for variable in reversed(variables):
+        default = (
+            printer(defaults[variable]) if trailing and variable in defaults else None
+        )
+        trailing = default is not None and "partial(" not in default
+        parameters.insert(
+            0,
+            Parameter(
+                printer.declare(variable),
+                [variable.kind],
+                default if trailing else None,
+            ),
+        )
+    return parameters

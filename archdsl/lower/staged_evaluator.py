@@ -1,0 +1,228 @@
+"""Evaluate with some values unknown, keeping their conditions, loops and functions."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from archdsl.diagnostics import Fault, Span
+from archdsl.evaluate import functions, plan, values
+from archdsl.evaluate.evaluator import Evaluator
+from archdsl.evaluate.files import Defined
+from archdsl.evaluate.plan import Argument, Arguments
+from archdsl.evaluate.scope import Scope
+from archdsl.layers import Module, Tensor
+from archdsl.layers.activation import Activation
+from archdsl.layers.base import Pointwise
+from archdsl.layers.registry import Entry
+from archdsl.lower.expressions import Comprehension, Function
+from archdsl.lower.staging import Decisions, Guards, LoopAt, Parameter
+from archdsl.symbols import (
+    Sym,
+    Undecided,
+    Variable,
+    choose,
+    element_kind,
+    kind_of,
+    known,
+)
+from archdsl.syntax import tree
+
+# Loops are tried several times over, on values that the checker has already been through.
+_STEPS_PER_CHECKED_STEP = 50
+
+
+class GivenActivation(Pointwise):
+    """An activation that a constructor gets as an argument."""
+
+    stem = "act"
+
+    factory: Annotated[Any, PlainValidator(lambda value: value)]
+
+    def module(self, x: Tensor) -> Module:
+        return Module(self.factory)
+
+
+class StagedEvaluator(Evaluator):
+    def __init__(self, decisions: Decisions) -> None:
+        super().__init__()
+        self.decisions = decisions
+        self.guards = Guards()
+        self._locals: dict[Scope, list[Variable]] = {}
+        self._functions: dict[Hashable, Function] = {}
+        self._open_functions: list[Defined] = []
+        self._spent = 0
+
+    def spend(self, steps: int, span: Span) -> None:
+        whole, self._spent = divmod(self._spent + steps, _STEPS_PER_CHECKED_STEP)
+        super().spend(whole, span)
+
+    def assuming(self, condition: Any) -> AbstractContextManager[None]:
+        return self.guards.assuming(condition)
+
+    def recover(self, error: Fault | Undecided, span: Span) -> plan.Part:
+        raise error
+
+    def name_locals(self, scope: Scope) -> list[Variable]:
+        """Keep the `where` names of this scope as variables. They are added to the list returned."""
+        return self._locals.setdefault(scope, [])
+
+    def local(self, name: tree.Word, value: Any, scope: Scope) -> Any:
+        if (
+            scope not in self._locals
+            or not isinstance(value, Sym)
+            or isinstance(value, Variable)
+        ):
+            return value
+        self._locals[scope].append(Variable(name.text, value.kind, value=value))
+        return self._locals[scope][-1]
+
+    def as_part(self, value: Any, span: Span) -> plan.Part:
+        if isinstance(value, Sym) and value.kind in (Activation, Pointwise):
+            arguments = {"factory": Argument(value, span)}
+            return plan.LayerCall(
+                span, span, arguments, Entry(GivenActivation), {}, plan.Legend()
+            )
+        return super().as_part(value, span)
+
+    def conditional(self, node: tree.Conditional, scope: Scope) -> Any:
+        condition = self.condition(node.condition, scope)
+        if known(condition):
+            return self.arm(node, condition, scope)
+        with self.assuming(condition):
+            arms = self.arm(node, True, scope), self.arm(node, False, scope)
+            if not any(map(values.is_layers, arms)):
+                return choose(condition, *arms)
+            if any(isinstance(arm, plan.Ref) for arm in arms):
+                raise Undecided(condition)
+            return plan.Choice(
+                node.span, condition, *(self.as_part(arm, node.span) for arm in arms)
+            )
+
+    def comprehension(self, node: tree.Comprehension, scope: Scope) -> Any:
+        try:
+            unrolled = super().comprehension(node, scope)
+        except Undecided:
+            if self.decisions.is_fixed(LoopAt(node.span)):
+                raise
+            return self._loop(node, scope)
+        if values.is_layers(unrolled) and not self.decisions.is_fixed(
+            LoopAt(node.span)
+        ):
+            unrolled.loop = self._loop(node, scope)
+        return unrolled
+
+    def _loop(self, node: tree.Comprehension, scope: Scope) -> Any:
+        origin, inner = LoopAt(node.span), scope.nested()
+        clauses = []
+        with self.assuming(Variable("", origin=origin)):
+            for loop in node.loops:
+                items = self._iterable(loop.items, inner)
+                target = _variables(
+                    loop.target, element_kind(kind_of(items)), origin, inner
+                )
+                condition = (
+                    self.condition(loop.condition, inner) if loop.condition else True
+                )
+                clauses.append((target, items, condition))
+            element = self.value(node.element, inner)
+            if not values.is_layers(element):
+                return Comprehension(element, clauses)
+            part = self.as_part(element, node.element.span)
+        for target, items, condition in reversed(clauses):
+            if condition is not True:
+                nothing = plan.Nothing(node.span)
+                part = (
+                    nothing
+                    if condition is False
+                    else plan.Choice(node.span, condition, part, nothing)
+                )
+            part = plan.Loop(
+                node.span, target, items, part, stem=self.loop_stem(node, scope)
+            )
+        return part
+
+    def _iterable(self, node: tree.Node, scope: Scope) -> Any:
+        """What a `for` runs over. `range(4)` and `zip(a, b)` stay as they were written."""
+        if isinstance(node, tree.Call) and not any(
+            isinstance(each, tree.Keyword | tree.Spread) for each in node.arguments
+        ):
+            callee = self.value(node.callee, scope)
+            if (
+                isinstance(callee, functions.Function)
+                and callee.lazy
+                and callee.name != "reversed"
+            ):
+                given = [self._iterable(argument, scope) for argument in node.arguments]
+                return callee.written(
+                    callee.checked([(value, node.span) for value in given], node.span)
+                )
+        return functions.iterated(self.value(node, scope))
+
+    def call_function(self, function: Defined, arguments: Arguments, span: Span) -> Any:
+        given = {
+            name: arguments[name].value
+            for name in function.parameters
+            if name in arguments
+        }
+        if known(*given.values()):
+            return super().call_function(function, arguments, span)
+        if function in self._open_functions:
+            raise Undecided(*given.values())
+        self._open_functions.append(function)
+        try:
+            inline = super().call_function(function, arguments, span)
+            kept = (
+                isinstance(inline, Sym)
+                and values.is_number(inline)
+                and all(map(kind_of, given.values()))
+            )
+            if not kept or any(
+                self.decisions.is_fixed(Parameter(function, name)) for name in given
+            ):
+                return inline
+            compiled = self._function(function, arguments, given)
+        finally:
+            self._open_functions.pop()
+        call = f"{{}}({', '.join('{}' for _ in given)})"
+        return Sym(
+            call, (compiled, *given.values()), kind_of(compiled.result) or inline.kind
+        )
+
+    def _function(
+        self, defined: Defined, arguments: Arguments, given: dict[str, Any]
+    ) -> Function:
+        kinds = {name: kind_of(value) or int for name, value in given.items()}
+        key = defined, *kinds.items()
+        if key not in self._functions:
+            parameters = {
+                name: Variable(name, kind, Parameter(defined, name))
+                for name, kind in kinds.items()
+            }
+            symbolic = {
+                name: arguments[name]._replace(value=value)
+                for name, value in parameters.items()
+            }
+            scope = self.bind(defined, symbolic, defined.node.span)
+            function = Function(
+                defined, list(parameters.values()), self.name_locals(scope)
+            )
+            function.result = self.result(defined, scope)
+            self._functions[key] = function
+        return self._functions[key]
+
+
+def _variables(target: tree.Target, kind: Any, origin: LoopAt, scope: Scope) -> Any:
+    """A variable for each name in the target of a `for`, whose items are of `kind`."""
+    if kind is None or (isinstance(target, list) and not isinstance(kind, tuple)):
+        raise Undecided(Variable("", origin=origin))
+    if isinstance(target, list):
+        kinds = kind if len(kind) == len(target) else [element_kind(kind)] * len(target)
+        return tuple(
+            _variables(inner, each, origin, scope) for inner, each in zip(target, kinds)
+        )
+    variable = Variable(target.text, kind, origin)
+    if target.text != "_":
+        scope.names[target.text] = variable
+    return variable

@@ -1,0 +1,415 @@
+"""Wire with some values unknown, keeping each `if` as a branch and each repeat as a loop."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from archdsl.diagnostics import Fault, Span
+from archdsl.evaluate import plan
+from archdsl.evaluate.files import Defined
+from archdsl.evaluate.plan import Path
+from archdsl.layers import Tensor
+from archdsl.layers.base import Pointwise
+from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
+from archdsl.lower.staging import LoopAt
+from archdsl.symbols import (
+    Sym,
+    Undecided,
+    Variable,
+    choose,
+    known,
+    opaque,
+    same,
+    variables_of,
+)
+from archdsl.wiring import claims
+from archdsl.wiring.builder import Builder
+from archdsl.wiring.circuit import (
+    Apply,
+    Arm,
+    Binding,
+    Branch,
+    Cycle,
+    Instance,
+    Running,
+    Step,
+    Wire,
+)
+from archdsl.wiring.wirer import Input, Wirer
+
+# Up to this many layers read better written out than as a loop. Outside a Sequential
+# the bar is higher, because a loop has to compute its layers' names.
+_UNROLL_IN_SEQUENCE = 6
+_UNROLL_BY_NAME = 16
+
+
+def form_of(x: Tensor) -> tuple[object, ...]:
+    """All that the choice of PyTorch classes depends on."""
+    return x.layout, x.rank, x.patches
+
+
+class StagedBuilder(Builder):
+    wirer: "StagedWirer"
+
+    def __init__(
+        self, wirer: Wirer, inputs: list[Input], cuts: dict[plan.Label, frozenset[Path]]
+    ) -> None:
+        super().__init__(wirer, inputs, cuts)
+        self._evaluator = self.wirer.evaluator
+        self._guards_outside = len(self._evaluator.guards.open)
+        self._running: Any = None
+        self._used_only_if: dict[plan.Label | None, Sym] = {}
+
+    def _guard(self) -> Any:
+        """The innermost undecided condition within this definition, or None."""
+        own = self._evaluator.guards.open[self._guards_outside :]
+        return own[-1] if own else None
+
+    def fail(self, error: Fault | Undecided, step: Step) -> Wire:
+        raise error
+
+    def claim(self, part: plan.Claim, x: Wire) -> Wire:
+        # The checker has verified it, and its expressions are simpler than derived ones.
+        if (
+            self.steps
+            and self.steps[-1].output is x
+            and len(part.shape) == len(x.tensor.shape)
+        ):
+            x.tensor = claims.settled(part, x.tensor, holds=True)
+        return x
+
+    def unused(self, inputs: list[Wire]) -> list[Fault]:
+        return []
+
+    def add(self, step: Step) -> Wire:
+        if isinstance(step, Apply):
+            if step.tie and self._guard() is not None:
+                raise Undecided(self._guard())
+            # Id takes no place in a Sequential, so it cannot be passed as an activation there.
+            if (
+                isinstance(step.layer, GivenActivation)
+                and self.in_sequence
+                and step.layer.factory.kind is Pointwise
+            ):
+                raise Undecided(step.layer.factory)
+        return super().add(step)
+
+    def tensor(self, ref: plan.Ref) -> Wire:
+        binding = self.bindings.get(ref.label)
+        while binding and self._guard() is not None:
+            self._used_only_if[binding.label] = self._guard()
+            binding = binding.parent
+        return super().tensor(ref)
+
+    def needless_ends(self) -> dict[plan.Label, frozenset[Path]]:
+        # How much of a backbone is built must not depend on a value that is still open.
+        if doubts := [
+            self._used_only_if[label]
+            for label in self.tapped
+            if label in self._used_only_if
+        ]:
+            raise Undecided(*doubts)
+        return super().needless_ends()
+
+    def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
+        arms = (
+            lambda: self.place(part.if_true, x, label),
+            lambda: self.place(part.if_false, x, label),
+        )
+        return self._branch(part.condition, part.span, x, *arms)
+
+    def merge(self, part: plan.Merge, x: Wire) -> Wire:
+        # The other branches still need the value that a loop's variable has now.
+        running, self._running = self._running, None
+        try:
+            if known(part.when):
+                return super().merge(part, x)
+            first = self.place(part.branches[0], x)
+            return self._branch(
+                part.when,
+                part.span,
+                first,
+                lambda: self.join(part, x, first),
+                lambda: first,
+            )
+        finally:
+            self._running = running
+
+    def _branch(
+        self, condition: Sym, span: Span, x: Wire, *fills: Callable[[], Wire]
+    ) -> Wire:
+        first, second = (self._arm(condition, x, fill) for fill in fills)
+        if form_of(first.output.tensor) != form_of(second.output.tensor):
+            raise Undecided(condition)
+        if first.output is x and second.output is x:
+            return x
+        sizes = zip(first.output.tensor.shape, second.output.tensor.shape)
+        y = first.output.tensor._replace(
+            shape=tuple(choose(condition, a, b) for a, b in sizes)
+        )
+        return self.add(Branch(span, [x], Wire(y, span), condition, (first, second)))
+
+    def _arm(self, condition: Any, x: Wire, fill: Callable[[], Wire]) -> Arm:
+        before, used, x.used = set(self.bindings), x.used, False
+        with self._evaluator.assuming(condition), self.collecting() as steps:
+            y = fill()
+        y.used = True
+        if not x.used:
+            raise Undecided(condition)
+        x.used = used
+        for label in self.bindings.keys() - before:
+            self.bindings[label].only_if = condition
+        return Arm(steps, y)
+
+    def series(self, part: plan.Series, x: Wire) -> Wire:
+        origin = LoopAt(part.span)
+        if isinstance(part, plan.Loop):
+            return self._cycle(part, x)
+        if isinstance(part, plan.Repeat) and not self._evaluator.decisions.is_fixed(
+            origin
+        ):
+            if not known(part.count):
+                return self._cycle(part, x)
+            if self._worth_a_loop(part.count, part.part):
+                if form_of(self._dry(part.part, x.tensor)) != form_of(x.tensor):
+                    return self.series(
+                        replace(part, count=part.count - 1), self.place(part.part, x)
+                    )
+                return self._cycle(
+                    part, x, plan.Chain(part.span, (part.part,) * part.count)
+                )
+        if (
+            isinstance(part, plan.Chain)
+            and part.loop
+            and self._worth_a_loop(len(part.parts), part.loop.part)
+        ):
+            return self._cycle(part.loop, x, replace(part, loop=None, stem=None))
+        return super().series(part, x)
+
+    def _worth_a_loop(self, count: int, body: plan.Part) -> bool:
+        if count < 2 or self.wirer.inline:
+            return False
+        if not self.in_sequence:
+            return count * body.size > _UNROLL_BY_NAME
+        has_classes = any(
+            isinstance(inner, plan.BlockCall | plan.Merge) for inner in body.walk()
+        )
+        return has_classes or count * body.size > _UNROLL_IN_SEQUENCE
+
+    def _dry(self, part: plan.Part, x: Tensor) -> Tensor:
+        """What a part makes of a tensor, without adding its steps."""
+        size = self.size
+        self.wirer.inline += 1
+        try:
+            with self.collecting():
+                return self.place(part, Wire(x, part.span)).tensor
+        finally:
+            self.wirer.inline -= 1
+            self.size = size
+
+    def _cycle(
+        self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None
+    ) -> Wire:
+        """`unrolled` is the same loop written out, if its length is known. It gives exact sizes."""
+        index = _own_index(part) if isinstance(part, plan.Loop) else None
+        index = Variable("i", origin=LoopAt(part.span)) if index is None else index
+        if isinstance(part, plan.Repeat):
+            target, items, length = None, Sym("range({})", (part.count,)), part.count
+        else:
+            target, items = part.target, part.items
+            length = len(unrolled.parts) if unrolled else _length(items)
+        with self._evaluator.assuming(index):
+            rounds = _Rounds(
+                x.tensor,
+                index,
+                length,
+                variables_of(target),
+                lambda tensor: self._dry(part.part, tensor),
+            )
+        inside, after = (
+            rounds.inside,
+            self._dry(unrolled, x.tensor) if unrolled else rounds.after,
+        )
+
+        shared = self.in_sequence and self._running is x.tensor.features
+        variable: Any = None
+        if (
+            not self.wirer.inline
+            and rounds.features_change
+            and (shared or not rounds.features_have_formula)
+        ):
+            variable = (
+                self._running if shared else Variable("channels", origin=index.origin)
+            )
+            inside = inside.resized(variable)
+            after = after.resized(variable) if shared or not unrolled else after
+
+        carried = Wire(inside, part.span)
+        outer, self._running = self._running, variable
+        body = self._arm(index, carried, lambda: self.place(part.part, carried))
+        self._running = outer
+        running = (
+            None
+            if variable is None
+            else Running(variable, x.tensor.features, body.output.tensor.features)
+        )
+        y = Wire(after, part.span)
+        return self.add(
+            Cycle(
+                part.span,
+                [x],
+                y,
+                body.steps,
+                target,
+                items,
+                index,
+                length,
+                carried,
+                body.output,
+                running,
+            )
+        )
+
+
+def _own_index(loop: plan.Loop) -> Variable | None:
+    """The variable that already counts a loop's rounds from 0, if there is one."""
+    form = getattr(loop.items, "form", None)
+    index = (
+        loop.target[0]
+        if form == "enumerate({})" and isinstance(loop.target, tuple)
+        else loop.target
+    )
+    counts = (
+        form in ("enumerate({})", "range({})")
+        and isinstance(index, Variable)
+        and index.kind is int
+    )
+    return index if counts and index.name != "_" else None
+
+
+def _length(items: Any) -> Any:
+    if isinstance(items, tuple):
+        return len(items)
+    if items.form == "range({})":
+        return items.operands[0]
+    if items.form in ("enumerate({})", "enumerate({}, {})"):
+        return _length(items.operands[0])
+    is_iterator = (items.form or "").startswith(("zip(", "reversed("))
+    return Sym("len(tuple({}))" if is_iterator else "len({})", (items,))
+
+
+class _Rounds:
+    """The tensor that each round of a loop gets, and the one after the last."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        index: Variable,
+        length: Any,
+        targets: frozenset[Variable],
+        run: Callable[[Tensor], Tensor],
+    ) -> None:
+        self._index, self._length = index, length
+        probes: dict[int, Any] = {}
+        while True:
+            given = x._replace(
+                shape=tuple(probes.get(axis, size) for axis, size in enumerate(x.shape))
+            )
+            result = run(given)
+            if form_of(result) != form_of(x):
+                raise Undecided(index)
+            changed = [
+                axis
+                for axis, size in enumerate(x.shape)
+                if axis not in probes and not same(size, result.shape[axis])
+            ]
+            if not changed:
+                break
+            probes |= {axis: Variable("size", origin=index.origin) for axis in changed}
+        self._changing = targets | {index, *probes.values()}
+        self._sources = (
+            x.shape,
+            length,
+            *(variables_of(result.shape) - self._changing),
+        )
+
+        formulas = {
+            axis: self._formulas(x.shape[axis], probe, result.shape[axis])
+            for axis, probe in probes.items()
+        }
+        features = x.rank if x.feature_axis == -1 else 0
+        self.features_change = features in probes
+        self.features_have_formula = formulas.get(features) is not None
+        sizes = [
+            (formulas[axis] or (opaque(index), opaque(*self._sources)))
+            if axis in probes
+            else (size, size)
+            for axis, size in enumerate(x.shape)
+        ]
+        self.inside, self.after = (x._replace(shape=shape) for shape in zip(*sizes))
+
+    def _formulas(self, first: Any, given: Any, result: Any) -> tuple[Any, Any] | None:
+        growth = result - given
+        if not variables_of(growth) & self._changing:
+            return first + self._index * growth, first + self._length * growth
+        if not variables_of(result) & self._changing:
+            return choose(self._index == 0, first, result), choose(
+                self._length > 0, result, first
+            )
+        return None
+
+
+class StagedWirer(Wirer):
+    """Blocks are opened with the caller's own expressions, only to learn their output's size."""
+
+    builder = StagedBuilder
+    evaluator: StagedEvaluator
+
+    def __init__(self, evaluator: StagedEvaluator) -> None:
+        super().__init__(evaluator)
+        self.inline = 0
+        self._open: dict[Defined, int] = {}
+        self._assumed: set[Defined] = set()
+
+    def block(
+        self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
+    ) -> Instance:
+        defined, guards = call.block, self.evaluator.guards.open
+        if self._open.get(defined, len(guards)) < len(guards):
+            return self._endless(call, x, passed, guards[self._open[defined] :])
+        outer = dict(self._open)
+        self._open[defined] = len(guards)
+        self.inline += 1
+        try:
+            instance = super().block(call, x, passed)
+        finally:
+            self.inline -= 1
+            self._open = outer
+        if defined in self._assumed and form_of(instance.output.tensor) != form_of(x):
+            raise Undecided(
+                *(argument.value for argument in call.arguments.values()), x.shape
+            )
+        return instance
+
+    def _endless(
+        self,
+        call: plan.BlockCall,
+        x: Tensor,
+        passed: list[tuple[plan.Label, Tensor]],
+        guards: list[Any],
+    ) -> Instance:
+        """Stands for a block that calls itself under an open condition, and is taken to keep the layout."""
+        self._assumed.add(call.block)
+        inputs = [
+            Wire(tensor, call.span, used=True)
+            for tensor in (x, *(tensor for _, tensor in passed))
+        ]
+        sources = (
+            *guards,
+            *(wire.tensor.shape for wire in inputs),
+            *(each.value for each in call.arguments.values()),
+        )
+        y = Wire(x._replace(shape=tuple(opaque(*sources) for _ in x.shape)), call.span)
+        return Instance(
+            call.block, {}, inputs, [], {"": y}, Binding(y), size=1, failed=False
+        )

@@ -1,0 +1,102 @@
+"""Build a checked net as an `nn.Module`, directly on its device."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from archdsl.analysis.graph import Graph
+from archdsl.analysis.report import Report
+from archdsl.diagnostics import UsageError
+from archdsl.lower import generate
+from archdsl.runtime import code
+
+
+class DeviceError(RuntimeError):
+    """The device is not there, or cannot hold the net."""
+
+
+class Origin(NamedTuple):
+    """What a built model remembers of its spec."""
+
+    graph: Graph
+    classes: dict[str, str]
+    """The class of each submodule as it was built, to tell if one has been replaced."""
+
+
+def origin_of(model: nn.Module) -> Origin | None:
+    return vars(model).get("_archdsl_origin")
+
+
+def classes_of(model: nn.Module) -> dict[str, str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {
+        name: f"{type(module).__module__}.{type(module).__qualname__}"
+        for name, module in modules
+    }
+
+
+class _DefaultDtype(TorchFunctionMode):
+    """Like `torch.set_default_dtype`, but for this thread alone."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            func in (torch.empty, torch.zeros, torch.ones)
+            and kwargs.get("dtype") is None
+        ):
+            kwargs["dtype"] = self._dtype
+        return func(*args, **kwargs)
+
+
+def build(
+    report: Report, device: torch.device | str | int | None, dtype: torch.dtype | None
+) -> nn.Module:
+    if dtype is not None and not (
+        isinstance(dtype, torch.dtype) and dtype.is_floating_point
+    ):
+        raise UsageError(
+            f"dtype must be a floating-point torch.dtype such as torch.bfloat16, not {dtype!r}"
+        )
+    place = None if device is None else usable_device(device)
+    program = generate(report)
+    with place or nullcontext(), _DefaultDtype(dtype) if dtype else nullcontext():
+        model = code.run(program.source).instantiate(program.class_name)
+    vars(model)["_archdsl_origin"] = Origin(report.flat, classes_of(model))
+    return model.to(dtype) if dtype else model
+
+
+def usable_device(name: torch.device | str | int) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise DeviceError(
+            f'{name!r} is not a device here; try "cpu", "cuda" or "meta"'
+        ) from None
+    if device.type in ("cpu", "meta"):
+        return device
+    backend = getattr(torch, device.type, None)
+    count = backend.device_count() if backend and backend.is_available() else 0
+    if count == 0:
+        reason = (
+            "this build of PyTorch has no CUDA"
+            if device.type == "cuda" and not torch.version.cuda
+            else "PyTorch finds none"
+        )
+        raise DeviceError(
+            f'no {device.type.upper()} device is available: {reason}. Use device="cpu".'
+        )
+    if (device.index or 0) >= count:
+        raise DeviceError(
+            f"there is no {device}: the last is {device.type}:{count - 1}"
+        )
+    return device

@@ -1,0 +1,34 @@
+"""Faster forms of single layers."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class BandedLRN(nn.Module):
+    """LRN whose sum over neighbouring channels is one 1×1 convolution with a banded weight."""
+
+    band: Tensor
+    k: Tensor
+
+    def __init__(self, channels: int, plain: Any) -> None:
+        super().__init__()
+        band = (
+            torch.ones(channels, channels)
+            .triu(-(plain.n // 2))
+            .tril((plain.n - 1) // 2)
+        )
+        self.register_buffer("band", band[:, :, None, None], persistent=False)
+        self.register_buffer(
+            "k", torch.full((channels,), float(plain.k)), persistent=False
+        )
+        self.alpha, self.beta = plain.alpha, plain.beta
+
+    def forward(self, x: Tensor) -> Tensor:
+        total = F.conv2d((self.alpha * x).mul_(x), self.band, self.k)
+        if self.beta != 0.75:
+            return x * total.pow(-self.beta)
+        root = total.rsqrt()
+        return x * root * root.sqrt()

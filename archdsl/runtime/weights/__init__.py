@@ -1,0 +1,6 @@
+"""Put existing weights into a model."""
+
+from archdsl.runtime.weights.loading import Weights, load_weights
+from archdsl.runtime.weights.sources import WeightsError
+
+__all__ = ["Weights", "WeightsError", "load_weights"]

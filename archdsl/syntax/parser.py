@@ -1,0 +1,60 @@
+"""Parse a spec with Lark."""
+
+import os
+import sys
+import threading
+from functools import cache
+from pathlib import Path
+
+from lark import Lark, UnexpectedInput
+from platformdirs import user_cache_path
+
+from archdsl import limits
+from archdsl.diagnostics import Source, Span
+from archdsl.syntax import tree
+from archdsl.syntax.builder import TreeBuilder
+from archdsl.syntax.typed import normalise
+
+_GRAMMAR = Path(__file__).with_name("grammar.lark")
+# Lark binds its transformer once, and ours holds the source being parsed.
+_BUILDER = TreeBuilder()
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def parse(source: Source) -> tree.File:
+    """The tree of a spec. Raises `Fault` at the first syntax error."""
+    if len(source.text) > limits.FILE_BYTES:
+        raise limits.exceeded(
+            "the spec has too many characters", limits.FILE_BYTES, Span(source, 0, 1)
+        )
+    text = normalise(source.text)
+    with _ONE_AT_A_TIME:
+        _BUILDER.source, _BUILDER.text = source, text
+        try:
+            file = _parser().parse(text)
+        except UnexpectedInput as error:
+            from archdsl.syntax.errors import explain
+
+            raise explain(error, source, text) from None
+    assert isinstance(file, tree.File)
+    return file
+
+
+@cache
+def _parser() -> Lark:
+    grammar = _GRAMMAR.read_text("utf-8")
+    return Lark(grammar, parser="lalr", transformer=_BUILDER, cache=_cache_file())
+
+
+def _cache_file() -> str | bool:
+    """Lark's tables are a pickle, so they are kept only where no one else can write."""
+    folder = user_cache_path("archdsl")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return False
+    shared = os.name == "posix" and (
+        status.st_uid != os.getuid() or status.st_mode & 0o022
+    )
+    return not shared and str(folder / f"grammar-{sys.implementation.cache_tag}.pickle")

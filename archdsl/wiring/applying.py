@@ -1,0 +1,130 @@
+"""Apply one layer to its inputs."""
+
+from dataclasses import replace
+
+from archdsl import limits
+from archdsl.diagnostics import Fault, Span
+from archdsl.evaluate import plan, values
+from archdsl.layers import Layer, Layout, Misfit, Tensor
+from archdsl.layers.activation import ReLU
+from archdsl.layers.rearrange import Flatten
+from archdsl.symbols import Undecided, known
+from archdsl.wiring.circuit import Apply, Wire
+from archdsl.wiring.naming import layer_stem
+
+_UNKNOWN = Tensor.unknown()
+
+
+def label_arguments(call: plan.LayerCall) -> dict[str, plan.Ref]:
+    refs = {}
+    for name in call.entry.layer.label_arguments():
+        value, span, _ = call.effective().get(name) or (None, call.span, True)
+        if isinstance(value, plan.Ref):
+            refs[name] = value
+        elif value is not None:
+            raise values.wrong_type(
+                f"`{name}` of {call.entry.name}",
+                "a label from further left",
+                value,
+                span,
+            )
+    return refs
+
+
+def step_of(
+    layer: Layer,
+    call: plan.LayerCall,
+    inputs: list[Wire],
+    side_inputs: tuple[str, ...] = (),
+) -> Apply:
+    return Apply(
+        call.span,
+        inputs,
+        Wire(_UNKNOWN, call.span),
+        layer,
+        call,
+        side_inputs,
+        stem=layer_stem(type(layer)),
+    )
+
+
+def implied_flatten(call: plan.LayerCall, x: Wire, in_sequence: bool) -> Apply:
+    step = replace(step_of(Flatten(), call, [x]), implied=True)
+    step.stem = None if in_sequence else step.stem
+    return step
+
+
+def implied_relu(call: plan.LayerCall, x: Wire) -> Apply:
+    return replace(step_of(ReLU(), call, [x]), implied=True)
+
+
+def infer(step: Apply) -> None:
+    """Set the output's shape, as far as it can be known, and raise `Fault` if the layer does not fit."""
+    layer, x = step.layer, step.x
+    layouts = [wire.tensor.layout for wire in step.inputs]
+    if Layout.UNKNOWN in layouts:
+        raise Undecided
+    try:
+        if (
+            not layer.takes_ids
+            and Layout.IDS in layouts[: len(layouts) - len(step.side_inputs)]
+        ):
+            raise Misfit(
+                "layout",
+                f"{layer.kind} cannot take token ids",
+                "put Embed(vocab, dim) before it",
+            )
+        layer.check(x)
+    except Misfit as misfit:
+        step.output.tensor = misfit.result or _UNKNOWN
+        fault = Fault(
+            misfit.code,
+            misfit.message,
+            step.call.name,
+            related=_causes(step),
+            help=misfit.help,
+        )
+        fault.diagnostic.cause = min(
+            (given.span.start for given in step.call.arguments.values()), default=None
+        )
+        raise fault from None
+    except Undecided:
+        # A check that needs an unknown size is one that was or will be made with the real one.
+        pass
+    y = step.output.tensor = layer.output(x)
+    if y is x:
+        step.output.span = step.inputs[0].span
+    if any(known(size) and size > limits.NUMBER for size in y.shape):
+        raise limits.exceeded(
+            f"the output of {layer.kind} is too large", limits.NUMBER, step.span
+        )
+
+
+def _causes(step: Apply) -> list[tuple[Span, str]]:
+    """The other places involved in a layer's fault: what made its inputs, and its legend entry."""
+    if step.fork:
+        part, x = step.fork
+        return [
+            (branch.span, f"changes {x.tensor} to {wire.tensor}")
+            for branch, wire in zip(part.branches, step.inputs)
+            if known(wire.tensor, x.tensor) and wire.tensor.shape != x.tensor.shape
+        ]
+    causes = [
+        (wire.span, f"gives {wire.tensor}")
+        for wire in step.inputs
+        if wire.span != step.span
+    ]
+    elsewhere = [
+        given.span
+        for given in step.call.arguments.values()
+        if not step.span.holds(given.span)
+    ]
+    elsewhere += [
+        given.span
+        for given in step.call.legend.shared.get(step.call.entry, {}).values()
+    ]
+    return (
+        causes + [(elsewhere[0].to(elsewhere[-1]), "its arguments")]
+        if elsewhere
+        else causes
+    )

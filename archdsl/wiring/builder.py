@@ -1,0 +1,461 @@
+"""Lay out the steps of one definition, part by part."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from archdsl import limits
+from archdsl.diagnostics import Diagnostic, Fault, Span
+from archdsl.evaluate import forms, plan
+from archdsl.evaluate.files import Defined, duplicate
+from archdsl.evaluate.plan import Path
+from archdsl.layers import Layout, Tensor, merge
+from archdsl.layers.rearrange import Id
+from archdsl.symbols import Undecided, known
+from archdsl.syntax import tree
+from archdsl.wiring import applying, claims, labels, naming, sharing, validation
+from archdsl.wiring.circuit import (
+    Again,
+    Apply,
+    Binding,
+    Failure,
+    Group,
+    Instance,
+    Step,
+    Use,
+    Wire,
+    all_steps,
+)
+
+if TYPE_CHECKING:
+    from archdsl.wiring.wirer import Input, Wirer
+
+
+class Builder:
+    """Each `place` method takes a part and the current tensor, adds steps, and returns the new tensor."""
+
+    def __init__(
+        self,
+        wirer: "Wirer",
+        inputs: list["Input"],
+        cuts: dict[plan.Label, frozenset[Path]],
+    ) -> None:
+        self.wirer = wirer
+        self.steps: list[Step] = []
+        self.in_sequence = False
+        self._inputs = [wire for _, wire in inputs]
+        self._cuts = cuts
+        self._root = self._holder = Binding(self._inputs[0])
+        self.bindings = {label: Binding(wire) for label, wire in inputs if label}
+        self.tapped: dict[plan.Label, set[Path]] = {}
+        self._names: dict[str, Span] = {}
+        self.size = 0
+        self._failed = False
+        for label, wire in inputs:
+            wire.name = label.name if label else None
+
+    def run(self, body: plan.Part, is_net: bool) -> dict[str, Wire]:
+        *parts, last = _flattened(body) or [plan.Nothing(body.span)]
+        if not (is_net and isinstance(last, plan.Outputs)):
+            outputs = {"": self.place(body, self._inputs[0])}
+        else:
+            x = self.place(plan.Chain(body.span, tuple(parts)), self._inputs[0])
+            outputs = {
+                name: self.place(branch, x)
+                for name, branch in zip(last.names, last.branches)
+            }
+        for wire in outputs.values():
+            wire.used = True
+        return outputs
+
+    def place(self, part: plan.Part, x: Wire, label: plan.Label | None = None) -> Wire:
+        """`label` names the step that the part becomes."""
+        try:
+            match part:
+                case plan.LayerCall():
+                    return self._layer(part, x, label)
+                case plan.Series() if label or (part.stem and not self.in_sequence):
+                    stem = naming.block_stem(part.stem or "")
+                    return self._group(
+                        part, x, self.series, stem, label, sequential=True
+                    )
+                case plan.Series():
+                    return self.series(part, x)
+                case plan.BlockCall():
+                    return self._block(part, x, label)
+                case plan.Merge() if label or self.in_sequence:
+                    stem = naming.layer_stem(part.call.entry.layer)
+                    return self._group(
+                        part, x, self.merge, stem, label, sequential=False
+                    )
+                case plan.Merge():
+                    return self.merge(part, x)
+                case plan.Labelled() if label:
+                    return self.place(plan.Chain(part.span, (part,)), x, label)
+                case plan.Labelled():
+                    return self._labelled(part, x)
+                case plan.Ref():
+                    return self.tensor(part)
+                case plan.Reuse():
+                    return self._reuse(part, x)
+                case plan.Claim():
+                    return self.claim(part, x)
+                case plan.Choice():
+                    return self.choice(part, x, label)
+                case plan.Nothing():
+                    return x
+                case plan.Broken():
+                    raise part.fault or Undecided()
+            where = "start" if isinstance(part, plan.Inputs) else "end"
+            raise Fault(
+                "input", f"{type(part).__name__} can only {where} a net", part.span
+            )
+        except (Fault, Undecided) as error:
+            call = part if isinstance(part, plan.LayerCall) else None
+            return self.fail(
+                error, Failure(part.span, [x], Wire(Tensor.unknown(), part.span), call)
+            )
+
+    def fail(self, error: Fault | Undecided, step: Step) -> Wire:
+        """Record a fault at a step and carry on. `Undecided` is the echo of an earlier fault."""
+        if isinstance(error, Fault):
+            if error.diagnostic.code == "limit":
+                raise error
+            step.problem = error.diagnostic
+        self._failed = True
+        return self.add(step)
+
+    def add(self, step: Step) -> Wire:
+        for wire in step.consumed():
+            wire.used = True
+        self.steps.append(step)
+        self.size += max(step.instance.size, 1) if isinstance(step, Use) else 1
+        if self.size > limits.LAYERS:
+            raise limits.exceeded(
+                "the net expands to too many layers", limits.LAYERS, step.span
+            )
+        return step.output
+
+    @contextmanager
+    def collecting(self, sequential: bool | None = None) -> Iterator[list[Step]]:
+        """Gather the steps added meanwhile; with `sequential`, as those of a new module."""
+        outer = self.steps, self.in_sequence, self._names
+        self.steps = []
+        self.in_sequence = self.in_sequence if sequential is None else sequential
+        self._names = dict(self._names) if sequential is None else {}
+        try:
+            yield self.steps
+        finally:
+            self.steps, self.in_sequence, self._names = outer
+
+    def series(self, part: plan.Series, x: Wire) -> Wire:
+        if isinstance(part, plan.Repeat):
+            self.wirer.evaluator.spend(int(part.count), part.span)
+            for _ in range(part.count):
+                x = self.place(part.part, x)
+        else:
+            for item in part.children():
+                x = self.place(item, x)
+        return x
+
+    def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
+        raise Undecided(part.condition)
+
+    def claim(self, part: plan.Claim, x: Wire) -> Wire:
+        try:
+            claims.check_claim(part, x)
+        except Fault as fault:
+            doubted = Wire(claims.settled(part, x.tensor, holds=False), x.span)
+            return self.fail(fault, Failure(part.span, [x], doubted, claim=part))
+        if known(x.tensor):
+            return x
+        return self.fail(
+            Undecided(),
+            Failure(
+                part.span, [x], Wire(claims.settled(part, x.tensor, holds=True), x.span)
+            ),
+        )
+
+    def _group(
+        self,
+        part: Any,
+        x: Wire,
+        fill: Callable[[Any, Wire], Wire],
+        stem: str,
+        label: plan.Label | None,
+        sequential: bool,
+    ) -> Wire:
+        with self.collecting(sequential) as steps:
+            y = fill(part, x)
+        self.steps.append(
+            Group(part.span, [x], y, steps, sequential, stem=stem, label=label)
+        )
+        return y
+
+    def _layer(self, call: plan.LayerCall, x: Wire, label: plan.Label | None) -> Wire:
+        if issubclass(call.entry.layer, merge.Merge):
+            raise forms.too_few_branches(call)
+        if call.entry.layer is Id:
+            return x
+        refs = applying.label_arguments(call)
+        tie = refs.pop("tie", None)
+        sides = {name: self.tensor(ref) for name, ref in refs.items()}
+        tensors = {name: wire.tensor for name, wire in sides.items()}
+        layer = validation.validated(
+            call, **tensors, **({"tie": x.tensor} if tie else {})
+        )
+        if layer.flattens and x.tensor.is_map:
+            x = self._apply(applying.implied_flatten(call, x, self.in_sequence))
+        step = applying.step_of(layer, call, [x, *sides.values()], tuple(sides))
+        step.label = label
+        if tie:
+            step.tie = sharing.tied(
+                step, *labels.route_to(self._binding(tie), tie.path, tie.span), tie.span
+            )
+        y = self._apply(step)
+        return self._apply(applying.implied_relu(call, y)) if call.entry.relu else y
+
+    def _apply(self, step: Apply) -> Wire:
+        try:
+            applying.infer(step)
+        except (Fault, Undecided) as error:
+            return self.fail(error, step)
+        return self.add(step)
+
+    def merge(self, part: plan.Merge, x: Wire) -> Wire:
+        first = self.place(part.branches[0], x)
+        return self.join(part, x, first) if part.when else first
+
+    def join(self, part: plan.Merge, x: Wire, first: Wire) -> Wire:
+        others = [self.place(branch, x) for branch in part.branches[1:]]
+        layer = validation.validated(
+            part.call, others=tuple(wire.tensor for wire in others)
+        )
+        step = applying.step_of(layer, part.call, [first, *others])
+        step.fork = part, x
+        return self._apply(step)
+
+    def _block(self, call: plan.BlockCall, x: Wire, label: plan.Label | None) -> Wire:
+        call, passed = self._lift_tensors(call)
+        instance = self.wirer.block(
+            call, x.tensor, [(name, wire.tensor) for name, wire in passed]
+        )
+        inputs = [x, *(wire for _, wire in passed)]
+        y = Wire(instance.output.tensor, call.span)
+        stem = naming.block_stem(call.block.name)
+        self._failed |= instance.failed
+        return self.add(
+            Use(
+                call.span,
+                inputs,
+                y,
+                call,
+                instance,
+                [name for name, _ in passed],
+                stem=stem,
+                label=label,
+            )
+        )
+
+    def _lift_tensors(
+        self, call: plan.BlockCall
+    ) -> tuple[plan.BlockCall, list[tuple[plan.Label, Wire]]]:
+        """Make each labelled tensor among a block's arguments an input of that block."""
+        passed: list[tuple[plan.Label, Wire]] = []
+
+        def lift(part: plan.Part) -> plan.Part:
+            if not (isinstance(part, plan.Ref) and part.label in self.bindings):
+                return part.rewritten(lift)
+            passed.append((plan.Label(parameter, part.span), self.tensor(part)))
+            return plan.Ref(part.span, passed[-1][0])
+
+        arguments = {}
+        for parameter in call.block.parameters:
+            if argument := call.arguments.get(parameter):
+                arguments[parameter] = argument._replace(
+                    value=plan.rewrite_value(argument.value, lift)
+                )
+        return replace(call, arguments=arguments) if passed else call, passed
+
+    def _labelled(self, part: plan.Labelled, x: Wire) -> Wire:
+        label, item = part.label, part.part
+        binding = self.bindings[label] = Binding(
+            Wire(Tensor.unknown(), part.span), label, item, parent=self._holder
+        )
+        naming.check_label(label, self.in_sequence)
+        if label.name in self._names:
+            raise duplicate(tree.Word(label.name, label.span), self._names[label.name])
+        self._names[label.name] = label.span
+        if label in self._cuts:
+            item = labels.truncated(item, self._cuts[label])
+        outer, self._holder, start = self._holder, binding, len(self.steps)
+        try:
+            binding.wire = self.place(item, x, label)
+        finally:
+            self._holder = outer
+        binding.step = next(
+            (step for step in self.steps[start:] if step.label is label), None
+        )
+        outer.inner[label.name] = binding
+        return binding.wire
+
+    def _binding(self, ref: plan.Ref) -> Binding:
+        if ref.label not in self.bindings:
+            if self._failed:
+                raise Undecided
+            message = f"the layers labelled `{ref.label.name}` have not run here"
+            help = (
+                "a label can be used only further right, in the chain where it stands"
+            )
+            raise Fault(
+                "label",
+                message,
+                ref.span,
+                related=[(ref.label.span, "the label")],
+                help=help,
+            )
+        return self.bindings[ref.label]
+
+    def tensor(self, ref: plan.Ref) -> Wire:
+        binding = self._binding(ref)
+        if ref.path and binding.wire.tensor.layout is Layout.UNKNOWN:
+            raise Undecided
+        if ref.path and binding.part is None:
+            message = f"`{ref.span.brief}` looks inside a tensor that was passed in"
+            raise Fault(
+                "label",
+                message,
+                ref.span,
+                help="pass the inner label itself, as in Head(body.layer2)",
+            )
+        wire = labels.tensor_at(binding, ref.path, ref.span)
+        wire.name = wire.name or (ref.path or (ref.label.name,))[-1]
+        self._note_taps(binding, ref)
+        return wire
+
+    def _note_taps(self, binding: Binding, ref: plan.Ref) -> None:
+        """Remember, for each finished item that holds it, that this label is used from outside."""
+        path, current = ref.path, binding
+        while (
+            current.parent
+            and (label := current.label)
+            and current.parent.inner.get(label.name) is current
+        ):
+            if path:
+                current.opened = current.opened or ref.span
+                self.tapped.setdefault(label, set()).add(path)
+            path, current = (label.name, *path), current.parent
+
+    def _reuse(self, part: plan.Reuse, x: Wire) -> Wire:
+        route, binding = labels.route_to(
+            self._binding(part.ref), part.ref.path, part.ref.span
+        )
+        if self._failed and not binding.step:
+            raise Undecided
+        item, original = sharing.reusable(route, binding, part.ref.span)
+        binding.reused = part.span
+        bindings, holder = dict(self.bindings), self._holder
+        self._holder = Binding(x)
+        with self.collecting(sequential=False) as steps:
+            y = self.place(item, x, original.label)
+        self.bindings, self._holder = bindings, holder
+        twin = next((step for step in steps if step.label is original.label), steps[-1])
+        step = Again(part.span, [x], y, steps, original, twin)
+        sharing.check_same_weights(step)
+        self.steps.append(step)
+        return y
+
+    def needless_ends(self) -> dict[plan.Label, frozenset[Path]]:
+        """The labelled items whose own output is unused, each with the labels inside that are."""
+        return {
+            label: frozenset(paths)
+            for label, paths in self.tapped.items()
+            if not self.bindings[label].wire.used
+            and label not in self._cuts
+            and not self._failed
+        }
+
+    def finish(
+        self,
+        defined: Defined,
+        arguments: dict[str, Any],
+        outputs: dict[str, Wire],
+        written_labels: Collection[str],
+        *,
+        alias: bool,
+        whole: bool,
+        is_net: bool,
+    ) -> Instance:
+        if not self._failed:
+            faults = sharing.opened_and_reused(self.bindings.values())
+            if whole:
+                faults += self.unused(self._inputs if is_net else [])
+            for fault in faults:
+                span = fault.diagnostic.span
+                self.fail(fault, Failure(span, [], Wire(Tensor.unknown(), span)))
+        self._merge_missing_sizes()
+        naming.assign_names(self.steps, written_labels)
+        if alias and isinstance(use := self.steps[0], Use):
+            use.stem, self._root.step = None, use
+        return Instance(
+            defined,
+            arguments,
+            self._inputs,
+            self.steps,
+            outputs,
+            self._root,
+            self.size,
+            self._failed,
+        )
+
+    def unused(self, inputs: list[Wire]) -> list[Fault]:
+        cut = [self.bindings[label] for label in self._cuts]
+        spared = {
+            step
+            for binding in cut
+            if binding.step
+            for step in all_steps([binding.step])
+        }
+        help = "a label's name replaces the current tensor; to keep both, merge them: Add(Id, label)"
+        return [
+            Fault(
+                "unused",
+                f"nothing uses the input `{wire.name}`",
+                wire.span,
+                help="use it by its name, or remove it",
+            )
+            for wire in inputs
+            if not wire.used
+        ] + [
+            Fault(
+                "unused",
+                f"nothing uses the output of `{step.span.brief}`",
+                step.span,
+                help=help,
+            )
+            for step in all_steps(self.steps)
+            if isinstance(step, Apply | Use)
+            and not step.output.used
+            and step not in spared
+        ]
+
+    def _merge_missing_sizes(self) -> None:
+        steps = [
+            step
+            for step in (all_steps(self.steps) if self._failed else ())
+            if isinstance(step, Failure)
+            and step.problem
+            and step.problem.code == "missing-size"
+        ]
+        if calls := [step.call for step in steps if step.call]:
+            merged: Diagnostic = validation.missing_sizes(calls)
+            for step in steps:
+                step.problem = merged
+
+
+def _flattened(part: plan.Part) -> list[plan.Part]:
+    """The items of a chain, with a bracketed end opened up."""
+    if not isinstance(part, plan.Chain) or part.listed or not part.parts:
+        return [part]
+    return [*part.parts[:-1], *_flattened(part.parts[-1])]

@@ -1,0 +1,277 @@
+"""A circuit: steps joined by wires. It keeps the hierarchy of blocks, and a span on every step."""
+
+from collections.abc import Iterator
+from dataclasses import field
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from archdsl.diagnostics import Diagnostic, Span
+from archdsl.evaluate import plan
+from archdsl.evaluate.files import Defined
+from archdsl.evaluate.plan import Path
+from archdsl.layers import Layer, Shape, Tensor
+from archdsl.records import record
+from archdsl.symbols import Sym, Variable, known
+
+
+@record
+class Wire:
+    """One tensor, from the step that makes it to those that use it."""
+
+    tensor: Tensor
+    span: Span
+    """What gave it its shape."""
+    used: bool = False
+    name: str | None = None
+    """The label by which something further right refers to it."""
+
+
+@record
+class Step:
+    span: Span
+    inputs: list[Wire]
+    output: Wire
+    stem: str | None = field(default=None, kw_only=True)
+    """What it is named after if it has no label. A step without either takes no name or place."""
+    label: plan.Label | None = field(default=None, kw_only=True)
+    problem: Diagnostic | None = field(default=None, kw_only=True)
+    number: Any = field(default=None, kw_only=True)
+    """Its count among its kind, or in a `Sequential` its place."""
+    parent: "Group | None" = field(default=None, kw_only=True)
+
+    @property
+    def in_sequence(self) -> bool:
+        return self.parent is not None and self.parent.sequential
+
+    @property
+    def name(self) -> str:
+        """Its name in the module that holds it; empty if it has none."""
+        if self.label:
+            return self.label.name
+        if self.stem is None:
+            return ""
+        return f"{'' if self.in_sequence else self.stem}{self.number}"
+
+    def lineage(self) -> list["Step"]:
+        """The groups that hold it, outermost first, then itself."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
+
+    def consumed(self) -> list[Wire]:
+        return self.inputs
+
+    def nested(self) -> list["Step"]:
+        """The steps directly inside it, within the same definition."""
+        return []
+
+    @property
+    def params(self) -> int:
+        return sum(step.params for step in self.nested())
+
+    @property
+    def macs(self) -> int:
+        return sum(step.macs for step in self.nested())
+
+
+def all_steps(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from all_steps(step.nested())
+
+
+@record
+class Apply(Step):
+    """One layer. Its inputs are the current tensor and then a merge's other branches, or `side_inputs`."""
+
+    layer: Layer
+    call: plan.LayerCall
+    side_inputs: tuple[str, ...] = ()
+    tie: list[Step] | None = None
+    """The way to the `Embed` whose weight it shares: a step for each definition passed through."""
+    fork: tuple[plan.Merge, Wire] | None = None
+    """For a merge, its branches as written and the tensor that feeds them."""
+    implied: bool = False
+    """Whether it is the flatten before a `Linear`, or the ReLU of a `CNN` or `FC`."""
+
+    @property
+    def x(self) -> Tensor:
+        return self.inputs[0].tensor
+
+    @cached_property
+    def sound(self) -> bool:
+        """Whether all its sizes are known and fit."""
+        return not self.problem and known(
+            self.x, self.output.tensor, *vars(self.layer).values()
+        )
+
+    @cached_property
+    def weights(self) -> dict[str, Shape]:
+        return self.layer.weights(self.x) if self.sound else {}
+
+    @property
+    def params(self) -> int:
+        own = (
+            shape
+            for name, shape in self.weights.items()
+            if not (self.tie and name == "weight")
+        )
+        return sum(map(prod, own))
+
+    @property
+    def macs(self) -> int:
+        return self.layer.macs(self.x) if self.sound else 0
+
+
+class Tap(NamedTuple):
+    """A labelled tensor inside a block, and the wire that carries it out."""
+
+    inside: Wire
+    outside: Wire
+
+
+@record
+class Use(Step):
+    """One call of a block."""
+
+    call: plan.BlockCall
+    instance: "Instance"
+    passed: list[plan.Label]
+    """What the block calls its inputs after the first."""
+    taps: dict[Path, Tap] = field(default_factory=dict)
+
+    def consumed(self) -> list[Wire]:
+        return [
+            outer
+            for outer, inner in zip(self.inputs, self.instance.inputs)
+            if inner.used
+        ]
+
+    @property
+    def params(self) -> int:
+        return self.instance.params
+
+    @property
+    def macs(self) -> int:
+        return self.instance.macs
+
+
+@record
+class Nest(Step):
+    steps: list[Step]
+
+    def nested(self) -> list[Step]:
+        return self.steps
+
+
+@record
+class Group(Nest):
+    """A module with no definition of its own: an `nn.Sequential`, or a merge that needs one place."""
+
+    sequential: bool
+
+
+@record
+class Again(Nest):
+    """`Reuse`: the steps of a labelled item once more. `twin` stands for `original` among them."""
+
+    original: Step
+    twin: Step
+
+    @property
+    def params(self) -> int:
+        return 0
+
+
+@record
+class Failure(Step):
+    """The place of a fault that is not a layer's."""
+
+    call: plan.LayerCall | None = None
+    claim: plan.Claim | None = None
+
+
+class Arm(NamedTuple):
+    steps: list[Step]
+    output: Wire
+
+
+@record
+class Branch(Step):
+    """An `if` in generated code."""
+
+    condition: Sym
+    arms: tuple[Arm, Arm]
+
+    def nested(self) -> list[Step]:
+        return [*self.arms[0].steps, *self.arms[1].steps]
+
+
+class Running(NamedTuple):
+    """A variable that follows the number of features through a loop."""
+
+    variable: Variable
+    first: Any
+    next: Any
+
+
+@record
+class Cycle(Nest):
+    """A `for` in generated code. Each round takes `carried` and gives `result`."""
+
+    target: Any
+    """A `Variable` or tuples of them; None for a repeat."""
+    items: Any
+    index: Variable
+    length: Any
+    carried: Wire
+    result: Wire
+    running: Running | None
+
+
+@record
+class Binding:
+    """What a label stands for."""
+
+    wire: Wire
+    label: plan.Label | None = None
+    part: plan.Part | None = None
+    step: Step | None = None
+    inner: dict[str, "Binding"] = field(default_factory=dict)
+    parent: "Binding | None" = None
+    reused: Span | None = None
+    opened: Span | None = None
+    """Where a label inside it is first used from outside."""
+    only_if: Sym | None = None
+    """In generated code, the condition of the `if` that it was left behind in."""
+
+
+@record
+class Instance:
+    """A definition with one set of arguments and inputs. Equal calls share it."""
+
+    defined: Defined
+    arguments: dict[str, Any]
+    inputs: list[Wire]
+    steps: list[Step]
+    outputs: dict[str, Wire]
+    """By name if the net ends in `Outputs`; otherwise one, under the empty name."""
+    labels: Binding
+    size: int
+    failed: bool
+
+    @property
+    def output(self) -> Wire:
+        return next(iter(self.outputs.values()))
+
+    @property
+    def alias(self) -> Use | None:
+        """The block that this definition is, if it is only one unlabelled call."""
+        return self.labels.step if isinstance(self.labels.step, Use) else None
+
+    @cached_property
+    def params(self) -> int:
+        return sum(step.params for step in self.steps)
+
+    @cached_property
+    def macs(self) -> int:
+        return sum(step.macs for step in self.steps)

@@ -1,0 +1,93 @@
+"""Follow `body.layer2` into a labelled item, and cut a body short after its last label in use."""
+
+from dataclasses import replace
+
+from archdsl.diagnostics import Fault, Span
+from archdsl.diagnostics.words import listed
+from archdsl.evaluate import plan
+from archdsl.evaluate.plan import Path
+from archdsl.symbols import Undecided
+from archdsl.wiring.circuit import Binding, Step, Tap, Use, Wire
+
+
+def _inner(binding: Binding, name: str, span: Span) -> Binding:
+    if name not in binding.inner:
+        help = (
+            f"its labels are {listed(binding.inner)}"
+            if binding.inner
+            else "it has no labels inside"
+        )
+        raise Fault(
+            "label",
+            f"`{span.brief}` names no label: there is no `{name}` in it",
+            span,
+            help=help,
+        )
+    return binding.inner[name]
+
+
+def _require_certain(binding: Binding) -> None:
+    if binding.only_if is not None:
+        raise Undecided(binding.only_if)
+
+
+def tensor_at(binding: Binding, path: Path, span: Span) -> Wire:
+    """The wire of a label inside another. From within a block it is led out through a tap."""
+    _require_certain(binding)
+    if not path:
+        return binding.wire
+    use = binding.step
+    if not isinstance(use, Use):
+        return tensor_at(_inner(binding, path[0], span), path[1:], span)
+    if path not in use.taps:
+        inside = tensor_at(use.instance.labels, path, span)
+        use.taps[path] = Tap(inside, Wire(inside.tensor, span, name=path[-1]))
+    return use.taps[path].outside
+
+
+def route_to(binding: Binding, path: Path, span: Span) -> tuple[list[Step], Binding]:
+    """The blocks that lie on the way to a label inside another, and that label."""
+    _require_certain(binding)
+    if not path:
+        return [], binding
+    if isinstance(binding.step, Use):
+        route, found = route_to(binding.step.instance.labels, path, span)
+        return [binding.step, *route], found
+    return route_to(_inner(binding, path[0], span), path[1:], span)
+
+
+def truncated(part: plan.Part, keep: frozenset[Path]) -> plan.Part:
+    """A plan without what follows the last of the labels in `keep`."""
+    if isinstance(part, plan.BlockCall):
+        return replace(part, keep=keep)
+    if not isinstance(part, plan.Chain):
+        return _cut_inside(part, keep)
+    heads = {path[0] for path in keep}
+    ends = [
+        position
+        for position, item in enumerate(part.parts)
+        if any(
+            isinstance(inner, plan.Labelled) and inner.label.name in heads
+            for inner in item.walk()
+        )
+    ]
+    if not ends:
+        return part.rewritten(
+            lambda item: (
+                truncated(item, keep) if isinstance(item, plan.BlockCall) else item
+            )
+        )
+    last = part.parts[ends[-1]]
+    last = (
+        truncated(last, keep)
+        if isinstance(last, plan.Chain)
+        else _cut_inside(last, keep)
+    )
+    return replace(part, parts=(*part.parts[: ends[-1]], last), loop=None)
+
+
+def _cut_inside(part: plan.Part, keep: frozenset[Path]) -> plan.Part:
+    if not isinstance(part, plan.Labelled) or (part.label.name,) in keep:
+        return part
+    deeper = frozenset(path[1:] for path in keep if path[0] == part.label.name)
+    return replace(part, part=truncated(part.part, deeper)) if deeper else part

@@ -1,0 +1,207 @@
+"""Open nets and blocks, each once for every set of arguments and inputs."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from archdsl.diagnostics import Fault
+from archdsl.evaluate import plan
+from archdsl.evaluate.evaluator import Evaluator
+from archdsl.evaluate.files import Defined
+from archdsl.evaluate.plan import Path
+from archdsl.evaluate.scope import Scope
+from archdsl.layers import Layout, Tensor
+from archdsl.symbols import Undecided, key_of
+from archdsl.wiring import claims, labels
+from archdsl.wiring.builder import Builder
+from archdsl.wiring.circuit import Instance, Wire
+
+Input = tuple[plan.Label | None, Wire]
+
+
+class Wirer:
+    builder: type[Builder] = Builder
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator = evaluator
+        self._instances: dict[Hashable, Instance] = {}
+
+    def net(
+        self, net: Defined, scope: Scope, given: plan.Part | None = None
+    ) -> Instance:
+        """Wire a net, on its own input unless another is `given`."""
+        head, body = _split_head(self._plan(net, scope))
+        try:
+            inputs = self._inputs(net, head, given)
+        except (Fault, Undecided) as error:
+            broken = self.evaluator.recover(error, head.span)
+            is_input = isinstance(head, plan.Claim | plan.Inputs | plan.Broken)
+            body = plan.Chain(
+                body.span, (broken, body) if is_input else (broken, head, body)
+            )
+            named = head.inputs if isinstance(head, plan.Inputs) else [(None, head)]
+            inputs = [
+                (label, Wire(Tensor.unknown(), part.span)) for label, part in named
+            ]
+        return self._wire(net, scope, body, inputs, is_net=True)
+
+    def _inputs(
+        self, net: Defined, head: plan.Part, given: plan.Part | None
+    ) -> list[Input]:
+        if isinstance(head, plan.Broken):
+            raise head.fault or Undecided()
+        if isinstance(head, plan.Choice):
+            raise Undecided(head.condition)
+        if not isinstance(head, plan.Claim | plan.Inputs):
+            message = f"{net.name} does not start with its input"
+            raise Fault(
+                "input",
+                message,
+                head.span,
+                help="put the input's shape first, as in 3×224×224 → …",
+            )
+        named: dict[plan.Label | None, plan.Claim] = (
+            dict(head.inputs) if isinstance(head, plan.Inputs) else {None: head}
+        )
+        if given:
+            named = _overridden(named, given)
+        return [
+            (label, Wire(claims.input_tensor(claim), claim.span))
+            for label, claim in named.items()
+        ]
+
+    def block(
+        self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
+    ) -> Instance:
+        """Wire a block. `passed` holds the labelled tensors among its arguments."""
+        key = call.key, key_of(x), *(key_of(tensor) for _, tensor in passed)
+        if key not in self._instances:
+            with self.evaluator.calling(call.block, call.name):
+                scope = self.evaluator.bind(
+                    call.block, call.arguments, call.span, x.features
+                )
+                self._instances[key] = self.open(call, scope, x, passed)
+        return self._instances[key]
+
+    def open(
+        self,
+        call: plan.BlockCall,
+        scope: Scope,
+        x: Tensor,
+        passed: list[tuple[plan.Label, Tensor]],
+    ) -> Instance:
+        defined = call.block
+        body = self._plan(defined, scope)
+        if defined.node.keyword == "net":
+            head, body = _split_head(body)
+            if not isinstance(head, plan.Claim):
+                self._inputs(defined, head, None)
+                raise Fault(
+                    "input",
+                    f"{defined.name} has several inputs, so it cannot be a block",
+                    call.name,
+                )
+        inputs: list[Input] = [(None, Wire(x, defined.node.name.span))]
+        inputs += [(label, Wire(tensor, label.span)) for label, tensor in passed]
+        return self._wire(defined, scope, body, inputs, keep=call.keep)
+
+    def _plan(self, defined: Defined, scope: Scope) -> plan.Part:
+        try:
+            body: plan.Part = self.evaluator.result(defined, scope)
+        except (Fault, Undecided) as error:
+            return self.evaluator.recover(error, defined.node.body.span)
+        return body
+
+    def _wire(
+        self,
+        defined: Defined,
+        scope: Scope,
+        body: plan.Part,
+        inputs: list[Input],
+        keep: frozenset[Path] | None = None,
+        is_net: bool = False,
+    ) -> Instance:
+        alias = _is_one_call(body)
+        if keep:
+            body = labels.truncated(body, keep)
+        cuts: dict[plan.Label, frozenset[Path]] = {}
+        while True:
+            fresh = [(label, replace(wire)) for label, wire in inputs]
+            builder = self.builder(self, fresh, cuts)
+            outputs = builder.run(body, is_net)
+            # Only now is it known which labelled items are needed only in part.
+            if not (more := builder.needless_ends()):
+                break
+            cuts = cuts | more
+        arguments = {name: scope.names[name] for name in defined.parameters}
+        written_labels = scope.survey.labels[defined.node]
+        return builder.finish(
+            defined,
+            arguments,
+            outputs,
+            written_labels,
+            alias=alias,
+            whole=not keep,
+            is_net=is_net,
+        )
+
+
+def _split_head(body: plan.Part) -> tuple[plan.Part, plan.Part]:
+    """The first item of a chain, however it is bracketed, and the rest."""
+    if not isinstance(body, plan.Chain) or not body.parts or body.listed:
+        return body, plan.Chain(body.span, ())
+    head, rest = _split_head(body.parts[0])
+    leftover = rest.children()
+    return head, plan.Chain(body.span, (*leftover, *body.parts[1:]))
+
+
+def _is_one_call(body: plan.Part) -> bool:
+    """Whether a body is one unlabelled block call, claims aside."""
+    parts = body.parts if isinstance(body, plan.Chain) and not body.listed else (body,)
+    items = [part for part in parts if not isinstance(part, plan.Claim)]
+    if len(items) != 1:
+        return False
+    if isinstance(items[0], plan.Choice) and any(
+        map(_is_one_call, items[0].children())
+    ):
+        raise Undecided(items[0].condition)
+    return isinstance(items[0], plan.BlockCall)
+
+
+def _overridden(
+    named: dict[plan.Label | None, plan.Claim], given: plan.Part
+) -> dict[plan.Label | None, plan.Claim]:
+    by_name = {label.name: label for label in named if label}
+    if isinstance(given, plan.Inputs):
+        for label, _ in given.inputs:
+            if label.name not in by_name:
+                raise Fault("input", f"the net has no input `{label.name}`", label.span)
+        new = {by_name[label.name]: claim for label, claim in given.inputs}
+    elif isinstance(given, plan.Claim) and len(named) == 1:
+        new = dict.fromkeys(named, given)  # type: ignore[arg-type]
+    else:
+        example = (
+            f"Inputs({', '.join(f'{name}=…' for name in by_name)})"
+            if by_name
+            else "3×224×224"
+        )
+        raise Fault(
+            "input",
+            f"`{given.span.brief}` does not describe the net's input",
+            given.span,
+            help=f"write {example}",
+        )
+    return {
+        label: _laid_out_like(new[label], claim) if label in new else claim
+        for label, claim in named.items()
+    }
+
+
+def _laid_out_like(new: plan.Claim, old: plan.Claim) -> plan.Claim:
+    """A bare shape given for tokens or ids is still tokens or ids."""
+    if (
+        new.layout is None
+        and old.layout
+        and (len(new.shape) > 1 or old.layout is Layout.IDS)
+    ):
+        return replace(new, layout=old.layout, crossed=False)
+    return new

@@ -1,0 +1,148 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.oracle import inputs_for, perturb
+from torch import nn
+
+import archdsl
+from archdsl.runtime.examples import relative_error, results
+
+SMALL = """3×16×16 → Conv(8, 3, p=1) → BN → ReLU → LRN → MP(2)
+    → body: (Res(Conv(8, 3, p=1, bias=false) → BN) → ReLU) → GAP → DO → fc: Linear(4)"""
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@pytest.fixture
+def model():
+    return perturb(archdsl.load(text=SMALL)).eval()
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def assert_same(fast, plain, *inputs):
+    with torch.no_grad():
+        errors = list(
+            map(relative_error, results(fast(*inputs)), results(plain(*inputs)))
+        )
+    assert max(errors) <= 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("net", ["alexnet", "resnet18", "lenet5"])
+def test_outputs_match_the_plain_model(net, device):
+    plain = perturb(archdsl.load(net)).eval().to(device)
+    (x,) = inputs_for(archdsl.check(net), device=device)
+    assert_same(archdsl.optimize(plain, batch=2), plain, 50 * x)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2×8×8 → a: Conv(4, 1) → BN → Add(Id, a)",
+        "2×8×8 → a: Conv(2, 1) → BN → Reuse(a) → BN(affine=false) → ConvT(4, 2, g=2) → BN → ConvT(2, 2) → BN",
+        "2×8×8 → Conv(4, 2, s=2, p=same) → BN(track_running_stats=false) → LRN(2, beta=0.5) → Linear(4) → BN",
+        "Seq(4, 4) → Linear(4) → BN → Attention(2) → Outputs(all=DO, first=Select(0))",
+        "Inputs(a=[2, 9], b=[2, 9]) → Add(Conv(2, 1) → BN, b)",
+    ],
+)
+def test_rewrites_apply_only_where_they_are_right(text):
+    plain = perturb(archdsl.load(text=text)).eval()
+    assert_same(
+        archdsl.optimize(plain), plain, *inputs_for(archdsl.check(text=text), batch=3)
+    )
+
+
+def test_norms_and_dropout_are_gone(model):
+    left = {type(module) for module in archdsl.optimize(model).modules()}
+    assert not left & {nn.BatchNorm2d, nn.Dropout, type(model.lrn1)}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_other_batches_sizes_and_layouts_are_right_too(model, device):
+    fast = archdsl.optimize(model.to(device), batch=2)
+    x = torch.randn(2, 3, 16, 16, device=device)
+    for other in (
+        x,
+        x[:1],
+        x.contiguous(memory_format=torch.channels_last),
+        x.mT,
+        torch.randn(3, 3, 21, 10, device=device),
+    ):
+        assert_same(fast, model, other)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_outputs_are_not_overwritten_even_by_other_threads(model, device):
+    fast = archdsl.optimize(model.to(device), batch=2)
+    inputs = torch.randn(16, 2, 3, 16, 16, device=device)
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(fast, inputs))
+    assert (
+        relative_error(torch.cat(outputs), model(inputs.flatten(0, 1)).detach()) <= 1e-4
+    )
+
+
+def test_it_is_a_snapshot_that_cannot_be_trained(model):
+    before = copy.deepcopy(model.train().state_dict())
+    fast = archdsl.optimize(model)
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    x = torch.randn(1, 3, 16, 16)
+    y = fast(x)
+    nn.init.zeros_(model.fc.weight)
+    assert torch.equal(fast(x), y)
+    assert torch.equal(pickle.loads(pickle.dumps(fast))(x), y)
+    with pytest.raises(archdsl.UsageError, match="snapshot for inference"):
+        fast.train()
+
+
+def test_a_replaced_layer_is_honoured(model):
+    model.fc, model.bn1 = nn.Sequential(nn.Linear(8, 7), nn.Tanh()), nn.GroupNorm(2, 8)
+    assert_same(archdsl.optimize(model), model, torch.randn(2, 3, 16, 16))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            lambda model: model.body.append(nn.Tanh()),
+            "body.2 is not as the spec built it",
+        ),
+        (
+            lambda model: setattr(model, "body", nn.Identity()),
+            "is not as the spec built it",
+        ),
+        (
+            lambda model: model.conv1.register_forward_hook(lambda *_: None),
+            "conv1 has a hook",
+        ),
+    ],
+)
+def test_other_changes_are_refused(model, change, words):
+    change(model)
+    with pytest.raises(archdsl.UsageError, match=words):
+        archdsl.optimize(model)
+
+
+def test_a_model_from_elsewhere_is_refused():
+    with pytest.raises(archdsl.UsageError, match="archdsl.load"):
+        archdsl.optimize(nn.Linear(2, 2))
+
+
+@pytest.mark.download
+def test_published_weights_give_timms_logits_on_a_photograph(from_hub, photograph):
+    import timm
+
+    fast = archdsl.optimize(
+        archdsl.load("resnet50", weights=from_hub("timm/resnet50.a1_in1k")).eval()
+    )
+    assert_same(
+        fast, timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), photograph
+    )

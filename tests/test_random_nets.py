@@ -1,0 +1,43 @@
+"""Random nets in every form of the language, against the modules that are built from them."""
+
+import inspect
+import os
+from math import prod
+
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+from support.oracle import assert_agrees, assert_ruff_clean
+from support.random_nets import RandomNet
+
+import archdsl
+
+EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
+
+
+def is_small(report):
+    return (
+        len(report.layers) < 400
+        and report.params < 1e6
+        and all(prod(node.shape) < 1e5 for node in report.layers)
+    )
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.randoms(use_true_random=True))
+def test_the_checker_and_the_module_agree(random):
+    net = RandomNet(random)
+    text = net.text()
+    report = archdsl.check(text=text)
+    if not report.ok or not is_small(report):
+        event("refused" if not report.ok else "too large to run")
+        return
+    event("accepted")
+    model = archdsl.load(text=text)
+    assert_agrees(model, report)
+    assert_ruff_clean(archdsl.emit(text=text))
+
+    kept = inspect.signature(type(model)).parameters
+    others = {name: value for name, value in net.settings().items() if name in kept}
+    changed = archdsl.check(text=text, **others)
+    if changed.ok and is_small(changed):
+        assert_agrees(type(model)(**others), changed)
