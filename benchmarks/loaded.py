@@ -1,6 +1,7 @@
 """A loaded model against torchvision's hand-written one, with the optimised model beside them."""
 
 import argparse
+import copy
 from functools import partial
 
 import torch
@@ -28,14 +29,25 @@ def step(model, optimiser, x):
     loss.item()
 
 
+def without_in_place_relu(model):
+    """As archdsl writes it: ReLU makes a new tensor, so hooks on the layer before it are safe."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.inplace = False
+    return model
+
+
 def compare(net, batch, device, seconds):
-    written = torchvision.models.get_model(net.removesuffix("_torchvision")).to(device)
+    shipped = torchvision.models.get_model(net.removesuffix("_torchvision")).to(device)
+    loaded = archdsl.load(net, device=device, weights=shipped.state_dict())
     models = {
-        "written": written,
-        "loaded": archdsl.load(net, device=device, weights=written),
+        "written": without_in_place_relu(shipped),
+        "loaded": loaded,
+        "in place": shipped,
     }
     x = torch.randn(batch, 3, 224, 224, device=device)
-    everyone = models | {"optimised": archdsl.optimize(models["loaded"], batch=batch)}
+    everyone = models | {"optimised": archdsl.optimize(loaded, batch=batch)}
     inference = race(
         {name: partial(infer, model.eval(), x) for name, model in everyone.items()},
         seconds,
@@ -46,14 +58,17 @@ def compare(net, batch, device, seconds):
         )
         for name, model in models.items()
     }
-    training = race(steps, seconds)
     return [
-        f"{net}, {batch}",
-        ms(inference["written"]),
-        f"{inference['loaded'] / inference['written'] - 1:+.1%}",
-        f"{inference['written'] / inference['optimised']:.2f}×",
-        ms(training["written"]),
-        f"{training['loaded'] / training['written'] - 1:+.1%}",
+        _row(f"{net}, {batch}", times) for times in (inference, race(steps, seconds))
+    ]
+
+
+def _row(title, times):
+    written = times.pop("written")
+    return [
+        title,
+        ms(written),
+        *(f"{each / written - 1:+.1%}" for each in times.values()),
     ]
 
 
@@ -64,20 +79,17 @@ if __name__ == "__main__":
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--seconds", type=float, default=5)
     given = parser.parse_args()
-    heading = [
-        "Net, batch",
-        "Inference, ms",
-        "Loaded",
-        "Optimised",
-        "Training step, ms",
-        "Loaded",
-    ]
-    rows = [
-        compare(net, batch, given.device, given.seconds)
-        for net in given.nets
-        for batch in given.batches
-    ]
-    show(
-        f"Against torchvision on {given.device} ({machine()}, torch {torch.__version__})",
-        [heading, *rows],
+    inference, training = zip(
+        *(
+            compare(net, batch, given.device, given.seconds)
+            for net in given.nets
+            for batch in given.batches
+        )
     )
+    heading = ["Net, batch", "Hand-written, ms", "Loaded", "In-place ReLU"]
+    print(f"{machine()}, torch {torch.__version__}, {given.device}")
+    show(
+        "Inference: time against the hand-written model",
+        [[*heading, "Optimised"], *inference],
+    )
+    show("One training step", [heading, *training])

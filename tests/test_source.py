@@ -67,13 +67,17 @@ def test_depth_does_not_lengthen_the_source():
             {"n": 4, "k": 5},
         ),
         (
-            "let even(v) = 2 * ceil(v / 2)\n"
-            "net N(scale = 1.0) = [4] → Linear(c) → Linear(c) where c = even(5 * scale)",
+            (
+                "let even(v) = 2 * ceil(v / 2)\n"
+                "net N(scale = 1.0) = [4] → Linear(c) → Linear(c) where c = even(5 * scale)"
+            ),
             {"scale": 0.5},
         ),
         (
-            "block Deep(n) = Linear(2^n) → Res(Deep(n - 1) → Linear(2^n)) if n > 0\n"
-            "net N(n = 1) = [4] → Deep(n)",
+            (
+                "block Deep(n) = Linear(2^n) → Res(Deep(n - 1) → Linear(2^n)) if n > 0\n"
+                "net N(n = 1) = [4] → Deep(n)"
+            ),
             {"n": 3},
         ),
     ],
