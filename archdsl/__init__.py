@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from archdsl.analysis.report import Report
     from archdsl.api import check, emit, load
     from archdsl.diagnostics import Diagnostic, SpecError, UsageError
+    from archdsl.layers import Layer, Misfit, Module, Tensor
+    from archdsl.layers.registry import register
     from archdsl.runtime.building import DeviceError
     from archdsl.runtime.tuning import optimize
     from archdsl.runtime.weights import WeightsError, load_weights
@@ -19,8 +21,12 @@ if TYPE_CHECKING:
 __all__ = [
     "DeviceError",
     "Diagnostic",
+    "Layer",
+    "Misfit",
+    "Module",
     "Report",
     "SpecError",
+    "Tensor",
     "UsageError",
     "WeightsError",
     "check",
@@ -28,6 +34,7 @@ __all__ = [
     "load",
     "load_weights",
     "optimize",
+    "register",
 ]
 
 # Each name is imported when it is first used, so that checking never pays for torch.
@@ -35,6 +42,8 @@ _HOMES = {
     "analysis.report": ["Report"],
     "api": ["check", "emit", "load"],
     "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
+    "layers": ["Layer", "Misfit", "Module", "Tensor"],
+    "layers.registry": ["register"],
     "runtime.building": ["DeviceError"],
     "runtime.tuning": ["optimize"],
     "runtime.weights": ["WeightsError", "load_weights"],

@@ -201,14 +201,60 @@ def element_kind(row: Any) -> Any:
 
 
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
-    if not isinstance(condition, Sym) or same(if_true, if_false):
-        return if_false if condition is False else if_true
+    if not isinstance(condition, Sym):
+        return if_true if condition else if_false
+    if_true, if_false = (
+        given(if_true, condition, True),
+        given(if_false, condition, False),
+    )
+    if same(if_true, if_false):
+        return if_true
+    if condition.form in ("{} == {}", "{} != {}"):
+        # `t * c if t != 1 else c` is `t * c`.
+        special, general = (
+            (if_true, if_false) if "==" in condition.form else (if_false, if_true)
+        )
+        left, right = condition.operands
+        if same(_replaced(general, left, right), _replaced(special, left, right)):
+            return general
     if if_true is True and if_false is False:
         return condition
     kind = common_kind(kind_of(if_true), kind_of(if_false))
     if kind is None:
         raise Undecided(condition)
     return Sym("{} if {} else {}", (if_true, condition, if_false), kind, Binds.CHOICE)
+
+
+def given(value: Any, condition: Sym, holds: bool) -> Any:
+    """A value where a condition is known to hold, or not to."""
+    if (
+        isinstance(value, Sym)
+        and value.binds is Binds.CHOICE
+        and value.form
+        and same(value.operands[1], condition)
+    ):
+        return value.operands[0 if holds else 2]
+    return value
+
+
+def _replaced(value: Any, old: Any, new: Any) -> Any:
+    """An integer sum or product with an equal value in place of `old`."""
+    if not kind_of(value) is kind_of(old) is kind_of(new) is int or not isinstance(
+        value, Sym
+    ):
+        return value
+    if same(value, old):
+        return new
+    operation = {
+        "{} + {}": operator.add,
+        "{} - {}": operator.sub,
+        "{} * {}": operator.mul,
+    }.get(value.form or "")
+    return (
+        operation(*(_replaced(each, old, new) for each in value.operands))
+        if operation
+        else value
+    )
 
 
 def element(items: Any, index: Any) -> Any:

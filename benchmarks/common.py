@@ -4,6 +4,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from random import shuffle
 from statistics import median
 
 import psutil
@@ -25,7 +26,7 @@ def race(
             contenders[name]()
             times[name].append(time.perf_counter() - start)
         # Who runs after whom matters, through the caches and the allocator.
-        order.reverse()
+        shuffle(order)
     return {name: median(each) for name, each in times.items()}
 
 

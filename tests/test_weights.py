@@ -5,6 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.oracle import perturb
+from torch import nn
 
 import archdsl
 
@@ -66,3 +67,158 @@ def test_every_misfit_is_listed_and_the_model_is_unchanged(trained):
         name in str(raised.value) for name in ("bn1.bias", "head.weight", "conv1.bias")
     )
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_wrappers_prefixes_and_old_checkpoints(trained):
+    wrapped = {
+        f"module.{name}": tensor
+        for name, tensor in trained.items()
+        if "num_batches" not in name
+    }
+    report = archdsl.load_weights(archdsl.load(text=SMALL), wrapped)
+    assert (len(report.loaded), report.skipped) == (8, ["bn1.num_batches_tracked"])
+
+
+def test_skip_leaves_out_only_what_it_names(trained):
+    model = archdsl.load(text=SMALL)
+    head = model.fc.weight.clone()
+    report = archdsl.load_weights(
+        model, trained | {"aux.weight": torch.ones(1)}, skip=["fc", "aux.*"]
+    )
+    assert report.skipped == ["fc.weight", "fc.bias", "aux.weight"]
+    assert torch.equal(model.fc.weight, head)
+    assert torch.equal(model.conv1.weight, trained["conv1.weight"])
+    with pytest.raises(archdsl.WeightsError, match="'head'"):
+        archdsl.load_weights(model, trained, skip="head")
+
+
+def test_an_override_starts_a_new_head_and_says_so(trained):
+    with pytest.warns(
+        UserWarning, match="Started anew for an override: fc.weight and fc.bias"
+    ):
+        model = archdsl.load(text=SMALL, classes=7, weights=trained)
+    assert torch.equal(model.conv1.weight, trained["conv1.weight"])
+    with pytest.raises(
+        archdsl.WeightsError, match="conv1.bias: 5 in the checkpoint, 4 in the model"
+    ):
+        archdsl.load(
+            text=SMALL, classes=7, weights=trained | {"conv1.bias": torch.ones(5)}
+        )
+
+
+def test_a_tied_weight_may_be_stored_once_but_not_twice_differently():
+    model = archdsl.load(
+        text="Ids(3) → e: Embed(5, 2) → fc: Linear(5, bias=false, tie=e)"
+    )
+    archdsl.load_weights(model, {"e.weight": torch.ones(5, 2)})
+    assert model.fc.weight.sum() == 10
+    with pytest.raises(archdsl.WeightsError, match="tied in the model"):
+        archdsl.load_weights(
+            model, {"e.weight": torch.ones(5, 2), "fc.weight": torch.zeros(5, 2)}
+        )
+
+
+def test_a_map_renames_transposes_splits_reshapes_and_ignores(tmp_path):
+    (tmp_path / "map.toml").write_text(
+        """ignore = ["steps"]
+        [tensors]
+        "both.*" = { split = ["a.*", "b.*"], transpose = true }
+        "last.*" = { to = "c.*", reshape = true }"""
+    )
+    model = archdsl.load(
+        text="[2] → a: Linear(2) → Tanh → b: Linear(3) → Tanh → c: Linear(1, bias=false)"
+    )
+    both = torch.randn(2, 5)
+    checkpoint = {
+        "both.weight": both,
+        "both.bias": torch.arange(5.0),
+        "last.weight": torch.ones(3, 1, 1),
+        "steps": torch.ones(()),
+    }
+    assert archdsl.load_weights(
+        model, checkpoint, map=tmp_path / "map.toml"
+    ).ignored == ["steps"]
+    assert torch.equal(model.a.weight, both.T[:2])
+    assert model.b.bias.tolist() == [2, 3, 4]
+
+
+def test_a_transpose_is_never_inferred():
+    with pytest.raises(
+        archdsl.WeightsError, match="2×3 in the checkpoint, 3×2 in the model"
+    ):
+        archdsl.load(
+            text="[2] → Linear(3, bias=false)", weights={"fc1.weight": torch.ones(2, 3)}
+        )
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("nowhere.toml", "bundled are"),
+        ({"rename": {}}, "rename"),
+        ({"tensors": {"a": {"transpose": True}}}, "`to` or `split`"),
+    ],
+)
+def test_a_faulty_map_is_a_clear_error(trained, given, words):
+    with pytest.raises(archdsl.WeightsError, match=words):
+        archdsl.load_weights(archdsl.load(text=SMALL), trained, map=given)
+
+
+class Reordered(nn.Module):
+    """Runs its equal branches in the other order, and has queries, keys and values in one layer."""
+
+    def __init__(self, classes=3):
+        super().__init__()
+        self.up, self.gate, self.down = (
+            nn.Linear(4, 6),
+            nn.Linear(4, 6),
+            nn.Linear(6, 4),
+        )
+        self.qkv, self.mix, self.last = (
+            nn.Linear(4, 12),
+            nn.Linear(4, 4),
+            nn.Linear(4, classes),
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.down(self.up(x) * self.gate(x).relu()))[:, None].chunk(
+            3, -1
+        )
+        return self.last(
+            self.mix(nn.functional.scaled_dot_product_attention(q, k, v)[:, 0])
+        )
+
+
+GATED = """net N(classes = 3) = Seq(5, 4) → Mul(Linear(6) → ReLU, Linear(6)) → Linear(4)
+    → Attention(1) → head: Linear(classes)"""
+
+
+def test_a_live_module_is_matched_by_running_it():
+    source, model, x = Reordered(), archdsl.load(text=GATED), torch.randn(2, 5, 4)
+    report = archdsl.load_weights(model, source)
+    assert (report.matched_by, source.training) == ("execution order", True)
+    assert report.error < 1e-5
+    torch.testing.assert_close(model(x), source(x))
+
+
+def test_a_live_module_with_another_head():
+    source = Reordered()
+    with pytest.warns(UserWarning, match="head.weight"):
+        model = archdsl.load(text=GATED, classes=7, weights=source)
+    assert torch.equal(model.fc1.weight, source.gate.weight)
+    model = archdsl.load(text=GATED)
+    archdsl.load_weights(model, Reordered(classes=9), skip=["head", "last"])
+
+
+def test_a_live_module_that_computes_something_else_is_refused():
+    model = archdsl.load(text=GATED.replace("ReLU", "Tanh"))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(archdsl.WeightsError, match="outputs differ"):
+        archdsl.load_weights(model, Reordered())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_live_module_with_a_layer_to_spare_is_refused():
+    source = nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3))
+    with pytest.raises(archdsl.WeightsError, match="not in the model"):
+        archdsl.load(text="[2] → Linear(3)", weights=source)

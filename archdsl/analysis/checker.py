@@ -123,6 +123,7 @@ def _check_net(net: Defined, overrides: Overrides, shared: list[Diagnostic]) -> 
     given = overrides.input_part(net, evaluator)
     report = Report(
         net.name,
+        target=Target(net.namespace.file.source, net.name),
         given_input=given,
         overridden=(*arguments, *(["input"] if given else [])),
     )

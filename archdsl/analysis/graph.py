@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from archdsl.diagnostics import Span
-from archdsl.layers import Layer, Shape, Tensor
+from archdsl.layers import Layer, Layout, Shape, Tensor
 from archdsl.records import record
 from archdsl.symbols import known
 from archdsl.wiring.circuit import (
@@ -110,6 +110,15 @@ class Graph:
             prod(shape) for node in self.nodes for shape in node.buffers.values()
         )
 
+    @property
+    def state_shapes(self) -> dict[str, Shape]:
+        """The keys of the built module's `state_dict`, with their shapes."""
+        return {
+            f"{node.module}.{name}": shape
+            for node in self.nodes
+            for name, shape in (node.weights | node.buffers).items()
+        }
+
     def to_networkx(self) -> "nx.DiGraph[str]":
         import networkx as nx
 
@@ -146,10 +155,14 @@ def first_branches(end: Node | Input | None) -> list[Node | Input]:
 def size_trace(end: Node | Input | None) -> list[int]:
     """The first spatial axis each time it changes, while the tensor is a feature map."""
     tensors = dropwhile(
-        lambda x: not x.is_map, (node.tensor for node in first_branches(end))
+        lambda x: not _is_feature_map(x), (node.tensor for node in first_branches(end))
     )
-    maps = takewhile(lambda x: x.is_map and known(x.spatial[0]), tensors)
+    maps = takewhile(lambda x: _is_feature_map(x) and known(x.spatial[0]), tensors)
     return [size for size, _ in groupby(x.spatial[0] for x in maps)]
+
+
+def _is_feature_map(x: Tensor) -> bool:
+    return x.is_map or (x.layout is Layout.LAST and x.rank > 1)
 
 
 def flatten(net: Instance) -> tuple[Graph, list[Place]]:

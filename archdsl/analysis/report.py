@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from archdsl import limits
 from archdsl.analysis.expectations import Outcome
 from archdsl.analysis.graph import Graph, Node, Place, flatten, shape_json, size_trace
+from archdsl.analysis.locate import Target
 from archdsl.diagnostics import Diagnostic, SpecError
 from archdsl.evaluate import plan
 from archdsl.layers import Shape
@@ -28,6 +29,7 @@ class Report:
     diagnostics: list[Diagnostic] = field(default_factory=list)
     circuit: Instance | None = None
     """None if the spec could not be read as far as the net."""
+    target: Target | None = None
     given_input: plan.Part | None = None
     overridden: tuple[str, ...] = ()
     """The names of the overridden parameters, and `input` if that is."""

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,9 +34,34 @@ def _complete_spec(
     return nets or [CompletionItem(typed, type="file")]
 
 
+def _import_plugins(
+    ctx: click.Context, parameter: click.Parameter, modules: Sequence[str]
+) -> None:
+    for module in modules:
+        # As with `python -m`, a module in the current folder is found.
+        sys.path.append(str(Path.cwd()))
+        try:
+            import_module(module.removesuffix(".py"))
+        except Exception as error:
+            raise UsageError(
+                f"the plugin {module} cannot be imported: {error!r}"
+            ) from error
+
+
+plugin_option = click.option(
+    "--plugin",
+    multiple=True,
+    metavar="MODULE",
+    expose_value=False,
+    callback=_import_plugins,
+    help="Import a Python module that registers layers.",
+)
+
+
 def net_options(command: Command) -> Command:
     """Adds `specs`, `text`, `shape` and `settings` to a command's parameters."""
     for decorate in (
+        plugin_option,
         click.option(
             "--set",
             "settings",

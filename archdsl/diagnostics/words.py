@@ -12,6 +12,14 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
+def in_bytes(size: float) -> str:
+    """`1536` is 1.5 KiB."""
+    power = min(int(max(size, 1)).bit_length() - 1, 50) // 10
+    return (
+        f"{size / 1024**power:,.1f} {' KMGTP'[power]}iB" if power else f"{size:.0f} B"
+    )
+
+
 def near_spellings(word: str, known: Iterable[str]) -> list[str]:
     """The known names that `word` may be a slip for, the likeliest first."""
     from difflib import get_close_matches

@@ -14,7 +14,8 @@ from archdsl.evaluate.functions import Form, Function
 from archdsl.evaluate.names import survey
 from archdsl.evaluate.plan import Arguments
 from archdsl.evaluate.scope import Scope
-from archdsl.layers.registry import Entry, find
+from archdsl.layers.activation import Abs
+from archdsl.layers.registry import Entry
 from archdsl.symbols import Undecided
 from archdsl.syntax import tree
 
@@ -68,9 +69,9 @@ class Definitions(ABC):
         """What a value means in a chain."""
         if isinstance(value, plan.Part):
             return value
-        if isinstance(value, Function) and (entry := find(value.name)):
+        if isinstance(value, Function) and value.compute is abs:
             # In a chain, `abs` is the layer Abs.
-            return plan.LayerCall(span, span, {}, entry, {}, plan.Legend())
+            return plan.LayerCall(span, span, {}, Entry(Abs), {}, plan.Legend())
         if claim := values.claim(value, span):
             return claim
         if isinstance(value, values.ForList):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from archdsl.diagnostics import Fault, Span
 from archdsl.diagnostics.words import counted
 from archdsl.evaluate import plan, values
+from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import registry
 from archdsl.layers.registry import Entry
 from archdsl.symbols import Undecided
@@ -13,7 +14,7 @@ from archdsl.symbols import Undecided
 
 def fill(legend: plan.Legend, entries: list[plan.Part], mentioned: set[str]) -> None:
     """Sort the entries of a clause. `mentioned` holds the built-ins that its definition names."""
-    used = {registry.find(name) for name in mentioned}
+    used = {registry.find(name) for name in mentioned - BUILT_INS.keys()}
     by_layer: dict[Entry, list[plan.LayerCall]] = {}
     for call in (call for entry in entries for call in layer_calls(entry, "where")):
         if call.entry not in used:

@@ -36,11 +36,11 @@ class Survey:
 
     def built_in(self, name: str) -> Any:
         """A layer's `Entry`, a function, a constant, or `UNKNOWN`."""
-        if name in BUILT_INS:
-            return BUILT_INS[name]
         if name in self.declared and not _is_exact(name):
             return UNKNOWN
-        return registry.find(name) or BY_LOWER_NAME.get(name.lower(), UNKNOWN)
+        if name.lower() in BY_LOWER_NAME and name not in registry.NAMES:
+            return BY_LOWER_NAME[name.lower()]
+        return registry.find(name) or UNKNOWN
 
 
 def _is_exact(name: str) -> bool:

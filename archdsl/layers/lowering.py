@@ -11,10 +11,19 @@ _OMITTED = object()
 class Module:
     """A constructor call, such as `Module("nn.Linear", 784, 10, bias=False)`.
 
-    The target is a class in `nn`, one in `archdsl.helpers`, or a dotted path to import.
+    The target is a class, its dotted path (which spares importing torch to check a spec),
+    or the name of a class in `archdsl.helpers`.
     """
 
-    def __init__(self, target: str | Sym, /, *arguments: Any, **keywords: Any) -> None:
+    def __init__(
+        self, target: str | type | Sym, /, *arguments: Any, **keywords: Any
+    ) -> None:
+        if isinstance(target, type):
+            if "<locals>" in target.__qualname__ or "." in target.__qualname__:
+                raise TypeError(
+                    f"generated source cannot import {target.__qualname__}; define it at the top level"
+                )
+            target = f"{target.__module__}.{target.__name__}"
         self.target = target
         self.arguments = arguments
         self.keywords = _given(keywords)

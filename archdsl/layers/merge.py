@@ -124,7 +124,7 @@ class Sub(Add):
 
 
 class Res(Add):
-    """A residual connection, `Res(body; shortcut=Id, when=true)`: the body plus the shortcut.
+    """A residual connection: the body plus the shortcut.
 
     If `when` is false it is the body alone. A labelled item may stand for `shortcut=`, and one
     left out by `if` is `Id`.

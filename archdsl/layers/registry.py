@@ -1,7 +1,9 @@
 """Every layer by name. Checking, generating code and the docs all read this one table."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, TypeVar
 
+from archdsl.diagnostics import UsageError
 from archdsl.layers import (
     activation,
     attention,
@@ -18,20 +20,22 @@ from archdsl.layers import (
 )
 from archdsl.layers.base import Layer
 
-FAMILIES = (
-    convolution,
-    linear,
-    pooling,
-    normalisation,
-    activation,
-    noise,
-    rearrange,
-    resize,
-    embedding,
-    attention,
-    recurrent,
-    merge,
-)
+AnyLayer = TypeVar("AnyLayer", bound=type[Layer])
+
+FAMILIES = {
+    "Convolutions": convolution,
+    "Linear layers": linear,
+    "Pools": pooling,
+    "Norms": normalisation,
+    "Activations": activation,
+    "Noise": noise,
+    "Rearranging": rearrange,
+    "Resizing": resize,
+    "Tokens and positions": embedding,
+    "Attention": attention,
+    "Recurrent layers": recurrent,
+    "Merges": merge,
+}
 
 
 class Entry(NamedTuple):
@@ -45,7 +49,6 @@ class Entry(NamedTuple):
         return self.relu and self.layer.with_relu or self.layer.__name__
 
 
-LAYERS: list[type[Layer]] = []
 NAMES: set[str] = set()
 _BY_LOWER_NAME: dict[str, Entry] = {}
 
@@ -58,18 +61,61 @@ def names_of(layer: type[Layer]) -> list[str]:
     ]
 
 
-def add(layer: type[Layer]) -> None:
-    LAYERS.append(layer)
+def register(layer: AnyLayer) -> AnyLayer:
+    """Make a `Layer` usable in specs under its class name. Use it as a decorator."""
+    if not (isinstance(layer, type) and issubclass(layer, Layer)):
+        raise UsageError(
+            f"only a subclass of archdsl.Layer can be registered, not {layer!r}"
+        )
+    if layer.module is Layer.module and layer.formula is Layer.formula:
+        raise UsageError(
+            f"{layer.__name__} must define `module`, which says how to build it"
+        )
+    if unknown := set(layer.positional) - layer.model_fields.keys():
+        raise UsageError(
+            f"{layer.__name__} has no field {unknown.pop()!r}, but lists it as positional"
+        )
+    for name in names_of(layer):
+        earlier = _BY_LOWER_NAME.get(name.lower())
+        # Running a notebook's cell again defines the same layer anew.
+        if earlier and earlier.layer.__module__ != layer.__module__:
+            raise UsageError(
+                f"the name {name} is taken by a layer of {earlier.layer.__module__}"
+            )
     for name in names_of(layer):
         NAMES.add(name)
         _BY_LOWER_NAME[name.lower()] = Entry(layer, relu=name == layer.with_relu)
+    return layer
 
 
 def find(name: str) -> Entry | None:
     """The layer of this name, in any letter case."""
+    if name.lower() not in _BY_LOWER_NAME:
+        _load_installed_layers()
     return _BY_LOWER_NAME.get(name.lower())
 
 
-for _family in FAMILIES:
+def all_layers() -> list[type[Layer]]:
+    _load_installed_layers()
+    return list(dict.fromkeys(entry.layer for entry in _BY_LOWER_NAME.values()))
+
+
+@cache
+def _load_installed_layers() -> None:
+    """Only when a name is not built in: searching the installed packages takes longer than a check."""
+    from importlib.metadata import entry_points
+
+    for entry_point in entry_points(group="archdsl.layers"):
+        try:
+            loaded = entry_point.load()
+        except Exception as error:
+            raise UsageError(
+                f"the installed plugin {entry_point.value} cannot be loaded: {error!r}"
+            ) from error
+        if isinstance(loaded, type):
+            register(loaded)
+
+
+for _family in FAMILIES.values():
     for _layer in _family.LAYERS:
-        add(_layer)
+        register(_layer)

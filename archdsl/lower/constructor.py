@@ -1,8 +1,9 @@
 """Write a class's `__init__`."""
 
+import re
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from archdsl.lower import dataflow
 from archdsl.lower.drafts import if_statement, indented
@@ -12,6 +13,7 @@ from archdsl.symbols import Binds, Sym, Variable, known, same
 from archdsl.wiring.circuit import (
     Again,
     Apply,
+    Arm,
     Branch,
     Cycle,
     Group,
@@ -147,9 +149,11 @@ class Constructor:
             _is_expression(each.nested()) or not _is_sequential(each)
             for each in step.nested()
         ):
-            first, second = (
-                self._module(arm.steps[0]) if arm.steps else "nn.Identity()"
-                for arm in step.arms
+            first, second = self._each_arm(
+                step,
+                lambda arm: (
+                    self._module(arm.steps[0]) if arm.steps else "nn.Identity()"
+                ),
             )
             return [
                 self._assignment(
@@ -158,7 +162,13 @@ class Constructor:
                 )
             ]
 
-        arms = [self.statements(arm.steps) for arm in step.arms]
+        arms = self._each_arm(
+            step,
+            lambda arm: (
+                self.statements(arm.steps)
+                + self._update(step.running, arm.output.tensor.features)
+            ),
+        )
         if chosen:
             arms = [
                 lines or [self._assignment(chosen, "nn.Identity()")] for lines in arms
@@ -174,20 +184,28 @@ class Constructor:
             )
         return lines + if_statement(condition, arms[0], arms[1], self._show)
 
+    def _each_arm(self, step: Branch, write: Callable[[Arm], Body]) -> list[Body]:
+        written = []
+        for arm, holds in zip(step.arms, (True, False)):
+            with self._show.given(step.condition, holds):
+                written.append(write(arm))
+        return written
+
+    def _update(self, variable: Variable | None, value: Any) -> list[str]:
+        if variable is None or same(value, variable):
+            return []
+        name, text = self._show.declare(variable), self._show(value)
+        in_place = re.fullmatch(rf"{name} (\+|-|\*|//) (\w+)", text)
+        return [
+            f"{name} {in_place[1]}= {in_place[2]}" if in_place else f"{name} = {text}"
+        ]
+
     def _cycle(self, step: Cycle) -> list[str]:
-        running, start = step.running, []
-        if running and not same(running.first, running.variable):
-            start = [
-                f"{self._show.declare(running.variable)} = {self._show(running.first)}"
-            ]
+        variable, first, following = step.running or (None, None, None)
+        start = self._update(variable, first)
 
         def body() -> list[str]:
-            lines = self.statements(step.steps)
-            if running and not same(running.next, running.variable):
-                lines.append(
-                    f"{self._show.declare(running.variable)} = {self._show(running.next)}"
-                )
-            return lines
+            return self.statements(step.steps) + self._update(variable, following)
 
         header, lines = self._loop(step, Binds.CHOICE, body)
         return [*start, f"{header}:", *indented(lines)] if lines else start

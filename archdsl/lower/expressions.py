@@ -2,6 +2,7 @@
 
 import builtins
 import keyword
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,16 @@ from archdsl.evaluate.files import Defined
 from archdsl.layers import Module, Tensor
 from archdsl.lower import helpers
 from archdsl.records import record
-from archdsl.symbols import Binds, Kind, Sym, Undecided, Variable, element_kind, kind_of
+from archdsl.symbols import (
+    Binds,
+    Kind,
+    Sym,
+    Undecided,
+    Variable,
+    element_kind,
+    given,
+    kind_of,
+)
 from archdsl.wiring.validation import validated
 
 _IMPORTED = (
@@ -79,9 +89,9 @@ def unique(wanted: str, taken: Callable[[str], bool]) -> str:
 
 def class_name(name: str, taken: Collection[str], suffix: str) -> str:
     """A name in CapWords. `suffix` is added if the plain one is not free."""
-    words = "".join(char if f"_{char}".isidentifier() else "_" for char in name).split(
-        "_"
-    )
+    spelled = "".join(char if f"_{char}".isidentifier() else "_" for char in name)
+    # Between two digits an underscore stays, so that 0_5 does not become 05.
+    words = re.split(r"(?<!\d)_|_(?!\d)", spelled)
     base = "".join(word[:1].upper() + word[1:] for word in words)
     base = base if base.isidentifier() else f"Net{base}"
     base = unicodedata.normalize("NFKC", base)
@@ -103,6 +113,7 @@ class Printer:
         self.names: dict[Variable, str] = {}
         self.used: dict[Variable, None] = {}
         self._ever: set[str] = set()
+        self._facts: list[tuple[Sym, bool]] = []
 
     def declare(self, variable: Variable) -> str:
         """Name a variable for the whole function."""
@@ -124,6 +135,13 @@ class Printer:
             del self.names[variable]
             self.used.pop(variable, None)
 
+    @contextmanager
+    def given(self, condition: Sym, holds: bool) -> Iterator[None]:
+        """Print an arm of an `if` without asking its condition again."""
+        self._facts.append((condition, holds))
+        yield
+        self._facts.pop()
+
     def variable(self, variable: Variable) -> str:
         self.used[variable] = None
         return self.declare(variable)
@@ -140,6 +158,8 @@ class Printer:
 
     def __call__(self, value: Any, at_least: Binds = Binds.CHOICE) -> str:
         """A value, in parentheses if it binds more loosely than `at_least`."""
+        for condition, holds in self._facts:
+            value = given(value, condition, holds)
         if isinstance(value, Variable):
             return self.variable(value)
         if isinstance(value, Sym):

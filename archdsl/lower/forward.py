@@ -13,6 +13,7 @@ from archdsl.lower import dataflow
 from archdsl.lower.drafts import if_statement, indented
 from archdsl.lower.expressions import Printer, unique
 from archdsl.lower.members import Members
+from archdsl.lower.staged_evaluator import GivenActivation
 from archdsl.symbols import Binds, Sym, Variable
 from archdsl.wiring.circuit import (
     Again,
@@ -26,6 +27,7 @@ from archdsl.wiring.circuit import (
     all_steps,
 )
 
+_ACTIVATIONS = Activation | GivenActivation
 _DEEPEST_CALL = 3
 _LONGEST_OPERAND = 48
 
@@ -244,9 +246,9 @@ class Forward:
         if isinstance(now, Merge):
             return not isinstance(before, Merge)
         if isinstance(now, Norm):
-            return before is not None and not isinstance(before, Activation)
-        return isinstance(now, Activation | Softmax) and not isinstance(
-            before, Activation
+            return before is not None and not isinstance(before, _ACTIVATIONS)
+        return isinstance(now, _ACTIVATIONS | Softmax) and not isinstance(
+            before, _ACTIVATIONS
         )
 
     def _block(self, steps: list[Step], result: Wire, variable: str) -> list[str]:

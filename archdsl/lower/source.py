@@ -103,16 +103,7 @@ def _merged(drafts: list[Draft]) -> tuple[list[Draft], dict[str, Draft]]:
 
 
 def _names(drafts: list[Draft], net: Draft, taken: set[str]) -> dict[Draft, str]:
-    # `resnet50` on the block ResNet is spelled ResNet50.
-    family = net.base.wanted_name if net.base else ""
-    spelled = (
-        re.sub(r"(?<=[a-z])net(?![a-z])", "Net", net.wanted_name)
-        if net.wanted_name.islower()
-        else net.wanted_name
-    )
-    if spelled.lower().startswith(family.lower()) and spelled.lower() != family.lower():
-        spelled = family + spelled[len(family) :]
-    names = {net: class_name(spelled, taken, "Net")}
+    names = {net: class_name(_spelled(net), taken, "Net")}
     taken.add(names[net])
     # A function must not be hidden by a variable of the same name.
     variables = set(
@@ -133,10 +124,20 @@ def _names(drafts: list[Draft], net: Draft, taken: set[str]) -> dict[Draft, str]
                 > 1
             )
             names[draft] = class_name(
-                draft.wanted_name + draft.variant * several, taken, "Block"
+                _spelled(draft) + draft.variant * several, taken, "Block"
             )
         taken.add(names[draft])
     return names
+
+
+def _spelled(draft: Draft) -> str:
+    """`alexnet` is AlexNet, and `vgg16` on the block VGG is VGG16."""
+    name, family = draft.wanted_name, draft.base.wanted_name if draft.base else ""
+    if name.islower():
+        name = re.sub(r"(?<=[a-z])net(?![a-z])", "Net", name)
+    if name.lower().startswith(family.lower()) and len(name) > len(family):
+        name = family + name[len(family) :]
+    return name
 
 
 def _docstring(report: Report, fixed: dict[str, Any]) -> str:

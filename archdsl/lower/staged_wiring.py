@@ -147,7 +147,15 @@ class StagedBuilder(Builder):
         y = first.output.tensor._replace(
             shape=tuple(choose(condition, a, b) for a, b in sizes)
         )
-        return self.add(Branch(span, [x], Wire(y, span), condition, (first, second)))
+        running = (
+            self._running
+            if self.in_sequence and self._running is x.tensor.features
+            else None
+        )
+        y = y if running is None else y.resized(running)
+        return self.add(
+            Branch(span, [x], Wire(y, span), condition, (first, second), running)
+        )
 
     def _arm(self, condition: Any, x: Wire, fill: Callable[[], Wire]) -> Arm:
         before, used, x.used = set(self.bindings), x.used, False
@@ -212,7 +220,14 @@ class StagedBuilder(Builder):
     ) -> Wire:
         """`unrolled` is the same loop written out, if its length is known. It gives exact sizes."""
         index = _own_index(part) if isinstance(part, plan.Loop) else None
-        index = Variable("i", origin=LoopAt(part.span)) if index is None else index
+        index = (
+            Variable(
+                "index" if isinstance(part, plan.Loop) else "i",
+                origin=LoopAt(part.span),
+            )
+            if index is None
+            else index
+        )
         if isinstance(part, plan.Repeat):
             target, items, length = None, Sym("range({})", (part.count,)), part.count
         else:

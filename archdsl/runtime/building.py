@@ -1,16 +1,21 @@
 """Build a checked net as an `nn.Module`, directly on its device."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from archdsl.analysis.graph import Graph
+from archdsl.analysis.locate import Target
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
+from archdsl.diagnostics.words import in_bytes
 from archdsl.lower import generate
 from archdsl.runtime import code
 
@@ -25,6 +30,8 @@ class Origin(NamedTuple):
     graph: Graph
     classes: dict[str, str]
     """The class of each submodule as it was built, to tell if one has been replaced."""
+    overridden: Target | None = None
+    """Its spec, if it was built with overrides."""
 
 
 def origin_of(model: nn.Module) -> Origin | None:
@@ -68,11 +75,40 @@ def build(
             f"dtype must be a floating-point torch.dtype such as torch.bfloat16, not {dtype!r}"
         )
     place = None if device is None else usable_device(device)
+    _require_room(
+        report, place or torch.get_default_device(), dtype or torch.get_default_dtype()
+    )
     program = generate(report)
     with place or nullcontext(), _DefaultDtype(dtype) if dtype else nullcontext():
         model = code.run(program.source).instantiate(program.class_name)
-    vars(model)["_archdsl_origin"] = Origin(report.flat, classes_of(model))
+    vars(model)["_archdsl_origin"] = Origin(
+        report.flat, classes_of(model), report.target if report.overridden else None
+    )
     return model.to(dtype) if dtype else model
+
+
+def _require_room(report: Report, device: torch.device, dtype: torch.dtype) -> None:
+    needed = ((report.params or 0) + report.flat.buffers) * dtype.itemsize
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    elif device.type == "meta":
+        return
+    else:
+        room = min(psutil.virtual_memory().total, _container_limit())
+    if needed > room:
+        raise DeviceError(
+            f"the weights of {report.name} need {in_bytes(needed)} as {dtype}, "
+            f"but {device} has {in_bytes(room)}. "
+            'Use a smaller dtype, or device="meta" to build it without weights.'
+        )
+
+
+def _container_limit() -> float:
+    """In a container, the machine's memory is not all ours."""
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return math.inf
 
 
 def usable_device(name: torch.device | str | int) -> torch.device:

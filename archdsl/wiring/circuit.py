@@ -201,6 +201,8 @@ class Branch(Step):
 
     condition: Sym
     arms: tuple[Arm, Arm]
+    running: Variable | None = None
+    """The variable of an enclosing loop that each arm leaves its number of features in."""
 
     def nested(self) -> list[Step]:
         return [*self.arms[0].steps, *self.arms[1].steps]

@@ -16,18 +16,9 @@ def inputs_for(report, batch=2, device="cpu", dtype=torch.float32):
     return examples.example_inputs(report.flat, batch, torch.device(device), dtype)
 
 
-def reported_keys(report):
-    """The shape of each entry that the report says the state_dict has."""
-    return {
-        f"{node.module}.{name}": shape
-        for node in report.layers
-        for name, shape in (node.weights | node.buffers).items()
-    }
-
-
 def assert_same_weights(model, report):
     built = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    assert built == reported_keys(report)
+    assert built == report.flat.state_shapes
     assert sum(parameter.numel() for parameter in model.parameters()) == report.params
 
 

@@ -1,12 +1,23 @@
-"""Match a checkpoint to a model, and copy it in only if all of it fits."""
+"""Match weights to a model, and copy them in only if all of them fit."""
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
+from archdsl.analysis.checker import check_file
+from archdsl.analysis.overrides import Overrides
+from archdsl.analysis.report import Report
+from archdsl.runtime import examples
+from archdsl.runtime.building import build, origin_of
+from archdsl.runtime.weights import live
+from archdsl.runtime.weights.fitting import Fit, WeightsReport, fit, is_named
+from archdsl.runtime.weights.maps import Map, bundled_maps, read_map
 from archdsl.runtime.weights.sources import (
     WeightsError,
     read_file,
@@ -14,35 +25,147 @@ from archdsl.runtime.weights.sources import (
     tensors_of,
 )
 
-Weights = str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module
+Weights = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
+
+# What DataParallel and torch.compile put before every name.
+_UNWRAP = Map(strip=["module.", "_orig_mod.", "module."])
 
 
-class WeightsReport(NamedTuple):
-    loaded: list[str]
+class _Fitter(Protocol):
+    def __call__(self, given: Mapping[str, Tensor]) -> Fit: ...
 
 
-def load_weights(model: nn.Module, source: Weights) -> WeightsReport:
-    """Copy weights into `model` from a file, `"hf:owner/name"`, a `state_dict` or a module."""
-    if isinstance(source, str) and source.startswith("hf:"):
-        tensors = read_hub(source.removeprefix("hf:"))
-    elif isinstance(source, str | os.PathLike):
-        tensors = read_file(Path(source))
-    else:
-        tensors = tensors_of(
-            source.state_dict() if isinstance(source, nn.Module) else source,
-            "the source",
-        )
-    own = model.state_dict()
-    problems = [f"missing: {name}" for name in own if name not in tensors]
-    problems += [f"extra: {name}" for name in tensors if name not in own]
-    problems += [
-        f"misshapen: {name}"
-        for name in own
-        if name in tensors and own[name].shape != tensors[name].shape
-    ]
-    if problems:
+def load_weights(
+    model: nn.Module,
+    source: Weights,
+    *,
+    map: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    skip: str | Collection[str] = (),
+) -> WeightsReport:
+    """Copy weights into `model` from a file, `"hf:owner/name"`, a `state_dict` or a live module.
+
+    Tensors are matched by name, through `map` or a bundled map if their names differ, and
+    for a live module by running it. Anything missing, extra or misshapen raises
+    `WeightsError` and leaves the model unchanged, unless `skip` names it or an override
+    changed its shape.
+    """
+    own = model.state_dict(keep_vars=True)
+    if any(tensor.is_meta for tensor in own.values()):
         raise WeightsError(
-            "the weights do not fit the model:\n  " + "\n  ".join(problems)
+            "a model on the meta device cannot hold weights; load it on a real device"
         )
-    model.load_state_dict(tensors)
-    return WeightsReport(list(own))
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    checkpoint = _read(source)
+    written = _as_written(model)
+    fitter = partial(
+        fit, own, skip=skip, written=written.flat.state_shapes if written else {}
+    )
+
+    best = _by_name(fitter, own, checkpoint, None if map is None else read_map(map))
+    if isinstance(source, nn.Module) and map is None:
+        best = _by_running(best, fitter, model, written, source, skip)
+    if best.faults:
+        raise WeightsError(best.complaint())
+    if idle := [
+        pattern
+        for pattern in skip
+        if not any(
+            is_named(name, [pattern])
+            for name in (*own, *checkpoint, *best.report.skipped)
+        )
+    ]:
+        raise WeightsError(
+            f"skip= names {idle[0]!r}, which is neither in the model nor in the checkpoint"
+        )
+
+    with torch.no_grad():
+        for name, tensor in best.tensors.items():
+            own[name].copy_(tensor)
+    if best.report.restarted:
+        warnings.warn(str(best.report), stacklevel=2)
+    return best.report
+
+
+def _read(source: Weights) -> dict[str, Tensor]:
+    if isinstance(source, str) and source.startswith("hf:"):
+        return read_hub(source.removeprefix("hf:"))
+    if isinstance(source, str | os.PathLike):
+        return read_file(Path(source).expanduser())
+    return tensors_of(
+        source.state_dict() if isinstance(source, nn.Module) else source, "the source"
+    )
+
+
+def _as_written(model: nn.Module) -> Report | None:
+    """The model's net without its overrides, if it has any."""
+    origin = origin_of(model)
+    reports = (
+        check_file(origin.overridden, Overrides()).reports
+        if origin and origin.overridden
+        else []
+    )
+    return reports[0] if reports and reports[0].ok else None
+
+
+def _by_name(
+    fitter: _Fitter,
+    own: Mapping[str, Tensor],
+    checkpoint: Mapping[str, Tensor],
+    given: Map | None,
+) -> Fit:
+    """The first way of naming that fits, or else the one that comes nearest."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
+
+    def candidates() -> Iterator[tuple[str, Map]]:
+        if given:
+            yield "the given map", given
+            return
+        yield from [("name", Map()), ("name", _UNWRAP)]
+        yield from ((f"the map {name}", read_map(name)) for name in bundled_maps())
+
+    tried = []
+    for description, names in candidates():
+        try:
+            tensors, ignored = names.translate(checkpoint, shapes)
+        except WeightsError:
+            if given:
+                raise
+            continue
+        tried.append(fitter(tensors))
+        tried[-1].report.matched_by, tried[-1].report.ignored = description, ignored
+        if not tried[-1].faults:
+            break
+    return min(tried, key=lambda each: each.faults)
+
+
+def _by_running(
+    named: Fit,
+    fitter: _Fitter,
+    model: nn.Module,
+    written: Report | None,
+    source: nn.Module,
+    skip: list[str],
+) -> Fit:
+    origin = origin_of(model)
+    if not named.faults or origin is None:
+        return named
+    nets = [(lambda: model, origin.graph)]
+    if written:
+        nets.append((lambda: build(written, *examples.placement(source)), written.flat))
+    failures: list[Fit | WeightsError] = []
+    for make, graph in nets:
+        try:
+            traced = live.trace(make(), graph, source, skip)
+        except WeightsError as error:
+            failures.append(error)
+            continue
+        found = fitter(traced.tensors)
+        found.report.matched_by = "execution order"
+        if traced.proven and not found.faults:
+            found.report.error = None if found.report.skipped else traced.error
+            return found
+        wrong = f"the tensors fit, but the outputs differ by {traced.error:.2g}: the source is another net"
+        failures.append(found if found.faults else WeightsError(wrong))
+    if isinstance(last := failures[-1], WeightsError):
+        raise last
+    return min(named, last, key=lambda each: each.faults)

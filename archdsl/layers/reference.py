@@ -1,0 +1,83 @@
+"""What the layers say about themselves, for `explain` and for the manual."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from archdsl.diagnostics.words import listed
+from archdsl.layers import merge, registry
+from archdsl.layers.base import Layer, spec_text
+
+_PREAMBLE = """# Layers
+
+<!-- Written by `python -m archdsl.layers.reference > docs/layers.md`. -->
+
+Arguments before the `;` may be given by position, and the rest by name. No layer takes the
+size of its input.
+
+- `k`, `s`, `p`, `d` and `g` may be spelled `kernel_size`, `stride`, `padding`, `dilation` and
+  `groups`. The first four take a number, or a list with one for each axis.
+- `p` may be `valid` (none), `half` (half the dilated kernel, rounded down) or `same`
+  (TensorFlow's rule at any stride; an odd cell goes at the end).
+- `init` is `normal(std)`, `kaiming` (normal, by fan-out, for ReLU), `xavier` (uniform) or
+  `zeros`, and also zeroes the biases. Without it a layer starts as it does in PyTorch.
+- `like`, `tie`, `context` and `mask` take a label from further left.
+
+`Inputs`, `Outputs` and `Reuse` are part of [the language](language.md).
+You can also [add your own layers](plugins.md)."""
+
+
+def signature(layer: type[Layer]) -> str:
+    """Such as `MP(k, s=none; p=0, ceil=false)`."""
+    shown = {
+        name: name if field.is_required() else f"{name}={spec_text(field.default)}"
+        for name, field in layer.model_fields.items()
+        if not field.exclude
+    }
+    leading = [shown.pop(name) for name in layer.positional]
+    if layer is merge.Res:
+        leading, shown = (
+            ["body"],
+            {"shortcut": "shortcut=Id", "when": "when=true", **shown},
+        )
+    elif issubclass(layer, merge.Merge):
+        leading = ["A", "B"] if layer.most_branches else ["A", "B", "…"]
+    arguments = ", ".join(leading) + (f"; {', '.join(shown.values())}" if shown else "")
+    return f"{layer.__name__}({arguments})" if arguments else layer.__name__
+
+
+def description(layer: type[Layer]) -> str:
+    """The layer's docstring, then its other names and the choices for its arguments, as Markdown."""
+    remarks = (
+        [f"Also called {listed((f'`{name}`' for name in layer.aliases), 'or')}."]
+        if layer.aliases
+        else []
+    )
+    if layer.with_relu:
+        remarks.append(f"`{layer.with_relu}` is `{layer.__name__} → ReLU`.")
+    for name, field in layer.model_fields.items():
+        if get_origin(field.annotation) is Literal:
+            choices = (
+                f"`{spec_text(choice)}`" for choice in get_args(field.annotation)
+            )
+            remarks.append(f"`{name}` is {listed(choices, 'or')}.")
+    return "\n\n".join(
+        filter(None, [inspect.cleandoc(layer.__doc__ or ""), " ".join(remarks)])
+    )
+
+
+def _sections() -> Iterator[str]:
+    yield _PREAMBLE
+    for title, family in registry.FAMILIES.items():
+        yield f"## {title}"
+        for layer in family.LAYERS:
+            yield f"### {layer.__name__}\n\n`{signature(layer)}`\n\n{description(layer)}"
+
+
+def manual_page() -> str:
+    return "\n\n".join(_sections()) + "\n"
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(manual_page().encode())

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+import archdsl
+from archdsl.layers import registry
+from archdsl.testing import check_layer
+
+PLUGIN = """
+import archdsl
+
+@archdsl.register
+class Halve(archdsl.Layer):
+    dim: int = 1
+
+    def output(self, x):
+        return x.resized(x.features // 2)
+
+    def module(self, x):
+        return archdsl.Module("torch.nn.GLU", self.dim)
+"""
+TEXT = "net N(dim = 1) = [8] -> Halve(dim=dim) -> Linear(2)"
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "NAMES", set(registry.NAMES))
+    monkeypatch.setattr(registry, "_BY_LOWER_NAME", dict(registry._BY_LOWER_NAME))
+
+
+def test_an_entry_point_is_found_without_importing_torch(tmp_path, python):
+    (tmp_path / "halving.py").write_text(PLUGIN)
+    metadata = tmp_path / "halving-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: halving\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[archdsl.layers]\nhalving = halving\n")
+    script = f"import archdsl, sys; print(archdsl.check(text={TEXT!r}).params, 'torch' in sys.modules)"
+    assert python("-c", script).split() == ["10", "False"]
+
+
+def test_a_spec_cannot_import_a_module(tmp_path, python):
+    (tmp_path / "halving.py").write_text(PLUGIN)
+    text = 'from "halving" import Halve\n[8] -> Halve'
+    (problem,) = json.loads(
+        python("-m", "archdsl", "check", "--json", "-e", text, status=1)
+    )["diagnostics"]
+    assert problem["code"] == "import"
+
+
+def test_a_missing_plugin_is_wrong_usage(run):
+    result = run("check", "lenet5", "--plugin", "nowhere")
+    assert (result.exit_code, "nowhere cannot be imported" in result.stderr) == (
+        2,
+        True,
+    )
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_plain_fields_work_in_generated_source():
+    exec(PLUGIN, {"__name__": "halving"})  # noqa: S102
+    check_layer("Halve", [8], [4, 3])
+    assert archdsl.load(text=TEXT).fc1.in_features == 4
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_wrong_size_rule_is_caught():
+    exec(PLUGIN.replace("// 2", "// 4"), {"__name__": "halving"})  # noqa: S102
+    with pytest.raises(
+        AssertionError, match=r"declares \[\(2,\)\], but its module has \[\(4,\)\]"
+    ):
+        check_layer("Halve", [8])
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_built_in_cannot_be_replaced():
+    with pytest.raises(archdsl.UsageError, match="Conv is taken"):
+        exec(PLUGIN.replace("Halve", "Conv"), {"__name__": "halving"})  # noqa: S102
