@@ -1,5 +1,6 @@
 """The size of input that archdsl refuses. Each is far above real use."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from archdsl.diagnostics import Fault, Span
 
 FILE_BYTES = 1_000_000
+TOKENS = 200_000
 FILES = 200
 NESTING = 200
 CALL_DEPTH = 200
@@ -25,13 +27,19 @@ def exceeded(what: str, limit: int, span: Span, help: str | None = None) -> Faul
 
 @contextmanager
 def deep_stack() -> Iterator[None]:
-    """Give Python's stack room for specs that nest as deeply as the limits allow."""
-    before = sys.getrecursionlimit()
-    if before >= _PYTHON_FRAMES:
-        yield
-        return
-    sys.setrecursionlimit(_PYTHON_FRAMES)
+    """Give Python's stack room for specs that nest as deeply as the limits allow.
+
+    The cycle collector rests meanwhile: it would search the growing trees again and again,
+    and make time grow faster than their size.
+    """
+    frames, collecting = sys.getrecursionlimit(), gc.isenabled()
+    if frames < _PYTHON_FRAMES:
+        sys.setrecursionlimit(_PYTHON_FRAMES)
+    gc.disable()
     try:
         yield
     finally:
-        sys.setrecursionlimit(before)
+        if collecting:
+            gc.enable()
+        if frames < _PYTHON_FRAMES:
+            sys.setrecursionlimit(frames)

@@ -135,10 +135,13 @@ def opaque(*depends_on: object) -> Any:
 
 
 def known(*values: object) -> bool:
-    return not any(
-        isinstance(value, Sym) or (isinstance(value, tuple) and not known(*value))
-        for value in values
-    )
+    # A plain loop, because this is the checker's most frequent call.
+    for value in values:
+        if type(value) is not int and (
+            isinstance(value, Sym) or (isinstance(value, tuple) and not known(*value))
+        ):
+            return False
+    return True
 
 
 def variables_of(value: object) -> frozenset[Variable]:

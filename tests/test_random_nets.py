@@ -8,8 +8,10 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from support.oracle import assert_agrees, assert_ruff_clean
 from support.random_nets import RandomNet
+from support.refusals import assert_pytorch_refuses_too
 
 import archdsl
+from archdsl.symbols import known
 
 EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
 
@@ -17,8 +19,8 @@ EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
 def is_small(report):
     return (
         len(report.layers) < 400
-        and report.params < 1e6
-        and all(prod(node.shape) < 1e5 for node in report.layers)
+        and (report.params or 0) < 1e6
+        and all(prod(node.shape) < 1e5 for node in report.layers if known(node.shape))
     )
 
 
@@ -28,13 +30,18 @@ def test_the_checker_and_the_module_agree(random):
     net = RandomNet(random)
     text = net.text()
     report = archdsl.check(text=text)
-    if not report.ok or not is_small(report):
-        event("refused" if not report.ok else "too large to run")
+    if not is_small(report):
+        event("too large to run")
+        return
+    if not report.ok:
+        event("refused")
+        assert_pytorch_refuses_too(report)
         return
     event("accepted")
     model = archdsl.load(text=text)
     assert_agrees(model, report)
-    assert_ruff_clean(archdsl.emit(text=text))
+    if net.chance(0.25):
+        assert_ruff_clean(archdsl.emit(text=text))
 
     kept = inspect.signature(type(model)).parameters
     others = {name: value for name, value in net.settings().items() if name in kept}

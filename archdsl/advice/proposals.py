@@ -1,49 +1,263 @@
-"""Edits that might cure a fault in a net's sizes. None is offered before it has been checked."""
+"""Edits that might cure a fault in a net's sizes, the smallest first. None is offered unchecked."""
 
+import re
 from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
 from archdsl.analysis.graph import Place
-from archdsl.diagnostics import Edit, Fix, Span
+from archdsl.diagnostics import Edit, Fix, Source, Span
 from archdsl.evaluate import plan
 from archdsl.layers import Tensor
-from archdsl.layers.rearrange import Id
+from archdsl.layers.base import spec_text
+from archdsl.layers.convolution import Conv, ConvT
+from archdsl.layers.linear import Linear
+from archdsl.layers.lowering import compact
+from archdsl.layers.pooling import Pool
+from archdsl.layers.rearrange import WILDCARD, Id
+from archdsl.layers.tensor import shape_text
 from archdsl.symbols import known
-from archdsl.wiring.circuit import Apply
+from archdsl.syntax.typed import normalise
+from archdsl.wiring.circuit import Apply, Failure, Step, Use, Wire, all_steps
+
+_SUSPECTS = 6
 
 
-def proposals(place: Place) -> Iterator[Fix]:
+def proposals(place: Place) -> Iterator[list[Fix]]:
+    """Groups of rival edits. Of each group, only the first that works is offered."""
     step = place.step
+    if isinstance(step, Apply) and step.division:
+        yield from _other_numbers(*step.division, step.span.source)
+        return
+    if not (step.inputs and known(*(wire.tensor for wire in step.inputs))):
+        return
+    for suspect in _suspects(place):
+        yield list(
+            _other_windows(
+                suspect, certain=isinstance(step, Apply) and step.fork is not None
+            )
+        )
+    if isinstance(step, Apply) and step.fork:
+        yield list(_projections(step))
+        yield from _other_widths(place, step)
     if (
-        isinstance(step, Apply)
-        and step.fork
-        and known(*(wire.tensor for wire in step.inputs))
+        isinstance(step, Failure)
+        and step.claim
+        and step.problem
+        and not step.problem.help
     ):
-        yield from _projections(step)
+        yield [_corrected(step.claim, step.inputs[0].tensor)]
+
+
+def _before(place: Place) -> list[Step]:
+    """The steps that lead to the faulty one, nearest first; for a merge, only its branches."""
+    steps = list(all_steps(place.instance.steps))
+    makers: dict[Wire, Step] = {
+        step.output: step for step in steps if isinstance(step, Apply | Use)
+    }
+    fork = (
+        place.step.fork[1]
+        if isinstance(place.step, Apply) and place.step.fork
+        else None
+    )
+    found, wires = [], list(place.step.inputs)
+    for wire in wires:
+        if wire is not fork and (maker := makers.pop(wire, None)):
+            found.append(maker)
+            wires += maker.inputs
+    return found
+
+
+def _windows(steps: list[Step]) -> Iterator[Apply]:
+    for step in steps:
+        if (
+            isinstance(step, Apply)
+            and isinstance(step.layer, Conv | ConvT | Pool)
+            and step.x.is_map
+            and known(step.x)
+        ):
+            yield step
+        elif isinstance(step, Use):
+            yield from _windows(list(all_steps(step.instance.steps))[::-1])
+
+
+def _suspects(place: Place) -> Iterator[Apply]:
+    seen: set[Span] = set()
+    for step in islice(_windows([place.step, *_before(place)]), 4 * _SUSPECTS):
+        if (written := _last_argument(step.call)) not in seen and len(seen) < _SUSPECTS:
+            seen.add(written)
+            yield step
+
+
+def _other_windows(step: Apply, certain: bool) -> Iterator[Fix]:
+    layer = step.layer
+    assert isinstance(layer, Conv | ConvT | Pool)
+    window = layer.window(step.x)
+    if not known(window.reach, window.stride) or window.padding is None:
+        return
+    if isinstance(layer, ConvT):
+        for extra in range(min(max(window.stride), 8)):
+            if extra != layer.op:
+                yield _setting(step.call, "op", extra, certain=True)
+    elif isinstance(layer, Pool):
+        yield _setting(step.call, "ceil", not layer.ceil, certain)
+    half = tuple(reach // 2 for reach in window.reach)
+    nearby = [
+        tuple(max(cells + change, 0) for cells in window.padding) for change in (1, -1)
+    ]
+    for padding in dict.fromkeys([half, *nearby, (0,) * len(half)]):
+        if padding != window.padding and all(
+            cells <= most for cells, most in zip(padding, half)
+        ):
+            yield _setting(
+                step.call, "p", compact(padding), certain and padding == half
+            )
+    if isinstance(layer, Conv) and window.unstrided and not window.centred:
+        yield _setting(step.call, "p", "same", certain)
+
+
+def _last_argument(call: plan.LayerCall) -> Span:
+    """Where a call's arguments end, at its use or in a legend; its name if it has none of its own."""
+    spans = [given.span for given in call.arguments.values()]
+    at_use = [span for span in spans if call.span.holds(span)]
+    return max(at_use or spans or [call.span], key=lambda span: span.end)
+
+
+def _setting(call: plan.LayerCall, name: str, value: Any, certain: bool = False) -> Fix:
+    text = f"{name}={spec_text(value)}"
+    last = _last_argument(call)
+    end = Span(last.source, last.end, last.end)
+    if given := call.arguments.get(name):
+        edit = Edit(given.span, text if given.named else spec_text(value))
+    elif call.arguments:
+        edit = Edit(end, f", {text}")
+    else:
+        edit = Edit(call.span, f"{call.name.text}({text})")
+    written = (
+        call.span.brief
+        if call.span.holds(last)
+        else f"the legend's {call.entry.name}({next(iter(call.arguments.values())).span.brief}, …)"
+    )
+    return Fix(f"use {text} in {written}", (edit,), certain)
+
+
+def _other_widths(place: Place, step: Apply) -> Iterator[list[Fix]]:
+    """Make the last layer of one branch as wide as the other branch."""
+    widths = {wire.tensor.features for wire in step.inputs}
+    for maker in islice(_before(place), _SUSPECTS):
+        if (
+            len(widths) == 2
+            and isinstance(maker, Apply)
+            and isinstance(maker.layer, Conv | ConvT | Linear)
+        ):
+            given = maker.call.arguments.get("out")
+            if given and given.span.text.isdigit() and maker.layer.out in widths:
+                (width,) = widths - {maker.layer.out}
+                yield [
+                    Fix(
+                        f"give {maker.span.brief} {width} features",
+                        (Edit(given.span, str(width)),),
+                    )
+                ]
 
 
 def _projections(step: Apply) -> Iterator[Fix]:
     assert step.fork is not None
     merge, x = step.fork
-    if len(merge.branches) != 2:
-        return
     for skip, other in zip(merge.branches, reversed(step.inputs)):
-        if not (layer := _projection(x.tensor, other.tensor)):
+        if len(merge.branches) != 2 or not (
+            layer := _projection(x.tensor, other.tensor, step.layer.kind != "Concat")
+        ):
             continue
         if isinstance(skip, plan.Nothing) and skip.span == merge.call.name:
             end = merge.branches[0].span.end
-            edit = Edit(Span(merge.span.source, end, end), f", shortcut={layer}")
-            yield Fix(f"project the shortcut: Res(…, shortcut={layer})", (edit,))
+            for written in _general_forms(layer, merge.branches[0]):
+                edit = Edit(Span(merge.span.source, end, end), f", shortcut={written}")
+                yield Fix(f"project the shortcut: Res(…, shortcut={written})", (edit,))
         elif isinstance(skip, plan.LayerCall) and skip.entry.layer is Id:
             yield Fix(
                 f"project the skip: write {layer} for Id", (Edit(skip.span, layer),)
             )
 
 
-def _projection(x: Tensor, wanted: Tensor) -> str | None:
-    if not (known(x) and (x.layout, x.rank) == (wanted.layout, wanted.rank)):
+def _general_forms(layer: str, body: plan.Part) -> Iterator[str]:
+    """A projection in the body's own terms, which suits every use of a block; then in numbers."""
+    calls = [
+        part
+        for part in body.walk()
+        if isinstance(part, plan.LayerCall) and "out" in part.arguments
+    ]
+    if calls and layer.startswith("Conv"):
+        out = calls[-1].arguments["out"].span.text.rpartition("out=")[2]
+        strides = [
+            call.arguments["s"].span.text.partition("=")[2].strip()
+            for call in calls
+            if "s" in call.arguments
+        ]
+        if strides and not (out + strides[0]).isdigit():
+            yield f"Conv({out}, 1, s={strides[0]}) if {strides[0]} != 1 or cin != {out}"
+        elif not out.isdigit():
+            yield f"Conv({out}, 1) if cin != {out}"
+    yield layer
+
+
+def _projection(x: Tensor, wanted: Tensor, widen: bool) -> str | None:
+    if not (widen and known(x) and (x.layout, x.rank) == (wanted.layout, wanted.rank)):
         return None
     if not x.is_map:
         return f"Linear({wanted.features})"
-    strides = [-(-size // target) for size, target in zip(x.spatial, wanted.spatial)]
-    stride = strides[0] if len(set(strides)) == 1 else strides
-    return f"Conv({wanted.features}, 1{'' if stride == 1 else f', s={stride}'})"
+    stride = compact(
+        tuple(-(-size // target) for size, target in zip(x.spatial, wanted.spatial))
+    )
+    return (
+        f"Conv({wanted.features}, 1{'' if stride == 1 else f', s={spec_text(stride)}'})"
+    )
+
+
+def _corrected(claim: plan.Claim, x: Tensor) -> Fix:
+    sizes = x.shape
+    if len(claim.shape) == len(sizes):
+        sizes = tuple(
+            WILDCARD if claimed is WILDCARD else size
+            for claimed, size in zip(claim.shape, sizes)
+        )
+    text = shape_text(sizes) if claim.crossed and len(sizes) > 1 else spec_text(sizes)
+    return Fix(
+        f"if the layers are right, the shape is {text}", (Edit(claim.span, text),)
+    )
+
+
+def _other_numbers(size: int, divisor: int, source: Source) -> Iterator[list[Fix]]:
+    """The nearest divisors in place of the divisor, and the nearest multiples in place of the size."""
+    candidates = range(max(divisor - 1024, 1), divisor + 1024)
+    divisors = sorted(
+        (each for each in candidates if size % each == 0),
+        key=lambda each: (abs(each - divisor), each),
+    )
+    below = size - size % divisor
+    multiples = sorted(
+        filter(None, [below, below + divisor]),
+        key=lambda each: (abs(each - size), -each),
+    )
+    text = normalise(source.text)
+    for old, choices in ((size, multiples), (divisor, divisors[:4])):
+        places = [
+            Span(source, *match.span())
+            for match in re.finditer(rf"(?<![\d.A-Za-wyz_]){old}(?![\d._])", text)
+        ]
+        selections = [[span] for span in places[-_SUSPECTS:]] + [places] * (
+            len(places) > 1
+        )
+        yield [
+            Fix(
+                _changed(old, new, spans), tuple(Edit(span, str(new)) for span in spans)
+            )
+            for new in choices
+            for spans in selections
+        ]
+
+
+def _changed(old: int, new: int, spans: list[Span]) -> str:
+    return f"write {new} for " + (
+        f"each {old}" if spans[1:] else f"the {old} in line {spans[0].line}"
+    )

@@ -7,7 +7,7 @@ from archdsl.analysis.overrides import Overrides
 
 def review(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
     checked = check_file(target, overrides, only_one)
-    if checked.diagnostics:
+    if checked.errors:
         from archdsl.advice.repair import add_fixes
 
         add_fixes(checked, target, overrides)

@@ -1,6 +1,5 @@
 """Check the nets of one file."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from archdsl import limits
@@ -9,20 +8,36 @@ from archdsl.analysis.graph import Place, size_trace
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
-from archdsl.diagnostics import Diagnostic, Fault, Span, UsageError
+from archdsl.diagnostics import Diagnostic, Fault, Span, UsageError, distinct
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.files import Defined, Namespace, link
 from archdsl.evaluate.names import check_names
 from archdsl.wiring.wirer import Wirer
 
+ABOUT_SIZES = ("shape-mismatch", "too-small", "claim")
 _LONGEST_TRACE = 12
 
 
 class Checked(NamedTuple):
     reports: list[Report]
-    diagnostics: list[Diagnostic]
-    """Those of the file and of all its nets, each once."""
+    shared: list[Diagnostic]
+    """The errors of the file as a whole."""
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return distinct(
+            [*self.shared, *(each for report in self.reports for each in report.errors)]
+        )
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return distinct(
+            [
+                *self.shared,
+                *(each for report in self.reports for each in report.diagnostics),
+            ]
+        )
 
 
 def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
@@ -46,37 +61,14 @@ def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> 
         nets = _chosen(namespace, target, only_one)
         _require_parameters(nets, overrides)
         reports = [_check_net(net, overrides, shared) for net in nets]
-    return Checked(
-        reports,
-        distinct(
-            [*shared, *(each for report in reports for each in report.diagnostics)]
-        ),
-    )
+    return Checked(reports, shared)
 
 
 def the_report(checked: Checked, target: Target) -> Report:
     """The report of the one net, or one that holds only the reasons why there is none."""
     if checked.reports:
         return checked.reports[0]
-    return Report(target.net or target.source.name, checked.diagnostics)
-
-
-def distinct(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """Each cause once, however often its block is used, in the order of the text."""
-    first: dict[object, Diagnostic] = {}
-    for diagnostic in diagnostics:
-        span = diagnostic.span
-        first.setdefault(
-            (diagnostic.code, span.source.name, span.start, span.end, diagnostic.cause),
-            diagnostic,
-        )
-    files = list(
-        dict.fromkeys(diagnostic.span.source.name for diagnostic in first.values())
-    )
-    return sorted(
-        first.values(),
-        key=lambda each: (files.index(each.span.source.name), each.span.start),
-    )
+    return Report(target.net or target.source.name, checked.errors)
 
 
 def _chosen(namespace: Namespace, target: Target, only_one: bool) -> list[Defined]:
@@ -143,6 +135,7 @@ def _check_net(net: Defined, overrides: Overrides, shared: list[Diagnostic]) -> 
         )
     if report.circuit and report.circuit.failed:
         found += _located(report.places)
+    found += evaluator.recovered
 
     def actual(quantity: str) -> list[int]:
         return report.sizes if quantity == "size" else [getattr(report, quantity)]
@@ -152,7 +145,7 @@ def _check_net(net: Defined, overrides: Overrides, shared: list[Diagnostic]) -> 
         expectations.judge(node, actual if applies else None)
         for node in net.node.expectations
     ]
-    report.diagnostics = distinct(
+    report.errors = distinct(
         found + [each.problem for each in report.expectations if each.problem]
     )
     return report
@@ -166,7 +159,7 @@ def _located(places: list[Place]) -> list[Diagnostic]:
     for diagnostic in kept:
         place = first[id(diagnostic)]
         sizes: list[object] = (
-            [*size_trace(place.after)] if diagnostic.code in _ABOUT_SIZES else []
+            [*size_trace(place.after)] if diagnostic.code in ABOUT_SIZES else []
         )
         if len(sizes) > _LONGEST_TRACE:
             sizes[_LONGEST_TRACE // 2 : -_LONGEST_TRACE // 2] = ["…"]
@@ -177,6 +170,3 @@ def _located(places: list[Place]) -> list[Diagnostic]:
         if where:
             diagnostic.notes.insert(0, ", ".join(where))
     return kept
-
-
-_ABOUT_SIZES = ("shape-mismatch", "too-small", "claim")

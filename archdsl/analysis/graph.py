@@ -1,6 +1,6 @@
 """The checked graph: every layer of a net, in the order that they run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import field
 from itertools import dropwhile, groupby, takewhile
 from math import prod
@@ -50,6 +50,10 @@ class Node:
     """Shared weights count where they are first used."""
     macs: int
     span: Span
+    written: str
+    """The layer's name in the spec, such as `CNN` for both its convolution and its ReLU."""
+    within: str
+    """The block instance that holds it, such as `layer2.0`; empty in the net itself."""
     implied: bool
     tied_to: str | None
 
@@ -109,6 +113,13 @@ class Graph:
         return sum(
             prod(shape) for node in self.nodes for shape in node.buffers.values()
         )
+
+    def users(self) -> dict[Node | Input, list[Node]]:
+        users: dict[Node | Input, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for source in node.inputs:
+                users[source].append(node)
+        return users
 
     @property
     def state_shapes(self) -> dict[str, Shape]:
@@ -257,6 +268,8 @@ class _Flattener:
             params=0 if context.reused else step.params,
             macs=step.macs,
             span=step.span,
+            written=step.call.entry.name,
+            within=context.path,
             implied=step.implied,
             tied_to=_path_of(step.tie, context.path) if step.tie else None,
         )

@@ -28,6 +28,11 @@ def bundled_nets() -> dict[str, Path]:
     }
 
 
+@cache
+def _by_lower_name() -> dict[str, Path]:
+    return {name.lower(): path for name, path in bundled_nets().items()}
+
+
 def locate(spec: str | os.PathLike[str]) -> Target:
     """`spec` is a path, `path:Net`, or a bundled net or file's name in any letter case."""
     text = os.fspath(spec)
@@ -36,7 +41,7 @@ def locate(spec: str | os.PathLike[str]) -> Target:
     place, _, net = text.rpartition(":")
     if place and _exists(place):
         return Target(read(Path(place).expanduser()), net)
-    by_name = {name.lower(): path for name, path in bundled_nets().items()}
+    by_name = _by_lower_name()
     if text.lower() in by_name:
         return Target(read(by_name[text.lower()]), text)
     by_file = {path.stem: path for path in by_name.values()}

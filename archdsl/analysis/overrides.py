@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from archdsl import limits
@@ -80,6 +81,7 @@ def _parameter_value(
         raise _unusable(name, fault) from None
 
 
+@lru_cache(maxsize=64)
 def _expression(name: str, text: str) -> tree.Node:
     try:
         file = parse(Source(name, text))

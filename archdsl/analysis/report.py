@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 from archdsl import limits
 from archdsl.analysis.expectations import Outcome
 from archdsl.analysis.graph import Graph, Node, Place, flatten, shape_json, size_trace
+from archdsl.analysis.lints import warnings_for
 from archdsl.analysis.locate import Target
-from archdsl.diagnostics import Diagnostic, SpecError
+from archdsl.analysis.memory import Memory, estimate
+from archdsl.analysis.receptive import receptive_fields
+from archdsl.diagnostics import Diagnostic, SpecError, distinct
 from archdsl.evaluate import plan
 from archdsl.layers import Shape
 from archdsl.records import record
@@ -26,7 +29,7 @@ class Report:
     """
 
     name: str
-    diagnostics: list[Diagnostic] = field(default_factory=list)
+    errors: list[Diagnostic] = field(default_factory=list)
     circuit: Instance | None = None
     """None if the spec could not be read as far as the net."""
     target: Target | None = None
@@ -35,13 +38,19 @@ class Report:
     """The names of the overridden parameters, and `input` if that is."""
     expectations: list[Outcome] = field(default_factory=list)
 
-    @property
-    def errors(self) -> list[Diagnostic]:
-        return [
-            diagnostic
-            for diagnostic in self.diagnostics
-            if diagnostic.severity == "error"
-        ]
+    @cached_property
+    def diagnostics(self) -> list[Diagnostic]:
+        """The errors and the warnings. Warnings are looked for only when this is first read."""
+        if self.circuit is None:
+            return self.errors
+        return distinct(
+            [
+                *self.errors,
+                *warnings_for(
+                    self.circuit.defined, self.flat if self.complete else None
+                ),
+            ]
+        )
 
     @property
     def ok(self) -> bool:
@@ -109,7 +118,18 @@ class Report:
             raise SpecError(self.errors)
         return self.circuit
 
-    def to_json(self) -> dict[str, Any]:
+    def memory(self, batch: int) -> Memory:
+        """An estimate in bytes: `weights`, `activations` in inference, and `training` with Adam."""
+        if not self.complete:
+            raise SpecError(self.errors)
+        return estimate(self.flat, batch)
+
+    def to_json(self, batch: int | None = None) -> dict[str, Any]:
+        layers, extra = [node.to_json() for node in self.layers], {}
+        if batch and self.complete:
+            extra["memory"] = {"batch": batch, **self.memory(batch)._asdict()}
+            for layer, seen in zip(layers, receptive_fields(self.flat).values()):
+                layer["receptive_field"] = seen
         return {
             "name": self.name,
             "ok": self.ok,
@@ -123,7 +143,8 @@ class Report:
                 {"text": outcome.text, "status": outcome.status}
                 for outcome in self.expectations
             ],
-            "layers": [node.to_json() for node in self.layers],
+            "layers": layers,
+            **extra,
         }
 
     def __str__(self) -> str:

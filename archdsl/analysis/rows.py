@@ -23,6 +23,7 @@ class Row(NamedTuple):
     macs: int | None
     times: int = 1
     arithmetic: str = ""
+    is_layer: bool = False
 
 
 class _Item(NamedTuple):
@@ -97,10 +98,17 @@ class _Lister:
             yield row._replace(
                 kind=step.call.entry.name if item.relu else step.layer.kind,
                 arguments="implied" if flattens else step.layer.arguments(),
+                is_layer=True,
                 arithmetic=step.layer.arithmetic(step.x) if step.weights else "",
             )
-        elif isinstance(step, Again):
+        elif isinstance(step, Again) and not self._unfold:
             yield row._replace(kind="Reuse", arguments=step.original.name)
+        elif isinstance(step, Again):
+            yield row._replace(
+                kind="Reuse", arguments=step.original.name, params=None, macs=None
+            )
+            for inner in self.rows(step.steps, "", depth + 1, times):
+                yield inner._replace(params=inner.params and 0, arithmetic="")
         else:
             inside = step.instance.steps if isinstance(step, Use) else step.nested()
             if isinstance(step, Use):

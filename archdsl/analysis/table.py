@@ -1,13 +1,16 @@
 """A net's table as text."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from archdsl import limits
 from archdsl.analysis.expectations import trace_text
+from archdsl.analysis.receptive import receptive_fields
 from archdsl.analysis.rows import Row, rows
 from archdsl.diagnostics.render import Paint, plain, printable, width
-from archdsl.diagnostics.words import listed
+from archdsl.diagnostics.words import in_bytes, listed
+from archdsl.layers.tensor import shape_text
 
 if TYPE_CHECKING:
     from archdsl.analysis.report import Report
@@ -16,26 +19,36 @@ _MARKS = {"held": ("✓", "good"), "failed": ("✗", "error"), "skipped": ("-", 
 _DEEPEST_INDENT = 12
 
 
-def table(report: "Report", verbose: bool = False, paint: Paint = plain) -> str:
-    """With `verbose`, every layer has a row, with the arithmetic of its parameters."""
+def table(
+    report: "Report",
+    verbose: bool = False,
+    batch: int | None = None,
+    paint: Paint = plain,
+) -> str:
+    """`verbose` gives each layer a row and shows the arithmetic. `batch` adds receptive fields and memory."""
     assert report.circuit is not None
     heading = ["Name", "Layer", "Arguments", "Output", "Parameters", "MACs"]
     body = [
         [source.name, "", "", str(source.tensor), "", ""]
         for source in report.flat.inputs
     ]
+    outputs = ", ".join(str(wire.tensor) for wire in report.circuit.outputs.values())
+    total = ["Total", "", "", outputs, f"{report.params:,}", f"{report.macs:,}"]
     with limits.deep_stack():
-        body += [_cells(row, verbose) for row in rows(report.circuit, unfold=verbose)]
-    total = [
-        "Total",
-        "",
-        "",
-        ", ".join(str(wire.tensor) for wire in report.circuit.outputs.values()),
-    ]
-    total += [f"{report.params:,}", f"{report.macs:,}"]
+        listed_rows = list(rows(report.circuit, unfold=verbose or batch is not None))
+    cells = [_cells(row, verbose) for row in listed_rows]
+    if batch:
+        heading.append("Receptive field")
+        fields = (
+            shape_text(field) if field else "all"
+            for field in receptive_fields(report.flat).values()
+        )
+        for row, line in zip(listed_rows, cells):
+            line.append(next(fields) if row.is_layer else "")
+    body += cells
 
     head, *lines, foot = aligned([heading, *body, total], numeric_from=4)
-    rule = paint("─" * max(width(head), width(foot)), "frame")
+    rule = paint("─" * max(map(width, [head, foot])), "frame")
     title = paint(printable(report.name), "strong")
     return "\n".join(
         [
@@ -45,7 +58,7 @@ def table(report: "Report", verbose: bool = False, paint: Paint = plain) -> str:
             *lines,
             rule,
             paint(foot, "strong"),
-            *_summary(report, paint),
+            *_summary(report, batch, paint),
         ]
     )
 
@@ -53,7 +66,7 @@ def table(report: "Report", verbose: bool = False, paint: Paint = plain) -> str:
 def aligned(table: Iterable[Sequence[str]], numeric_from: int) -> list[str]:
     """Lines with their cells in columns, those from `numeric_from` on set to the right."""
     cells = [[printable(cell) for cell in row] for row in table]
-    widths = [max(map(width, column)) for column in zip(*cells)]
+    widths = [max(map(width, column)) for column in zip_longest(*cells, fillvalue="")]
 
     def padded(column: int, cell: str) -> str:
         gap = " " * (widths[column] - width(cell))
@@ -79,12 +92,16 @@ def _cells(row: Row, verbose: bool) -> list[str]:
     ]
 
 
-def _summary(report: "Report", paint: Paint) -> Iterator[str]:
+def _summary(report: "Report", batch: int | None, paint: Paint) -> Iterator[str]:
     yield ""
     if report.sizes:
         yield f"Sizes: {trace_text(report.sizes)}"
     if buffers := report.flat.buffers:
         yield f"Buffers: {buffers:,} values, not counted as parameters"
+    if batch:
+        weights, activations, training = map(in_bytes, report.memory(batch))
+        yield f"Memory in float32 at batch {batch}, without kernels' workspaces or the allocator's overhead:"
+        yield f"  weights {weights}; activations in inference {activations}; a step with Adam {training}"
     for text, status, _ in report.expectations:
         reason = (
             f" (skipped: {listed(report.overridden)} overridden)"

@@ -6,11 +6,10 @@ import click
 
 from archdsl import files
 from archdsl.advice.review import review
-from archdsl.analysis.checker import distinct
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.cli import console, options
-from archdsl.diagnostics import SpecError, UsageError
+from archdsl.diagnostics import SpecError, UsageError, distinct
 from archdsl.diagnostics.render import printable
 from archdsl.evaluate.files import SUFFIX
 from archdsl.lower import generate

@@ -6,11 +6,13 @@ from typing import Any
 import click
 
 from archdsl.advice.review import review
-from archdsl.analysis.checker import distinct
+from archdsl.analysis.locate import Target
+from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import table
 from archdsl.cli import console, options
-from archdsl.diagnostics import Diagnostic, UsageError
+from archdsl.diagnostics import Diagnostic, UsageError, distinct
+from archdsl.diagnostics.render import printable
 
 
 @click.command("check")
@@ -21,13 +23,26 @@ from archdsl.diagnostics import Diagnostic, UsageError
     is_flag=True,
     help="Unfold repeats and blocks, and show the arithmetic.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead.")
+@click.option(
+    "--batch",
+    type=click.IntRange(1, 2**31),
+    metavar="N",
+    help="Add receptive fields, and memory for N samples.",
+)
+@click.option(
+    "--fix",
+    is_flag=True,
+    help="Apply the fixes that have only one sensible form, and show the diff.",
+)
+@options.json_option
 def command(
     specs: tuple[str, ...],
     text: str | None,
     shape: str | None,
     settings: tuple[str, ...],
     verbose: bool,
+    batch: int | None,
+    fix: bool,
     as_json: bool,
 ) -> None:
     """Verify nets, and print each layer's shape, parameters and MACs.
@@ -45,7 +60,10 @@ def command(
     unusable: list[str] = []
     for spec in options.expanded(specs, text):
         try:
-            checked = review(options.located(spec), overrides)
+            target = options.located(spec)
+            checked = review(
+                _mended(target, overrides, as_json) if fix else target, overrides
+            )
         except UsageError as error:
             unusable.append(str(error))
         else:
@@ -61,14 +79,14 @@ def command(
         console.say(
             json.dumps(
                 {
-                    "nets": [report.to_json() for report in reports],
+                    "nets": [report.to_json(batch) for report in reports],
                     "diagnostics": problems,
                 }
             )
         )
     else:
         if tables := [
-            table(report, verbose, console.paint)
+            table(report, verbose, batch, console.paint)
             for report in reports
             if report.complete
         ]:
@@ -86,6 +104,35 @@ def command(
     raise click.exceptions.Exit(2 if unusable else int(failed))
 
 
+def _mended(target: Target, overrides: Overrides, quiet_stdout: bool) -> Target:
+    from difflib import unified_diff
+
+    from archdsl import files
+    from archdsl.advice.repair import fixed
+
+    before, after = target.source, fixed(target, overrides)
+    if after != before:
+        if after.path:
+            files.write_text(after.path, after.text)
+        diff = unified_diff(
+            before.text.splitlines(),
+            after.text.splitlines(),
+            before.name,
+            after.name,
+            n=1,
+            lineterm="",
+        )
+        roles = {"+": "good", "-": "error"}
+        lines = (
+            console.paint(
+                printable(line.replace("\ufeff", "")), roles.get(line[:1], "")
+            )
+            for line in diff
+        )
+        console.say("\n".join(lines) + "\n", err=quiet_stdout)
+    return target._replace(source=after)
+
+
 def _usage_json(message: str) -> dict[str, Any]:
     nowhere = dict.fromkeys(["help", "file", "line", "column"])
     return {
@@ -94,5 +141,6 @@ def _usage_json(message: str) -> dict[str, Any]:
         "message": message,
         "notes": [],
         "related": [],
+        "fixes": [],
         **nowhere,
     }

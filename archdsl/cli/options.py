@@ -58,6 +58,11 @@ plugin_option = click.option(
 )
 
 
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object instead."
+)
+
+
 def net_options(command: Command) -> Command:
     """Adds `specs`, `text`, `shape` and `settings` to a command's parameters."""
     for decorate in (

@@ -7,6 +7,7 @@ from archdsl.diagnostics.record import (
     Fix,
     SpecError,
     UsageError,
+    distinct,
 )
 from archdsl.diagnostics.source import Source, Span
 
@@ -19,4 +20,5 @@ __all__ = [
     "Span",
     "SpecError",
     "UsageError",
+    "distinct",
 ]

@@ -42,6 +42,17 @@ class Diagnostic:
             "notes": self.notes,
             "help": self.help,
             **_place(self.span),
+            "fixes": [
+                {
+                    "description": fix.description,
+                    "certain": fix.certain,
+                    "edits": [
+                        {**_place(span), "old": span.text, "new": text}
+                        for span, text in fix.edits
+                    ],
+                }
+                for fix in self.fixes
+            ],
             "related": [
                 {"message": message, **_place(span)} for span, message in self.related
             ],
@@ -51,6 +62,24 @@ class Diagnostic:
         from archdsl.diagnostics.render import render
 
         return render(self)
+
+
+def distinct(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """Each cause once, however often its block is used, in the order of the text."""
+    first: dict[object, Diagnostic] = {}
+    for diagnostic in diagnostics:
+        span = diagnostic.span
+        first.setdefault(
+            (diagnostic.code, span.source.name, span.start, span.end, diagnostic.cause),
+            diagnostic,
+        )
+    files = list(
+        dict.fromkeys(diagnostic.span.source.name for diagnostic in first.values())
+    )
+    return sorted(
+        first.values(),
+        key=lambda each: (files.index(each.span.source.name), each.span.start),
+    )
 
 
 def _place(span: Span) -> dict[str, Any]:

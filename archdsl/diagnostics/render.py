@@ -73,20 +73,32 @@ def render(diagnostic: Diagnostic, paint: Paint = plain) -> str:
 def _excerpts(
     marks: list[tuple[Span, str, str]], gutter: str, paint: Paint
 ) -> Iterator[str]:
-    shown = None
-    for span, label, role in marks:
+    """Each line of the source, then its underlines. Those that do not touch share a row."""
+    rows: dict[tuple[int, str], list[list[tuple[int, str, str]]]] = {}
+    for span, label, role in sorted(marks, key=lambda mark: mark[0].start):
         number, column = span.source.position(span.start)
         text, start = _window(span.source.line(number), column - 1)
-        if (number, text) != shown:
-            shown = number, text
-            yield paint(f"{number:>{len(gutter)}}│ ", "frame") + text
         length = max(width(text[start : start + span.end - span.start]), 1)
-        underline = ("─" if role == "frame" else "^") * length
-        yield (
-            paint(f"{gutter}│ ", "frame")
-            + " " * width(text[:start])
-            + paint(f"{underline} {printable(label)}".rstrip(), role)
+        underline = (
+            f"{('─' if role == 'frame' else '^') * length} {printable(label)}".rstrip()
         )
+        below, left = rows.setdefault((number, text), []), width(text[:start])
+        row = next(
+            (row for row in below if row[-1][0] + width(row[-1][1]) < left), None
+        )
+        if row is None:
+            below.append(row := [])
+        row.append((left, underline, role))
+
+    for (number, text), below in rows.items():
+        yield paint(f"{number:>{len(gutter)}}│ ", "frame") + text
+        for row in below:
+            ends = [0, *(left + width(underline) for left, underline, _ in row)]
+            cells = (
+                " " * (left - end) + paint(underline, role)
+                for (left, underline, role), end in zip(row, ends)
+            )
+            yield paint(f"{gutter}│ ", "frame") + "".join(cells)
 
 
 def _window(line: str, start: int) -> tuple[str, int]:

@@ -22,8 +22,14 @@ def in_bytes(size: float) -> str:
 
 def near_spellings(word: str, known: Iterable[str]) -> list[str]:
     """The known names that `word` may be a slip for, the likeliest first."""
-    from difflib import get_close_matches
+    from difflib import SequenceMatcher, get_close_matches
 
-    by_lower = {name.lower(): name for name in known}
-    matches = get_close_matches(word.lower()[:80], by_lower, n=3, cutoff=0.7)
-    return [by_lower[match] for match in matches]
+    typed, by_lower = word.lower()[:80], {name.lower(): name for name in sorted(known)}
+    matches = get_close_matches(typed, by_lower, n=3, cutoff=0.7)
+    scores = [SequenceMatcher(None, typed, match).ratio() for match in matches]
+    # A much weaker match is noise beside a strong one.
+    return [
+        by_lower[match]
+        for match, score in zip(matches, scores)
+        if score > scores[0] - 0.1
+    ]

@@ -1,15 +1,17 @@
 """Match the arguments of a call to the parameters of a layer, block or function."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from archdsl.diagnostics import Edit, Fault, Fix, Span
 from archdsl.diagnostics.words import counted, listed, near_spellings
 from archdsl.evaluate import plan
 from archdsl.evaluate.plan import Argument, Arguments
-from archdsl.layers.convolution import Convolution
+from archdsl.layers import Layer
+from archdsl.layers.convolution import Conv, ConvT
 from archdsl.layers.linear import Linear
+from archdsl.layers.normalisation import BN, LN, InstanceNorm, RMSNorm
 from archdsl.layers.registry import Entry
 from archdsl.syntax import tree
 
@@ -80,7 +82,7 @@ def bind(
         )
         others = [name for name in names if name not in order]
         raise Fault(
-            "arguments",
+            "call",
             f"{callee} takes {takes}{' without a name' if others else ''}, but gets {len(given.positional)}",
             given.positional[len(order)].span.to(given.positional[-1].span),
             help=f"give the others by name: {listed(others, 'or')}" if others else None,
@@ -92,7 +94,7 @@ def bind(
         if word.text in bound:
             message = f"`{word.text}` of {callee} is given twice"
             raise Fault(
-                "arguments",
+                "call",
                 message,
                 word.span,
                 related=[(bound[word.text].span, "first here")],
@@ -108,7 +110,7 @@ def _unknown_argument(callee: str, word: tree.Word, names: Collection[str]) -> F
     if word.text in _NEVER_WRITTEN:
         help, near = _NEVER_WRITTEN[word.text], []
     return Fault(
-        "arguments",
+        "call",
         f"{callee} has no argument `{word.text}`",
         word.span,
         help=f"did you mean {near[0]}?" if near else help,
@@ -119,6 +121,7 @@ def _unknown_argument(callee: str, word: tree.Word, names: Collection[str]) -> F
     )
 
 
+@cache
 def argument_names(entry: Entry) -> list[str]:
     return [
         name for name, field in entry.layer.model_fields.items() if not field.exclude
@@ -128,7 +131,8 @@ def argument_names(entry: Entry) -> list[str]:
 def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:
     entry = callee.entry
     names = argument_names(entry)
-    _refuse_input_size(callee, given)
+    if _gives_input_size(entry.layer, given):
+        raise _input_size_fault(callee, given)
     named = [
         (
             word._replace(text=short)
@@ -139,8 +143,9 @@ def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:
         for word, argument in given.named
     ]
     bound = bind(entry.name, given._replace(named=named), entry.layer.positional, names)
-    return replace(
-        callee, span=given.span, arguments=completed(callee, bound, given.span)
+    arguments = completed(callee, bound, given.span)
+    return plan.LayerCall(
+        given.span, callee.name, arguments, entry, callee.defaults, callee.legend
     )
 
 
@@ -149,7 +154,7 @@ def completed(callee: plan.Call, bound: Arguments, span: Span) -> Arguments:
     if not all(argument.named for argument in callee.arguments.values()):
         message = f"`{callee.span.brief}` already has its arguments"
         raise Fault(
-            "arguments",
+            "call",
             message,
             span,
             help="a layer takes its input from the left: A → B",
@@ -157,42 +162,56 @@ def completed(callee: plan.Call, bound: Arguments, span: Span) -> Arguments:
     return callee.arguments | bound
 
 
-def _refuse_input_size(callee: plan.LayerCall, given: Given) -> None:
-    """Catch PyTorch's order, in which the input size comes first."""
-    layer, name = callee.entry.layer, callee.name.text
-    sizes = [argument.span.brief for argument in given.positional]
-    first_two = [argument.value for argument in given.positional[:2]]
-    order = layer.positional
-    if not issubclass(layer, Convolution | Linear):
-        if layer.__name__.endswith(("BN", "LN", "Norm")) and sizes:
-            raise _inferred(
-                given, f"{name} infers its number of features", f"write {name}"
-            )
-        return
-    spelled = [_LONG_NAMES.get(word.text, word.text) for word, _ in given.named]
-    if len(sizes) > len(order) or (len(sizes) == 2 and "k" in spelled):
-        rest = [*sizes[1:], *(argument.span.brief for _, argument in given.named)]
-        help = (
-            f"leave it out: {name}({', '.join(rest)})"
-            if len(sizes) <= len(order) + 1
-            else f"write {name}(out, k, s=…, p=…)"
-        )
-        if layer is not Linear and len(sizes) == 3:
-            help += f"; or, if the third is a stride, write s={sizes[2]}"
-        raise _inferred(
-            given, f"{name} takes ({', '.join(order)}) and infers its input size", help
-        )
-    if len(sizes) == 2 and all(type(size) is int for size in first_two):
-        out, kernel = first_two
-        if kernel > max(out, _LARGEST_USUAL_KERNEL):
-            message = f"{name} takes (out, k) and infers its input size, so {kernel} would be the kernel"
-            help = (
-                f"for {kernel} filters write {name}({sizes[1]}, 3); "
-                f"for so large a kernel, {name}({sizes[0]}, k={sizes[1]})"
-            )
-            raise _inferred(given, message, help)
+def _gives_input_size(layer: type[Layer], given: Given) -> bool:
+    """Whether a call is in PyTorch's order, in which the input size comes first."""
+    sizes = [argument.value for argument in given.positional]
+    if layer not in (Conv, ConvT, Linear):
+        return bool(sizes) and layer in (BN, LN, RMSNorm, InstanceNorm)
+    if len(sizes) != 2 or layer is Linear:
+        return len(sizes) >= 2
+    out, kernel = sizes
+    is_wide = type(out) is type(kernel) is int and kernel > max(
+        out, _LARGEST_USUAL_KERNEL
+    )
+    return is_wide or any(word.text in ("k", "kernel_size") for word, _ in given.named)
 
 
-def _inferred(given: Given, message: str, help: str) -> Fault:
-    span = given.positional[0].span.to(given.positional[-1].span)
-    return Fault("input-size", message, span, help=help)
+def _input_size_fault(callee: plan.LayerCall, given: Given) -> Fault:
+    name, order = callee.name.text, callee.entry.layer.positional
+    spans = [argument.span for argument in given.positional]
+    sizes, named = (
+        [span.brief for span in spans],
+        [argument.span.brief for _, argument in given.named],
+    )
+    fault = Fault(
+        "input-size",
+        f"{name} takes ({', '.join(order)}) and infers its input size",
+        spans[0].to(spans[-1]),
+    )
+    found = fault.diagnostic
+    shorter = f"leave it out: {name}({', '.join(sizes[1:] + named)})"
+    if not order:
+        found.message, found.help = (
+            f"{name} infers its number of features",
+            f"write {name}",
+        )
+    elif len(sizes) > len(order) + 1:
+        found.help = f"give only ({', '.join(order)}) by position, and the rest by name"
+    elif len(sizes) == 3:
+        found.help = f"{shorter}; or, if the third is a stride, write s={sizes[2]}"
+    elif len(order) == 2 and not any(
+        word.text in ("k", "kernel_size") for word, _ in given.named
+    ):
+        found.message += f", so {sizes[1]} would be the kernel"
+        found.help = (
+            f"for {sizes[1]} filters write {name}({sizes[1]}, 3); if not, k={sizes[1]}"
+        )
+    else:
+        found.help = shorter
+        removal = Edit(Span(spans[0].source, spans[0].start, spans[1].start), "")
+        found.fixes = (
+            [Fix("leave out the input size", (removal,), certain=True)]
+            if removal.span.text
+            else []
+        )
+    return fault

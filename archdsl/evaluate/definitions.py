@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from archdsl import limits
-from archdsl.diagnostics import Fault, Span
+from archdsl.diagnostics import Diagnostic, Fault, Span
 from archdsl.diagnostics.words import listed
 from archdsl.evaluate import legend, plan, values
 from archdsl.evaluate.files import Defined, Namespace
@@ -27,7 +27,9 @@ class Definitions(ABC):
     """The half of the evaluator that works on whole definitions."""
 
     def __init__(self) -> None:
-        self._steps = 0
+        self.steps = 0
+        self.recovered: list[Diagnostic] = []
+        """Every fault recovered from, also in items that are never placed, as under `^0`."""
         self._depth = 0
         self._constants: dict[Defined, Any] = {}
         self._defaults: dict[Namespace, dict[Entry, Arguments]] = {}
@@ -36,8 +38,8 @@ class Definitions(ABC):
     def value(self, node: tree.Node, scope: Scope) -> Any: ...
 
     def spend(self, steps: int, span: Span) -> None:
-        self._steps += steps
-        if self._steps > limits.STEPS:
+        self.steps += steps
+        if self.steps > limits.STEPS:
             raise limits.exceeded(
                 "the spec takes too many steps to evaluate", limits.STEPS, span
             )
@@ -57,7 +59,10 @@ class Definitions(ABC):
         """What stands for a faulty item, so that the items after it are checked too."""
         if isinstance(error, Fault) and error.diagnostic.code == "limit":
             raise error
-        return plan.Broken(span, error if isinstance(error, Fault) else None)
+        if isinstance(error, Undecided):
+            return plan.Broken(span, None)
+        self.recovered.append(error.diagnostic)
+        return plan.Broken(span, error)
 
     def part(self, node: tree.Node, scope: Scope) -> plan.Part:
         try:
@@ -155,7 +160,7 @@ class Definitions(ABC):
         ]
         if missing:
             raise Fault(
-                "arguments",
+                "call",
                 f"{defined.name} needs {listed(f'`{name}`' for name in missing)}",
                 span,
                 related=[(defined.parameters[missing[0]].span, "declared here")],

@@ -50,10 +50,15 @@ class Evaluator(Definitions):
         result = self._rules[type(node)](node, scope)
         self.spend(1, node.span)
         if isinstance(result, tuple) and not isinstance(node, tree.Name | tree.Index):
-            weight = values.weight(result)
-            operators.check_length(weight, node.span)
-            self.spend(weight // _ITEMS_A_STEP, node.span)
+            self._go_through(result, node.span)
         return result
+
+    def _go_through(self, value: Any, span: Span) -> None:
+        """Count the work of making or reading a list."""
+        if isinstance(value, tuple):
+            weight = values.weight(value)
+            operators.check_length(weight, span)
+            self.spend(weight // _ITEMS_A_STEP, span)
 
     def _name(self, node: tree.Name, scope: Scope) -> Any:
         name = node.name
@@ -212,6 +217,7 @@ class Evaluator(Definitions):
         for symbol, operand in zip(node.operators, node.operands[1:]):
             with self.assuming(result):
                 right = self.value(operand, scope)
+                self._go_through(right, operand.span)
                 result = operators.logical(
                     "and", result, operators.compare(symbol, left, right)
                 )
@@ -279,6 +285,10 @@ class Evaluator(Definitions):
     def _call(self, node: tree.Call, scope: Scope) -> Any:
         callee = self.value(node.callee, scope)
         given = self._arguments(node, scope)
+        if getattr(callee, "compute", None) is not len:
+            for argument in (*given.positional, *(each for _, each in given.named)):
+                if isinstance(argument.value, tuple):
+                    self._go_through(argument.value, argument.span)
         match callee:
             case plan.LayerCall() if (
                 issubclass(callee.entry.layer, Merge) and given.positional
@@ -335,7 +345,7 @@ class Evaluator(Definitions):
                 )
             elif given.named and not isinstance(argument, tree.Label):
                 raise Fault(
-                    "arguments",
+                    "call",
                     "an argument without a name cannot follow one with a name",
                     span,
                 )

@@ -85,24 +85,15 @@ class _Linker:
         self._open: list[Path | None] = []
 
     def link(self, source: Source) -> Namespace:
-        namespace = Namespace(_parsed(source), {}, [])
-        declared: dict[str, Span] = {}
-
-        def declare(name: tree.Word, member: Defined) -> None:
-            if name.text in declared:
-                raise duplicate(name, declared[name.text])
-            declared[name.text], namespace.members[name.text] = name.span, member
-
-        self._open.append(source.path and source.path.resolve())
-        for statement in namespace.file.imports:
-            other = self._import(statement.module, source)
-            namespace.imported.append(other)
-            for name in statement.names:
-                declare(name, _member(other, name))
+        file = _parsed(source)
+        self._open.append(
+            source.path and source.path.resolve() if file.imports else None
+        )
+        imported = tuple(
+            self._import(statement.module, source) for statement in file.imports
+        )
         self._open.pop()
-        for node in namespace.file.definitions:
-            declare(node.name, Defined(node, namespace))
-        return namespace
+        return _namespace(file, imported)
 
     def _import(self, module: tree.Word, importer: Source) -> Namespace:
         try:
@@ -137,6 +128,26 @@ class _Linker:
             except UsageError as error:
                 raise Fault("import", str(error), module.span) from None
         return self._linked[real]
+
+
+@lru_cache(maxsize=32)
+def _namespace(file: tree.File, imported: tuple[Namespace, ...]) -> Namespace:
+    """The same object for as long as no text has changed, so that results can be kept by it."""
+    namespace = Namespace(file, {}, list(imported))
+    named = [
+        (name, _member(other, name))
+        for statement, other in zip(file.imports, imported)
+        for name in statement.names
+    ]
+    declared: dict[str, Span] = {}
+    for name, member in [
+        *named,
+        *((node.name, Defined(node, namespace)) for node in file.definitions),
+    ]:
+        if name.text in declared:
+            raise duplicate(name, declared[name.text])
+        declared[name.text], namespace.members[name.text] = name.span, member
+    return namespace
 
 
 def duplicate(name: tree.Word, first: Span) -> Fault:

@@ -101,7 +101,7 @@ def _named_only(name: str, given: Given, example: str) -> dict[str, Argument]:
     if given.positional or not given.named:
         span = given.positional[0].span if given.positional else given.span
         raise Fault(
-            "arguments",
+            "call",
             f"each argument of {name} needs a name",
             span,
             help=f"write {name}({example})",

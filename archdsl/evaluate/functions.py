@@ -81,7 +81,7 @@ class Function:
                 else most
             )
             raise Fault(
-                "arguments",
+                "call",
                 f"{self.name}() takes {wanted} arguments, not {len(arguments)}",
                 span,
             )

@@ -90,7 +90,7 @@ class _Scanner:
                 )
                 self._fault(
                     Fault(
-                        "arguments",
+                        "call",
                         message,
                         parameter.span,
                         help=f"write {parameter.name.text} = …",

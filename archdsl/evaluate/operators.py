@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from archdsl import limits
-from archdsl.diagnostics import Fault, Span
+from archdsl.diagnostics import Edit, Fault, Fix, Span
 from archdsl.evaluate import plan, values
 from archdsl.evaluate.values import (
     Crossed,
@@ -69,11 +69,25 @@ def binary(node: tree.Binary, left: Any, right: Any) -> Any:
 
     if is_layers(left) or is_layers(right):
         advice = _FOR_LAYERS.get(symbol, "repeat with A^n, and join with A → B")
+        between = Span(span.source, node.left.span.end, node.right.span.start)
+        arrow = Fix(
+            "write →",
+            (
+                Edit(
+                    between,
+                    between.text.replace("-", "→") if " " in between.text else " → ",
+                ),
+            ),
+            certain=True,
+        )
         raise Fault(
             "layer-arithmetic",
             f"`{symbol}` does not apply to layers",
             span,
             help=advice,
+            fixes=[arrow]
+            if symbol == "-" and is_layers(left) and is_layers(right)
+            else [],
         )
     help = (
         "put the arithmetic in parentheses: 3×(2 * h)×w"

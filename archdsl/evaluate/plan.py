@@ -98,13 +98,19 @@ class LayerCall(Call):
     legend: Legend
 
     def effective(self) -> Arguments:
+        if not (self.defaults or self.legend.shared):
+            return self.arguments
         return self.defaults | self.legend.shared.get(self.entry, {}) | self.arguments
 
     @property
     def key(self) -> Hashable:
-        return self.entry, *(
+        return self.entry, *[
             (name, key_of(given.value)) for name, given in self.effective().items()
-        )
+        ]
+
+    @property
+    def size(self) -> int:
+        return 1 + self.entry.relu
 
     @property
     def kind(self) -> type | None:
@@ -151,6 +157,9 @@ class Chain(Series):
     """Whether a `for` or a repeat made the parts, so that their number depends on values."""
     loop: "Loop | None" = None
     """The same parts as a loop, if a `for` made them and code is being generated."""
+
+    def children(self) -> list[Part]:
+        return list(self.parts)
 
     def rewritten(self, rewrite: Rewrite) -> Self:
         parts = tuple(map(rewrite, self.parts))

@@ -70,6 +70,10 @@ def unknown_name(
         diagnostic.help = "parameters belong to their definition, and a label can be used only further right"
     elif advice := _advice(name):
         diagnostic.help = advice
+        if entry := _same_layer(name):
+            diagnostic.fixes = [
+                Fix(f"write {entry.name}", (Edit(node.span, entry.name),), certain=True)
+            ]
     elif near := near_spellings(name, [*registry.NAMES, *BUILT_INS, *visible]):
         diagnostic.help = f"did you mean {listed(near, 'or')}?"
         diagnostic.fixes = [
@@ -88,7 +92,7 @@ def _advice(name: str) -> str | None:
     base = re.sub(r"[123]d$", "", word)
     if advice := _ELSEWHERE.get(base.rstrip("0123456789").removesuffix("ing")):
         return advice
-    if entry := registry.find(_SYNONYMS.get(base.replace("2d", ""), base)):
+    if entry := _same_layer(name):
         inferred = (
             ": the rank and the input size are inferred"
             if "d" in word[len(base) :]
@@ -103,6 +107,12 @@ def _advice(name: str) -> str | None:
             f"to name it, {name.lower()}: {layer}"
         )
     return None
+
+
+def _same_layer(name: str) -> registry.Entry | None:
+    """The layer that another library calls by this name."""
+    base = re.sub(r"_|[123]d", "", name.lower())
+    return registry.find(_SYNONYMS.get(base, base))
 
 
 def _signature(entry: registry.Entry) -> str:

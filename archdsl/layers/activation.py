@@ -27,6 +27,7 @@ class ReLU(Activation):
     """`max(x, 0)`."""
 
     function = "F.relu"
+    keeps = "output"
 
 
 class ReLU6(Activation):
@@ -115,12 +116,14 @@ class Sigmoid(Activation):
     """`1 / (1 + exp(-x))`."""
 
     function = "torch.sigmoid"
+    keeps = "output"
 
 
 class Tanh(Activation):
     """The hyperbolic tangent."""
 
     function = "torch.tanh"
+    keeps = "output"
 
 
 class Abs(Activation):
@@ -134,6 +137,7 @@ class Exp(Activation):
     """The exponential."""
 
     function = "torch.exp"
+    keeps = "output"
     in_nn = False
 
 
@@ -141,6 +145,7 @@ class Softmax(Layer):
     """Turns the features of each position into probabilities."""
 
     function: ClassVar[str] = "F.softmax"
+    keeps = "output"
 
     def module(self, x: Tensor) -> Module:
         return Module(f"nn.{self.kind}", dim=x.feature_axis)

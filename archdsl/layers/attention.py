@@ -56,7 +56,7 @@ class Attention(Layer):
             raise Misfit("shape-mismatch", message, result=x)
         if self.context and (self.rope is not None or self.causal):
             message = "`causal` and `rope` compare positions in one sequence, so they cannot take a context"
-            raise Misfit("argument", message, result=x)
+            raise Misfit("value", message, result=x)
 
     def _projections(self, x: Tensor) -> dict[str, Shape]:
         width = x.features
@@ -85,6 +85,14 @@ class Attention(Layer):
         return 2 * (
             queries * x.features**2 + keys * out * fan_in + queries * keys * x.features
         )
+
+    def also_keeps(self, x: Tensor) -> int:
+        """Queries, keys, values and the heads' results. The fused kernel keeps no scores."""
+        keys = (self.context or x).positions * self._projections(x)["k_proj"][0]
+        return 2 * (x.positions * x.features + keys)
+
+    def footprint(self, x: Tensor) -> None:
+        return None
 
     def arithmetic(self, x: Tensor) -> str:
         terms = [

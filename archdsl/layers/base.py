@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from archdsl.diagnostics.words import counted
+from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import TAKES_LABEL, Init
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
 from archdsl.symbols import known, same
+
+Kept = Literal["input", "output", "nothing"]
+Footprint = list[tuple[float, float]]
+"""For each spatial axis, the input cells that one output cell sees, and the step between outputs."""
 
 
 class Misfit(Exception):
@@ -29,6 +33,8 @@ class Misfit(Exception):
     ) -> None:
         super().__init__(message)
         self.code, self.message, self.help, self.result = code, message, help, result
+        self.division: tuple[int, int] | None = None
+        """A size, and the number that fails to divide it."""
 
 
 class Layer(BaseModel):
@@ -53,6 +59,11 @@ class Layer(BaseModel):
     flattens: ClassVar[bool] = False
     """Whether a channels-first map is flattened on its way in."""
 
+    keeps: ClassVar[Kept] = "input"
+    """What training holds on to for this layer's backward pass."""
+    is_view: ClassVar[bool] = False
+    """Whether the output shares the input's memory."""
+
     def check(self, x: Tensor) -> None:
         """Raise `Misfit` if PyTorch would fail on this input."""
 
@@ -67,6 +78,18 @@ class Layer(BaseModel):
 
     def macs(self, x: Tensor) -> int:
         return 0
+
+    def also_keeps(self, x: Tensor) -> int:
+        """How many more values it holds for the backward pass, for one sample."""
+        return 0
+
+    def scratch(self, x: Tensor) -> int:
+        """How many values it holds for a moment in inference, beside its input and output."""
+        return self.also_keeps(x)
+
+    def footprint(self, x: Tensor) -> Footprint | None:
+        """None if each output position can depend on every input position."""
+        return [(1, 1)] * x.rank if self.output(x).spatial == x.spatial else None
 
     def module(self, x: Tensor) -> Module | None:
         return None
@@ -124,7 +147,7 @@ class Layer(BaseModel):
         for name, value in vars(self).items():
             if type(value) is tuple and len(value) != x.rank:
                 raise Misfit(
-                    "argument",
+                    "value",
                     f"`{name}` of {self.kind} has {counted(len(value), 'value')}, but {x} has "
                     + counted(x.rank, "spatial axis", "spatial axes"),
                 )
@@ -146,7 +169,16 @@ class Layer(BaseModel):
     ) -> None:
         if known(size, divisor) and size % divisor:
             message = f"{self.kind} cannot split {size} {what} into {divisor} {of}"
-            raise Misfit("not-divisible", message, result=result)
+            below = size - size % divisor
+            nearest = listed(filter(None, [below, below + divisor]), "or")
+            misfit = Misfit(
+                "not-divisible",
+                message,
+                f"the {what} must be a multiple of {divisor}, such as {nearest}",
+                result,
+            )
+            misfit.division = size, divisor
+            raise misfit
 
 
 class Pointwise(Layer):

@@ -1,6 +1,6 @@
 """Convolutions, of the rank of their input."""
 
-from math import prod
+from math import ceil, prod
 from typing import Any, Literal
 
 from archdsl.layers.arguments import (
@@ -12,7 +12,7 @@ from archdsl.layers.arguments import (
     Start,
     per_axis,
 )
-from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.lowering import Module, compact, unless
 from archdsl.layers.tensor import Shape, Tensor, shape_text
 from archdsl.layers.window import Window
@@ -95,6 +95,9 @@ class Conv(Convolution):
     def output(self, x: Tensor) -> Tensor:
         return x.resized(self.out, self.window(x).slide(x.spatial))
 
+    def footprint(self, x: Tensor) -> Footprint:
+        return self.window(x).footprint
+
     def weights(self, x: Tensor) -> dict[str, Shape]:
         return self._weights(x, self.out, x.features)
 
@@ -127,11 +130,11 @@ class ConvT(Convolution):
         blurred = x.blurred().resized(self.out)
         if self.window(x).padding is None and any(extra):
             raise Misfit(
-                "argument", "`op` of ConvT has no use with p=same", result=blurred
+                "value", "`op` of ConvT has no use with p=same", result=blurred
             )
         if any(known(op, s, d) and op >= max(s, d) for op, s, d in steps):
             message = f"`op` of ConvT is {shape_text(extra)}, but must be below its stride or dilation"
-            raise Misfit("argument", message, result=blurred)
+            raise Misfit("value", message, result=blurred)
         if any(known(size) and size < 1 for size in self.output(x).spatial):
             message = f"the padding of ConvT crops away all that it makes of {x}"
             raise Misfit("too-small", message, "use less padding", blurred)
@@ -144,6 +147,9 @@ class ConvT(Convolution):
         return x.resized(
             self.out, ((n - 1) * s - 2 * p + r + op for n, s, p, r, op in axes)
         )
+
+    def footprint(self, x: Tensor) -> Footprint:
+        return [(ceil(reach / s), 1 / s) for reach, s in self.window(x).footprint]
 
     def weights(self, x: Tensor) -> dict[str, Shape]:
         return self._weights(x, x.features, self.out)

@@ -42,6 +42,7 @@ class PosEmbed(Layer):
 
     positional = ("max_len",)
     stem = "pos_embed"
+    keeps = "nothing"
 
     max_len: MaybeCount = None
     init: Start = None
@@ -93,7 +94,7 @@ class Sinusoid(Layer):
                 )
         elif self.dim is None:
             raise Misfit(
-                "argument",
+                "value",
                 'Sinusoid(of="value") needs its size',
                 'write Sinusoid(128, of="value")',
             )
@@ -120,6 +121,7 @@ class ClassToken(Layer):
     """Puts one learned token before the others."""
 
     stem = "class_token"
+    keeps = "nothing"
 
     init: Start = None
 
@@ -140,6 +142,8 @@ class Select(Layer):
     """Takes token `i` as a vector. `-1` is the last."""
 
     positional = ("i",)
+    keeps = "nothing"
+    is_view = True
 
     i: Integer
 

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator
 
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import Flag
-from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.base import Kept, Layer, Misfit
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import AXIS_NAMES, Layout, Tensor, differ
 from archdsl.symbols import Sym, known, opaque, same
@@ -15,6 +15,7 @@ from archdsl.symbols import Sym, known, opaque, same
 
 class Merge(Layer):
     most_branches: ClassVar[int | None] = None
+    keeps: ClassVar[Kept] = "nothing"
 
     others: Annotated[
         tuple[Tensor, ...], PlainValidator(tuple), Field(exclude=True)
@@ -135,6 +136,7 @@ class Mul(Arithmetic):
     """The product of its branches. Sizes of 1 broadcast, and a vector lines up with the feature axis."""
 
     operator = "*"
+    keeps = "input"
 
 
 class Concat(Merge):
@@ -156,7 +158,7 @@ class Concat(Merge):
                 "or",
             )
             raise Misfit(
-                "argument", f"{x.describe()} has no {self.axis} axis", f"use {names}"
+                "value", f"{x.describe()} has no {self.axis} axis", f"use {names}"
             )
         position = self._position(x)
         for other in self.others:

@@ -1,5 +1,7 @@
 """Layers that draw random numbers."""
 
+from math import prod
+
 from archdsl.layers.arguments import Probability
 from archdsl.layers.base import Layer, Pointwise
 from archdsl.layers.lowering import Formula, Module
@@ -12,8 +14,15 @@ class DO(Pointwise):
     positional = ("p",)
     aliases = ("Dropout",)
     stem = "dropout"
+    keeps = "nothing"
 
     p: Probability = 0.5
+
+    def also_keeps(self, x: Tensor) -> int:
+        return prod(x.shape) if self.p else 0
+
+    def scratch(self, x: Tensor) -> int:
+        return 0
 
     def module(self, x: Tensor) -> Module:
         return Module("nn.Dropout", self.p)
@@ -24,6 +33,7 @@ class DropPath(Pointwise):
 
     positional = ("p",)
     stem = "drop_path"
+    keeps = "nothing"
 
     p: Probability
 

@@ -1,5 +1,6 @@
 """Norms. Each acts on the feature axis, wherever that is."""
 
+from math import prod
 from typing import Annotated, Any
 
 from archdsl.layers.arguments import (
@@ -39,6 +40,12 @@ class LRN(Layer):
     def check(self, x: Tensor) -> None:
         self.require_map(x)
 
+    def also_keeps(self, x: Tensor) -> int:
+        return 3 * prod(x.shape)
+
+    def scratch(self, x: Tensor) -> int:
+        return 2 * prod(x.shape)
+
     def module(self, x: Tensor) -> Module:
         return Module(
             "LocalResponseNorm", self.n, k=self.k, alpha=self.alpha, beta=self.beta
@@ -55,7 +62,7 @@ class Norm(Layer):
             message = (
                 f"{self.init} needs a matrix, and the weight of {self.kind} is a vector"
             )
-            raise Misfit("argument", message, "use init=zeros or init=normal(std)", x)
+            raise Misfit("value", message, "use init=zeros or init=normal(std)", x)
 
     def weights(self, x: Tensor) -> dict[str, Shape]:
         return dict.fromkeys(["weight", "bias"] if self.affine else [], (x.features,))

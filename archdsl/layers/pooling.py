@@ -1,9 +1,10 @@
 """Pools over a window, to a given size, or over everything."""
 
+from math import ceil, prod
 from typing import ClassVar
 
 from archdsl.layers.arguments import Flag, MaybeSizes, Padding, Sizes, per_axis
-from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Tensor, shape_text
 from archdsl.layers.window import Window
@@ -30,13 +31,14 @@ class Pool(Layer):
         for padding, kernel in zip(window.padding or (), window.reach):
             if known(padding, kernel) and 2 * padding > kernel:
                 message = f"the padding of {self.kind} is {padding}, more than half its kernel of {kernel}"
-                raise Misfit(
-                    "argument", message, result=x.blurred().resized(x.features)
-                )
+                raise Misfit("value", message, result=x.blurred().resized(x.features))
         window.check(self.kind, x, x.features)
 
     def output(self, x: Tensor) -> Tensor:
         return x.resized(spatial=self.window(x).slide(x.spatial))
+
+    def footprint(self, x: Tensor) -> Footprint:
+        return self.window(x).footprint
 
     def module(self, x: Tensor) -> Module:
         window = self.window(x)
@@ -59,6 +61,10 @@ class MP(Pool):
 
     aliases = ("MaxPool",)
     reduction = "Max"
+
+    def also_keeps(self, x: Tensor) -> int:
+        # The place of each maximum, as a 64-bit integer.
+        return 2 * prod(self.output(x).shape)
 
 
 class AP(Pool):
@@ -89,6 +95,12 @@ class AdaptivePool(Layer):
 
     def output(self, x: Tensor) -> Tensor:
         return x.resized(spatial=per_axis(self.size, x.rank))
+
+    def footprint(self, x: Tensor) -> Footprint:
+        return [
+            (ceil(n / out), n / out)
+            for n, out in zip(x.spatial, self.output(x).spatial)
+        ]
 
     def module(self, x: Tensor) -> Module:
         return Module(f"nn.Adaptive{self.reduction}Pool{x.rank}d", self.size)
@@ -131,6 +143,7 @@ class GAP(GlobalPool):
     """The mean over all positions or tokens. It gives a vector."""
 
     method = "mean"
+    keeps = "nothing"
 
 
 class GMP(GlobalPool):

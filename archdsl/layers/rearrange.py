@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from archdsl.layers.arguments import Count, Integer, optional, whole
-from archdsl.layers.base import Layer, Misfit, Pointwise
+from archdsl.layers.base import Footprint, Layer, Misfit, Pointwise
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import Layout, Tensor, differ, shape_text
 from archdsl.symbols import Sym, Undecided, choose, known, same
@@ -45,6 +45,11 @@ def _pattern(value: Any) -> Tensor:
     return Tensor(shape, value.layout)
 
 
+class View(Layer):
+    keeps = "nothing"
+    is_view = True
+
+
 class Id(Pointwise):
     """Nothing: the tensor as it is. It stands for the skip in a merge."""
 
@@ -54,7 +59,7 @@ class Id(Pointwise):
         return Module("nn.Identity")
 
 
-class Flatten(Layer):
+class Flatten(View):
     """Makes a vector of all the values."""
 
     def output(self, x: Tensor) -> Tensor:
@@ -67,7 +72,7 @@ class Flatten(Layer):
         return Formula("torch.flatten({0}, 1)")
 
 
-class Reshape(Layer):
+class Reshape(View):
     """The same values in the same order, as a channels-first map or as `Seq(t, d)`. One size may be `_`."""
 
     positional = ("shape",)
@@ -110,7 +115,7 @@ class Reshape(Layer):
         )
 
 
-class Slice(Layer):
+class Slice(View):
     """The features from `start` up to, but without, `stop`. Negative numbers count from the end."""
 
     positional = ("start", "stop")
@@ -165,6 +170,7 @@ class Shuffle(Layer):
     """Interleaves the features of `groups` equal groups, as in ShuffleNet."""
 
     positional = ("groups",)
+    keeps = "nothing"
 
     groups: Count
 
@@ -182,6 +188,7 @@ class PixelShuffle(Layer):
 
     positional = ("r",)
     stem = "pixel_shuffle"
+    keeps = "nothing"
 
     r: Count
 
@@ -197,11 +204,14 @@ class PixelShuffle(Layer):
             x.features // (self.r * self.r), (size * self.r for size in x.spatial)
         )
 
+    def footprint(self, x: Tensor) -> Footprint:
+        return [(1, 1 / self.r)] * 2
+
     def module(self, x: Tensor) -> Module:
         return Module("nn.PixelShuffle", self.r)
 
 
-class Tokens(Layer):
+class Tokens(View):
     """One token for each position: `[C, H, W]` becomes `[H·W, C]`."""
 
     def check(self, x: Tensor) -> None:
@@ -219,7 +229,7 @@ class Tokens(Layer):
         )
 
 
-class ChannelsLast(Layer):
+class ChannelsLast(View):
     """Moves the features to the last axis: `[C, H, W]` becomes `[H, W, C]`."""
 
     stem = "channels_last"
@@ -240,7 +250,7 @@ class ChannelsLast(Layer):
         return Formula("{0}.movedim(1, -1)")
 
 
-class ChannelsFirst(Layer):
+class ChannelsFirst(View):
     """Moves the features to the first axis: `[H, W, C]` becomes `[C, H, W]`."""
 
     stem = "channels_first"
@@ -261,7 +271,7 @@ class ChannelsFirst(Layer):
         return Formula("{0}.movedim(-1, 1)")
 
 
-class Transpose(Layer):
+class Transpose(View):
     """Swaps tokens and features, so that the next `Linear` mixes tokens."""
 
     def check(self, x: Tensor) -> None:
@@ -269,6 +279,9 @@ class Transpose(Layer):
 
     def output(self, x: Tensor) -> Tensor:
         return x._replace(shape=x.shape[::-1])
+
+    def footprint(self, x: Tensor) -> None:
+        return None
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.transpose(1, 2)")

@@ -51,6 +51,12 @@ class Recurrent(Layer):
             prod(shape) for shape in self.weights(x).values() if len(shape) == 2
         )
 
+    def also_keeps(self, x: Tensor) -> int:
+        return int((self.gates + 2) * self.layers * x.positions * self._width())
+
+    def footprint(self, x: Tensor) -> None:
+        return None
+
     def arithmetic(self, x: Tensor) -> str:
         gates = (
             f"{1 + self.bidirectional}×{self.gates}"

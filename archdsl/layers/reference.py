@@ -28,6 +28,15 @@ size of its input.
 You can also [add your own layers](plugins.md)."""
 
 
+FORMS = {
+    "Inputs": "Inputs(left=1×28×28, right=1×28×28) starts a net with several inputs. Each name is a label.",
+    "Outputs": "Outputs(a=A, b=B) ends a net with several results. Each branch gets the current tensor.",
+    "Reuse": "Reuse(label) runs the labelled layers again on the current tensor, with the same weights.",
+    "Seq": "Seq(197, 768) is 197 tokens with 768 features each, the features last.",
+    "Ids": "Ids(length=1024) is that many integer token ids, for Embed.",
+}
+
+
 def signature(layer: type[Layer]) -> str:
     """Such as `MP(k, s=none; p=0, ceil=false)`."""
     shown = {

@@ -1,7 +1,7 @@
 """Every layer by name. Checking, generating code and the docs all read this one table."""
 
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from archdsl.diagnostics import UsageError
 from archdsl.layers import (
@@ -19,6 +19,7 @@ from archdsl.layers import (
     resize,
 )
 from archdsl.layers.base import Layer
+from archdsl.memo import forget_all
 
 AnyLayer = TypeVar("AnyLayer", bound=type[Layer])
 
@@ -71,7 +72,8 @@ def register(layer: AnyLayer) -> AnyLayer:
         raise UsageError(
             f"{layer.__name__} must define `module`, which says how to build it"
         )
-    if unknown := set(layer.positional) - layer.model_fields.keys():
+    fields = cast("type[Layer]", layer).model_fields
+    if unknown := set(layer.positional) - fields.keys():
         raise UsageError(
             f"{layer.__name__} has no field {unknown.pop()!r}, but lists it as positional"
         )
@@ -85,6 +87,7 @@ def register(layer: AnyLayer) -> AnyLayer:
     for name in names_of(layer):
         NAMES.add(name)
         _BY_LOWER_NAME[name.lower()] = Entry(layer, relu=name == layer.with_relu)
+    forget_all()
     return layer
 
 

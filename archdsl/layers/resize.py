@@ -14,7 +14,7 @@ from archdsl.layers.arguments import (
     positive,
     whole,
 )
-from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Shape, Tensor, shape_text
@@ -26,6 +26,8 @@ _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 class Resize(Layer):
     """A layer whose output size is its first argument's doing, or that of another tensor."""
 
+    keeps = "nothing"
+
     like: Labelled = None
 
     def check(self, x: Tensor) -> None:
@@ -33,7 +35,7 @@ class Resize(Layer):
         argument = self.positional[0]
         if (getattr(self, argument) is None) == (self.like is None):
             raise Misfit(
-                "argument", f"{self.kind} takes either `{argument}` or `like=label`"
+                "value", f"{self.kind} takes either `{argument}` or `like=label`"
             )
         if self.like and not (self.like.is_map and self.like.rank == x.rank):
             raise Misfit(
@@ -60,10 +62,10 @@ class Up(Resize):
             self.mode, x.rank
         ) != x.rank:
             message = f'mode="{self.mode}" does not suit the map {x}'
-            raise Misfit("argument", message, 'use mode="linear"', result)
+            raise Misfit("value", message, 'use mode="linear"', result)
         if self.mode == "nearest" and self.align_corners:
             raise Misfit(
-                "argument",
+                "value",
                 '`align_corners` has no use with mode="nearest"',
                 result=result,
             )
@@ -74,6 +76,10 @@ class Up(Resize):
         if self.like:
             return x.resized(spatial=self.like.spatial)
         return x.resized(spatial=map(_scaled, x.spatial, per_axis(self.scale, x.rank)))
+
+    def footprint(self, x: Tensor) -> Footprint:
+        cells = {"nearest": 1, "bicubic": 4}.get(self.mode, 2)
+        return [(cells, n / out) for n, out in zip(x.spatial, self.output(x).spatial)]
 
     def _options(self, x: Tensor) -> dict[str, Any]:
         mode = _LINEAR_MODES[x.rank] if self.mode == "linear" else self.mode
@@ -108,6 +114,7 @@ class Crop(Resize):
     """Keeps the centre of a map: `size` cells of it, or as many as `like` has."""
 
     positional = ("size",)
+    is_view = True
 
     size: MaybeSizes = None
 
@@ -125,6 +132,9 @@ class Crop(Resize):
             spatial=self.like.spatial if self.like else per_axis(self.size, x.rank)
         )
 
+    def footprint(self, x: Tensor) -> Footprint:
+        return [(1, 1)] * x.rank
+
     def formula(self, x: Tensor) -> Formula:
         if self.like:
             return Formula("center_crop({0}, {1}.shape[2:])")
@@ -141,6 +151,7 @@ class Pad(Layer):
     """Adds `n` cells on each side. For one axis, `[before, after]` gives the two sides apart."""
 
     positional = ("n",)
+    keeps = "nothing"
 
     n: Annotated[int | tuple[int | Shape, ...], PlainValidator(one_or_several(_sides))]
     mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
@@ -157,6 +168,9 @@ class Pad(Layer):
         return x.resized(
             spatial=(n + sum(sides) for n, sides in zip(x.spatial, self._sides(x)))
         )
+
+    def footprint(self, x: Tensor) -> Footprint:
+        return [(1, 1)] * x.rank
 
     def module(self, x: Tensor) -> Module:
         names = {

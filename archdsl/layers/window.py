@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from archdsl.layers.arguments import per_axis
-from archdsl.layers.base import Misfit
+from archdsl.layers.base import Footprint, Misfit
 from archdsl.layers.lowering import compact
 from archdsl.layers.tensor import Shape, Tensor, shape_text
 from archdsl.symbols import choose, known, opaque, same
@@ -63,6 +63,10 @@ class Window(NamedTuple):
         # PyTorch drops a window that would start in the padding.
         rounded_up = choose(last * stride >= size + padding, last, last + 1)
         return choose(self.ceil, rounded_up, room // stride + 1)
+
+    @property
+    def footprint(self) -> Footprint:
+        return list(zip(self.reach, self.stride))
 
     def check(self, kind: str, x: Tensor, features: int) -> None:
         if any(known(size) and size < 1 for size in self.slide(x.spatial)):

@@ -1,6 +1,6 @@
 """Wire with some values unknown, keeping each `if` as a branch and each repeat as a loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -147,7 +147,7 @@ class StagedBuilder(Builder):
         y = first.output.tensor._replace(
             shape=tuple(choose(condition, a, b) for a, b in sizes)
         )
-        running = (
+        running: Any = (
             self._running
             if self.in_sequence and self._running is x.tensor.features
             else None
@@ -405,6 +405,15 @@ class StagedWirer(Wirer):
                 *(argument.value for argument in call.arguments.values()), x.shape
             )
         return instance
+
+    def first_use(
+        self,
+        key: Hashable,
+        call: plan.BlockCall,
+        x: Tensor,
+        passed: list[tuple[plan.Label, Tensor]],
+    ) -> Instance:
+        return self.evaluated(call, x, passed)
 
     def _endless(
         self,

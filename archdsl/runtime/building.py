@@ -89,6 +89,7 @@ def build(
 
 def _require_room(report: Report, device: torch.device, dtype: torch.dtype) -> None:
     needed = ((report.params or 0) + report.flat.buffers) * dtype.itemsize
+    room: float
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
     elif device.type == "meta":

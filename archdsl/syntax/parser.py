@@ -1,6 +1,7 @@
 """Parse a spec with Lark."""
 
 import os
+import re
 import sys
 import threading
 from functools import cache
@@ -16,6 +17,7 @@ from archdsl.syntax.builder import TreeBuilder
 from archdsl.syntax.typed import normalise
 
 _GRAMMAR = Path(__file__).with_name("grammar.lark")
+_TOKEN = re.compile(r"\w+|\S")
 # Lark binds its transformer once, and ours holds the source being parsed.
 _BUILDER = TreeBuilder()
 _ONE_AT_A_TIME = threading.Lock()
@@ -28,6 +30,11 @@ def parse(source: Source) -> tree.File:
             "the spec has too many characters", limits.FILE_BYTES, Span(source, 0, 1)
         )
     text = normalise(source.text)
+    # Counting is far quicker than parsing, so a refusal need not wait for that.
+    if len(text) > limits.TOKENS and len(_TOKEN.findall(text)) > limits.TOKENS:
+        raise limits.exceeded(
+            "the spec has too many words and symbols", limits.TOKENS, Span(source, 0, 1)
+        )
     with _ONE_AT_A_TIME:
         _BUILDER.source, _BUILDER.text = source, text
         try:

@@ -1,6 +1,6 @@
 """Apply one layer to its inputs."""
 
-from dataclasses import replace
+from math import prod
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, Span
@@ -8,11 +8,14 @@ from archdsl.evaluate import plan, values
 from archdsl.layers import Layer, Layout, Misfit, Tensor
 from archdsl.layers.activation import ReLU
 from archdsl.layers.rearrange import Flatten
+from archdsl.memo import Memo
 from archdsl.symbols import Undecided, known
-from archdsl.wiring.circuit import Apply, Wire
+from archdsl.wiring.circuit import Apply, Cost, Wire
 from archdsl.wiring.naming import layer_stem
 
 _UNKNOWN = Tensor.unknown()
+_FLATTEN, _RELU = Flatten.model_construct(), ReLU.model_construct()
+_FITTED: Memo[tuple[Layer, Tensor, Cost]] = Memo(20_000)
 
 
 def label_arguments(call: plan.LayerCall) -> dict[str, plan.Ref]:
@@ -36,6 +39,7 @@ def step_of(
     call: plan.LayerCall,
     inputs: list[Wire],
     side_inputs: tuple[str, ...] = (),
+    implied: bool = False,
 ) -> Apply:
     return Apply(
         call.span,
@@ -44,22 +48,41 @@ def step_of(
         layer,
         call,
         side_inputs,
+        implied=implied,
         stem=layer_stem(type(layer)),
     )
 
 
 def implied_flatten(call: plan.LayerCall, x: Wire, in_sequence: bool) -> Apply:
-    step = replace(step_of(Flatten(), call, [x]), implied=True)
+    step = step_of(_FLATTEN, call, [x], implied=True)
     step.stem = None if in_sequence else step.stem
     return step
 
 
 def implied_relu(call: plan.LayerCall, x: Wire) -> Apply:
-    return replace(step_of(ReLU(), call, [x]), implied=True)
+    return step_of(_RELU, call, [x], implied=True)
 
 
 def infer(step: Apply) -> None:
     """Set the output's shape, as far as it can be known, and raise `Fault` if the layer does not fit."""
+    layer, x = step.layer, step.x
+    # Equal calls share one layer object, so its identity is a cheap key. The entry keeps it alive.
+    key = (id(layer), x) if len(step.inputs) == 1 and known(x.shape) else None
+    if fitted := _FITTED.get(key):
+        _, y, step.cost = fitted
+    else:
+        y = _checked_output(step)
+        if known(x, y, *vars(layer).values()):
+            weights = layer.weights(x)
+            step.cost = Cost(weights, sum(map(prod, weights.values())), layer.macs(x))
+            if key:
+                _FITTED.remember(key, (layer, y, step.cost))
+    step.output.tensor = y
+    if y.layout is x.layout and known(x.shape, y.shape) and y.shape == x.shape:
+        step.output.span = step.inputs[0].span
+
+
+def _checked_output(step: Apply) -> Tensor:
     layer, x = step.layer, step.x
     layouts = [wire.tensor.layout for wire in step.inputs]
     if Layout.UNKNOWN in layouts:
@@ -87,17 +110,17 @@ def infer(step: Apply) -> None:
         fault.diagnostic.cause = min(
             (given.span.start for given in step.call.arguments.values()), default=None
         )
+        step.division = misfit.division
         raise fault from None
     except Undecided:
         # A check that needs an unknown size is one that was or will be made with the real one.
         pass
-    y = step.output.tensor = layer.output(x)
-    if y is x:
-        step.output.span = step.inputs[0].span
+    y = layer.output(x)
     if any(known(size) and size > limits.NUMBER for size in y.shape):
         raise limits.exceeded(
             f"the output of {layer.kind} is too large", limits.NUMBER, step.span
         )
+    return y
 
 
 def _causes(step: Apply) -> list[tuple[Span, str]]:

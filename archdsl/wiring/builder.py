@@ -31,6 +31,8 @@ from archdsl.wiring.circuit import (
 if TYPE_CHECKING:
     from archdsl.wiring.wirer import Input, Wirer
 
+_STEPS_A_LAYER = 3
+
 
 class Builder:
     """Each `place` method takes a part and the current tensor, adds steps, and returns the new tensor."""
@@ -130,6 +132,7 @@ class Builder:
         for wire in step.consumed():
             wire.used = True
         self.steps.append(step)
+        self.wirer.evaluator.spend(_STEPS_A_LAYER, step.span)
         self.size += max(step.instance.size, 1) if isinstance(step, Use) else 1
         if self.size > limits.LAYERS:
             raise limits.exceeded(
@@ -271,7 +274,7 @@ class Builder:
             return plan.Ref(part.span, passed[-1][0])
 
         arguments = {}
-        for parameter in call.block.parameters:
+        for parameter in call.block.parameters if self.bindings else ():
             if argument := call.arguments.get(parameter):
                 arguments[parameter] = argument._replace(
                     value=plan.rewrite_value(argument.value, lift)

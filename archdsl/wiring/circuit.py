@@ -12,7 +12,7 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
 from archdsl.layers import Layer, Shape, Tensor
 from archdsl.records import record
-from archdsl.symbols import Sym, Variable, known
+from archdsl.symbols import Sym, Variable
 
 
 @record
@@ -79,6 +79,15 @@ def all_steps(steps: list[Step]) -> Iterator[Step]:
         yield from all_steps(step.nested())
 
 
+class Cost(NamedTuple):
+    weights: dict[str, Shape]
+    params: int
+    macs: int
+
+
+UNKNOWN_COST = Cost({}, 0, 0)
+
+
 @record
 class Apply(Step):
     """One layer. Its inputs are the current tensor and then a merge's other branches, or `side_inputs`."""
@@ -90,6 +99,9 @@ class Apply(Step):
     """The way to the `Embed` whose weight it shares: a step for each definition passed through."""
     fork: tuple[plan.Merge, Wire] | None = None
     """For a merge, its branches as written and the tensor that feeds them."""
+    division: tuple[int, int] | None = None
+    """A size and the number that fails to divide it, if that is its problem."""
+    cost: Cost = UNKNOWN_COST
     implied: bool = False
     """Whether it is the flatten before a `Linear`, or the ReLU of a `CNN` or `FC`."""
 
@@ -97,29 +109,19 @@ class Apply(Step):
     def x(self) -> Tensor:
         return self.inputs[0].tensor
 
-    @cached_property
-    def sound(self) -> bool:
-        """Whether all its sizes are known and fit."""
-        return not self.problem and known(
-            self.x, self.output.tensor, *vars(self.layer).values()
-        )
-
-    @cached_property
+    @property
     def weights(self) -> dict[str, Shape]:
-        return self.layer.weights(self.x) if self.sound else {}
+        return self.cost.weights
 
     @property
     def params(self) -> int:
-        own = (
-            shape
-            for name, shape in self.weights.items()
-            if not (self.tie and name == "weight")
+        return self.cost.params - (
+            prod(self.weights.get("weight", [0])) if self.tie else 0
         )
-        return sum(map(prod, own))
 
     @property
     def macs(self) -> int:
-        return self.layer.macs(self.x) if self.sound else 0
+        return self.cost.macs
 
 
 class Tap(NamedTuple):

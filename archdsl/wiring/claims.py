@@ -28,7 +28,9 @@ def input_tensor(claim: plan.Claim) -> Tensor:
             help=f"write {shape_text(meant)}; if it is as you meant, write {list(claim.shape)}",
             fixes=[
                 Fix(
-                    f"write {shape_text(meant)}", (Edit(claim.span, shape_text(meant)),)
+                    f"write {shape_text(meant)}",
+                    (Edit(claim.span, shape_text(meant)),),
+                    certain=True,
                 )
             ],
         )

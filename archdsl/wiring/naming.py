@@ -3,6 +3,7 @@
 import keyword
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 from archdsl.diagnostics import Fault
@@ -48,6 +49,7 @@ def layer_stem(layer: type[Layer]) -> str:
     return layer.stem or layer.__name__.lower()
 
 
+@lru_cache(maxsize=1024)
 def block_stem(name: str) -> str:
     """`MBConv` gives mb_conv1, and `Stage2` gives stage2_1."""
     stem = (

@@ -10,7 +10,10 @@ from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan, values
 from archdsl.layers import Layer
 from archdsl.layers.registry import Entry
+from archdsl.memo import Memo
 from archdsl.symbols import Undecided, known
+
+_LAYERS: Memo[Layer] = Memo(5_000)
 
 
 def missing_arguments(call: plan.LayerCall) -> list[str]:
@@ -25,10 +28,14 @@ def missing_arguments(call: plan.LayerCall) -> list[str]:
 
 def validated(call: plan.LayerCall, **tensors: Any) -> Layer:
     """`tensors` replaces the arguments that are labels."""
+    key = None if tensors else call.key
+    if (layer := _LAYERS.get(key)) is not None:
+        return layer
     given = call.effective()
     arguments = {name: argument.value for name, argument in given.items()} | tensors
     try:
-        return call.entry.layer(**arguments)
+        layer = call.entry.layer(**arguments)
+        return _LAYERS.remember(key, layer) if key else layer
     except ValidationError as error:
         detail = error.errors(include_url=False)[0]
     name = str(detail["loc"][0]) if detail["loc"] else ""
@@ -36,7 +43,7 @@ def validated(call: plan.LayerCall, **tensors: Any) -> Layer:
         raise Fault("missing-size", f"{call.entry.name} needs `{name}`", call.name)
     if name not in given:
         raise Fault(
-            "argument",
+            "value",
             f"{call.entry.name}: {detail['msg'].removeprefix('Value error, ')}",
             call.span,
         )
@@ -50,7 +57,7 @@ def validated(call: plan.LayerCall, **tensors: Any) -> Layer:
         .replace("'", '"')
     )
     raise Fault(
-        "argument",
+        "value",
         f"`{name}` of {call.entry.name} must be {wanted}, not {values.describe(value)}",
         span,
         help=_advice(wanted, value),

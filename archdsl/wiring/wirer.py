@@ -10,12 +10,17 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Layout, Tensor
+from archdsl.memo import Memo
 from archdsl.symbols import Undecided, key_of
 from archdsl.wiring import claims, labels
 from archdsl.wiring.builder import Builder
 from archdsl.wiring.circuit import Instance, Wire
 
 Input = tuple[plan.Label | None, Wire]
+
+_STEPS_A_BLOCK = 40
+_LARGEST_KEPT = 64
+_EARLIER: Memo[Instance] = Memo(2_000)
 
 
 class Wirer:
@@ -75,12 +80,40 @@ class Wirer:
         """Wire a block. `passed` holds the labelled tensors among its arguments."""
         key = call.key, key_of(x), *(key_of(tensor) for _, tensor in passed)
         if key not in self._instances:
-            with self.evaluator.calling(call.block, call.name):
-                scope = self.evaluator.bind(
-                    call.block, call.arguments, call.span, x.features
-                )
-                self._instances[key] = self.open(call, scope, x, passed)
+            self._instances[key] = self.first_use(key, call, x, passed)
         return self._instances[key]
+
+    def first_use(
+        self,
+        key: Hashable,
+        call: plan.BlockCall,
+        x: Tensor,
+        passed: list[tuple[plan.Label, Tensor]],
+    ) -> Instance:
+        """Small, sound blocks are kept for later checks, as a search over architectures makes many."""
+        # A layer that is passed in brings its place in the text with it.
+        lasting = key, *(part.span for part in call.children())
+        if instance := _EARLIER.get(lasting):
+            return instance
+        faults = len(self.evaluator.recovered)
+        instance = self.evaluated(call, x, passed)
+        if (
+            not instance.failed
+            and instance.size <= _LARGEST_KEPT
+            and faults == len(self.evaluator.recovered)
+        ):
+            _EARLIER.remember(lasting, instance)
+        return instance
+
+    def evaluated(
+        self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
+    ) -> Instance:
+        self.evaluator.spend(_STEPS_A_BLOCK, call.name)
+        with self.evaluator.calling(call.block, call.name):
+            scope = self.evaluator.bind(
+                call.block, call.arguments, call.span, x.features
+            )
+            return self.open(call, scope, x, passed)
 
     def open(
         self,

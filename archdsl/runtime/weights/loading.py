@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from archdsl.analysis.checker import check_file
+from archdsl.analysis.graph import Graph
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.runtime import examples
@@ -149,7 +150,7 @@ def _by_running(
     origin = origin_of(model)
     if not named.faults or origin is None:
         return named
-    nets = [(lambda: model, origin.graph)]
+    nets: list[tuple[Callable[[], nn.Module], Graph]] = [(lambda: model, origin.graph)]
     if written:
         nets.append((lambda: build(written, *examples.placement(source)), written.flat))
     failures: list[Fit | WeightsError] = []

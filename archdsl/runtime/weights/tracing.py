@@ -111,7 +111,7 @@ def _before_each(
                 module.register_forward_pre_hook(
                     lambda m, args, name=name: hook(name, m, args[0] if args else None)
                 )
-            )  # type: ignore[misc]
+            )
         yield
 
 
@@ -297,7 +297,7 @@ def _with_fused_projections_split(units: list[Unit], model: nn.Module) -> list[U
         if shape in splits and shape not in own:
             parts = zip(
                 *(tensor.split(splits[shape]) for tensor in unit.tensors.values())
-            )  # type: ignore[index]
+            )
             result += [
                 Unit(unit.name, dict(zip(unit.tensors, part)), unit.seen)
                 for part in parts

@@ -1,0 +1,67 @@
+"""Run one net again and again with other inputs or parameters, as cheaply as can be."""
+
+from typing import Any
+
+from archdsl import limits
+from archdsl.analysis.report import Report
+from archdsl.diagnostics import Fault
+from archdsl.evaluate import plan
+from archdsl.evaluate.evaluator import Evaluator
+from archdsl.evaluate.plan import Argument
+from archdsl.layers import Tensor
+from archdsl.wiring.circuit import Instance
+from archdsl.wiring.wirer import Wirer
+
+
+class Prober:
+    """Blocks that get the same sizes as in an earlier run are not opened again."""
+
+    def __init__(self, report: Report) -> None:
+        assert report.circuit is not None
+        self._report, self._circuit = report, report.circuit
+        self._wirer = Wirer(Evaluator())
+        self.inputs = [wire.tensor for wire in report.circuit.inputs]
+
+    def run(
+        self,
+        inputs: list[Tensor] | None = None,
+        parameters: dict[str, Any] | None = None,
+    ) -> Instance | None:
+        """The net's circuit, with or without faults; None if it is past a limit."""
+        net, evaluator = self._circuit.defined, self._wirer.evaluator
+        span = net.node.name.span
+        kept = {
+            name: value
+            for name, value in self._circuit.arguments.items()
+            if name in self._report.overridden
+        }
+        arguments = {
+            name: Argument(value, span)
+            for name, value in (kept | (parameters or {})).items()
+        }
+        given = self._report.given_input if inputs is None else self._input_part(inputs)
+        evaluator.steps = 0
+        with limits.deep_stack():
+            try:
+                return self._wirer.net(net, evaluator.bind(net, arguments, span), given)
+            except (Fault, RecursionError):
+                return None
+
+    def _input_part(self, inputs: list[Tensor]) -> plan.Part:
+        wires = self._circuit.inputs
+        claims = [
+            plan.Claim(wire.span, x.shape, x.layout) for wire, x in zip(wires, inputs)
+        ]
+        if len(claims) == 1:
+            return claims[0]
+        named = (
+            (plan.Label(wire.name or "", wire.span), claim)
+            for wire, claim in zip(wires, claims)
+        )
+        return plan.Inputs(wires[0].span, tuple(named))
+
+    def resized(self, sizes: dict[int, int], of: Tensor | None = None) -> list[Tensor]:
+        """The inputs with new sizes on some axes. Those of one size, as ids and a mask, change together."""
+        old = (of or self.inputs[0]).spatial
+        new = [sizes.get(axis, size) for axis, size in enumerate(old)]
+        return [x.resized(spatial=new) if x.spatial == old else x for x in self.inputs]
