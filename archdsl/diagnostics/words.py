@@ -31,5 +31,5 @@ def near_spellings(word: str, known: Iterable[str]) -> list[str]:
     return [
         by_lower[match]
         for match, score in zip(matches, scores)
-        if score > scores[0] - 0.1
+        if score > scores[0] - 0.05
     ]
