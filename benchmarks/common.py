@@ -4,7 +4,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from random import shuffle
+from random import sample, shuffle
 from statistics import median
 
 import psutil
@@ -27,6 +27,25 @@ def race(
             times[name].append(time.perf_counter() - start)
         # Who runs after whom matters, through the caches and the allocator.
         shuffle(order)
+    return {name: median(each) for name, each in times.items()}
+
+
+def relay(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 3,
+    seconds: float = 0.3,
+) -> dict[str, float]:
+    """Like `race`, but a turn is a run of calls: engines' idle threads spin, and slow the next one."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in sample(list(contenders), len(contenders)):
+            time.sleep(0.1)
+            turn, end = [], time.perf_counter() + seconds
+            while time.perf_counter() < end or len(turn) < 2:
+                start = time.perf_counter()
+                contenders[name]()
+                turn.append(time.perf_counter() - start)
+            times[name] += turn[1:]
     return {name: median(each) for name, each in times.items()}
 
 

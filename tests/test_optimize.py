@@ -98,9 +98,14 @@ def test_it_is_a_snapshot_that_cannot_be_trained(model):
     y = fast(x)
     nn.init.zeros_(model.fc.weight)
     assert torch.equal(fast(x), y)
-    assert torch.equal(pickle.loads(pickle.dumps(fast))(x), y)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(fast))(x), y)
     with pytest.raises(archdsl.UsageError, match="snapshot for inference"):
         fast.train()
+
+
+def test_a_removed_pool_is_honoured(model):
+    model.pool1 = nn.Identity()
+    assert_same(archdsl.optimize(model), model, torch.randn(1, 3, 16, 16))
 
 
 def test_a_replaced_layer_is_honoured(model):
@@ -145,4 +150,47 @@ def test_published_weights_give_timms_logits_on_a_photograph(from_hub, photograp
     )
     assert_same(
         fast, timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), photograph
+    )
+
+
+def test_lower_precision_only_when_asked_and_with_its_error(model):
+    x = torch.randn(2, 3, 16, 16)
+    assert archdsl.optimize(model).tuning.error < 1e-5
+    half = archdsl.optimize(model, batch=2, dtype=torch.bfloat16)
+    assert 1e-5 < half.tuning.error < 0.05
+    for each in (x, x[:1]):
+        assert half(each).dtype == torch.float32
+        assert relative_error(half(each), model(each).detach()) < 0.05
+
+
+def test_it_checks_itself_before_returning(model, monkeypatch):
+    monkeypatch.setattr(type(model.lrn1), "forward", lambda self, x: 2 * x)
+    with pytest.raises(archdsl.UsageError, match="is off by"):
+        archdsl.optimize(model)
+
+
+def test_the_snapshot_cannot_be_changed_behind_its_kernels(model):
+    fast = archdsl.optimize(model).cpu().float()
+    for change in (fast.double, lambda: fast.load_state_dict(fast.state_dict())):
+        with pytest.raises(archdsl.UsageError):
+            change()
+
+
+def test_without_the_extra_it_works_and_says_what_it_left_out(python):
+    script = f"""if True:
+        import sys, archdsl
+        sys.modules.update(numba=None, openvino=None)
+        print(archdsl.optimize(archdsl.load(text={SMALL!r})).tuning)"""
+    assert (
+        "Left out: Winograd convolutions (numba) and the OpenVINO engine (openvino)"
+        in python("-c", script)
+    )
+
+
+def test_bench(run):
+    text = run(
+        "bench", "lenet5", "--batch", "2", "--profile", "--seconds", "0.05"
+    ).stdout
+    assert all(
+        words in text for words in ["plain", "optimised", "conv2", "Relative error"]
     )

@@ -61,6 +61,10 @@ def test_depth_does_not_lengthen_the_source():
             "net N(size = 12, k = 3) = 1×size×size → Conv(2, k, s=2) → Linear(2)",
             {"size": 9, "k": 2},
         ),
+        (
+            "net N(on = false) = [4] → a: [((LN → FC(2)) if on → Id)^3 for i in range(5)]",
+            {"on": True},
+        ),
         ("net N(skip = true) = [4] → Res(Linear(4), when=skip)", {"skip": False}),
         (
             "block Grow(k) = Concat(Id, CNN(k, 1))\nnet N(n = 2, k = 3) = 2×4×4 → Grow(k)^n → Conv(2, 1)",

@@ -9,7 +9,7 @@ import click
 from archdsl.cli import console
 from archdsl.diagnostics import SpecError, UsageError
 
-_COMMANDS = ("check", "build", "list", "explain", "sizes", "fit")
+_COMMANDS = ("check", "build", "list", "explain", "sizes", "fit", "bench")
 
 
 class _Commands(click.Group):

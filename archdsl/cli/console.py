@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import click
 
+from archdsl.analysis.table import aligned
 from archdsl.diagnostics import Diagnostic
 from archdsl.diagnostics.render import printable, render
 
@@ -50,6 +51,11 @@ def paint(text: str, role: str) -> str:
 
 def say(text: str, err: bool = False) -> None:
     click.echo(text, file=sys.stderr if err else sys.stdout)
+
+
+def say_table(rows: list[list[str]], numeric_from: int) -> None:
+    heading, *lines = aligned(rows, numeric_from)
+    say("\n".join([paint(heading, "strong"), *lines]))
 
 
 def say_file(text: str) -> None:

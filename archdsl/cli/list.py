@@ -5,7 +5,6 @@ import click
 from archdsl.analysis.checker import check_file
 from archdsl.analysis.locate import bundled_nets, locate
 from archdsl.analysis.overrides import Overrides
-from archdsl.analysis.table import aligned
 from archdsl.cli import console
 from archdsl.layers.tensor import shape_text
 
@@ -30,5 +29,4 @@ def command() -> None:
                     f"{report.macs:,}",
                 ]
             )
-    heading, *lines = aligned(rows, numeric_from=3)
-    console.say("\n".join([console.paint(heading, "strong"), *lines]))
+    console.say_table(rows, numeric_from=3)

@@ -56,7 +56,7 @@ class Arithmetic(Merge):
     def _broadcasts(self) -> bool:
         return True
 
-    def _aligned(self, x: Tensor) -> list[Tensor]:
+    def aligned(self, x: Tensor) -> list[Tensor]:
         """The branches, each vector given the other axes of the widest branch."""
         branches = [x, *self.others]
         if not self._broadcasts():
@@ -69,7 +69,7 @@ class Arithmetic(Merge):
         ]
 
     def _axes(self, x: Tensor) -> list[tuple[int, ...]]:
-        axes = list(zip(*(branch.shape for branch in self._aligned(x))))
+        axes = list(zip(*(branch.shape for branch in self.aligned(x))))
         if not self._broadcasts():
             return axes
         return [
@@ -77,13 +77,13 @@ class Arithmetic(Merge):
         ]
 
     def check(self, x: Tensor) -> None:
-        self._require_one_layout(x, self._aligned(x))
+        self._require_one_layout(x, self.aligned(x))
         if any(map(_disagree, self._axes(x))):
             raise self._mismatch(x, self.output(x))
 
     def output(self, x: Tensor) -> Tensor:
         size_of = _broadcast if self._broadcasts() else _agreed
-        return self._aligned(x)[0]._replace(shape=tuple(map(size_of, self._axes(x))))
+        return self.aligned(x)[0]._replace(shape=tuple(map(size_of, self._axes(x))))
 
     def formula(self, x: Tensor) -> Formula:
         result = self.output(x)
@@ -144,7 +144,7 @@ class Concat(Merge):
 
     axis: Literal["features", "height", "width", "depth", "length"] = "features"
 
-    def _position(self, x: Tensor) -> int:
+    def position(self, x: Tensor) -> int:
         last = x.layout is Layout.LAST
         if self.axis == "features":
             return x.rank if last else 0
@@ -160,7 +160,7 @@ class Concat(Merge):
             raise Misfit(
                 "value", f"{x.describe()} has no {self.axis} axis", f"use {names}"
             )
-        position = self._position(x)
+        position = self.position(x)
         for other in self.others:
             if any(
                 differ(a, b)
@@ -172,7 +172,7 @@ class Concat(Merge):
                 )
 
     def output(self, x: Tensor) -> Tensor:
-        position = self._position(x)
+        position = self.position(x)
         axes = enumerate(zip(x.shape, *(other.shape for other in self.others)))
         return x._replace(
             shape=tuple(
@@ -183,7 +183,7 @@ class Concat(Merge):
 
     def formula(self, x: Tensor) -> Formula:
         operands = ", ".join(f"{{{number}}}" for number in range(1 + len(self.others)))
-        dim = x.feature_axis if self.axis == "features" else self._position(x) + 1
+        dim = x.feature_axis if self.axis == "features" else self.position(x) + 1
         return Formula.call("torch.cat", f"[{operands}]", dim=dim)
 
 

@@ -206,14 +206,14 @@ class StagedBuilder(Builder):
 
     def _dry(self, part: plan.Part, x: Tensor) -> Tensor:
         """What a part makes of a tensor, without adding its steps."""
-        size = self.size
+        size, running, self._running = self.size, self._running, None
         self.wirer.inline += 1
         try:
             with self.collecting():
                 return self.place(part, Wire(x, part.span)).tensor
         finally:
             self.wirer.inline -= 1
-            self.size = size
+            self.size, self._running = size, running
 
     def _cycle(
         self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None

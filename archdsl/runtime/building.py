@@ -20,7 +20,7 @@ from archdsl.lower import generate
 from archdsl.runtime import code
 
 
-class DeviceError(RuntimeError):
+class DeviceError(UsageError, RuntimeError):
     """The device is not there, or cannot hold the net."""
 
 

@@ -1,5 +1,57 @@
 """Make a built model faster, by rewriting its checked graph."""
 
-from archdsl.runtime.tuning.inference import optimize
+import logging
+
+import torch
+from torch import nn
+
+from archdsl.diagnostics import UsageError
+from archdsl.runtime import examples
+from archdsl.runtime.building import origin_of
+from archdsl.runtime.tuning.cpu import selection
+from archdsl.runtime.tuning.inference import TOLERANCE, for_inference
+from archdsl.runtime.tuning.training import for_training
 
 __all__ = ["optimize"]
+
+
+def optimize(
+    model: nn.Module,
+    batch: int = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    training: bool = False,
+) -> nn.Module:
+    """A faster form of a model from `load`, tuned for `batch` samples a call. Other sizes work too.
+
+    By default it is a snapshot for inference, whose outputs have been checked against the
+    model's; its `tuning` attribute says what was done. `dtype` opts in to lower precision.
+    With `training`, it shares the model's parameters and buffers instead.
+    """
+    origin = origin_of(model)
+    if origin is None:
+        raise UsageError(
+            "optimize needs a model made by archdsl.load, because it works on the checked graph"
+        )
+    if type(batch) is not int or batch < 1:
+        raise UsageError(f"batch must be a whole number of 1 or more, not {batch!r}")
+    device, own_dtype = examples.placement(model)
+    if device.type == "meta":
+        raise UsageError("a model on the meta device has no weights to optimise")
+    if training and dtype not in (None, own_dtype):
+        raise UsageError(
+            "the training form shares the model's weights; for lower precision run it under torch.autocast"
+        )
+    if (dtype or own_dtype) not in TOLERANCE:
+        raise UsageError(
+            f"dtype must be torch.float32, bfloat16, float16 or float64, not {dtype!r}"
+        )
+    if device.type == "cpu" and (missing := selection.missing_extras()):
+        logging.getLogger("archdsl").warning(
+            "optimize leaves out %s; archdsl's `fast` extra adds them", missing
+        )
+    return (
+        for_training(model, origin, batch)
+        if training
+        else for_inference(model, origin, batch, dtype or own_dtype)
+    )

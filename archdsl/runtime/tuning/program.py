@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ from archdsl.diagnostics import UsageError
 from archdsl.helpers.sequences import add_sinusoids, encode_time_step
 from archdsl.helpers.simple import center_crop
 from archdsl.runtime.building import Origin, classes_of
+
+Value = TypeVar("Value")
 
 _FORMULA_NAMES = {"torch": torch, "F": F} | {
     f.__name__: f for f in (add_sinusoids, center_crop, encode_time_step)
@@ -33,6 +35,13 @@ class Op:
     @property
     def kind(self) -> str:
         return self.node.kind if self.node else ""
+
+    def arguments(
+        self, given: list[Value]
+    ) -> tuple[tuple[Value, ...], dict[str, Value]]:
+        """A value for each input, as the module takes them."""
+        split = len(given) - len(self.keywords)
+        return tuple(given[:split]), dict(zip(self.keywords, given[split:]))
 
 
 class Program:

@@ -5,8 +5,11 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import fusion
 
-from archdsl.runtime.tuning.kernels import BandedLRN
-from archdsl.runtime.tuning.program import Program
+from archdsl.layers.activation import Activation
+from archdsl.layers.merge import Add
+from archdsl.runtime.tuning.fused import Fused
+from archdsl.runtime.tuning.lrn import BandedLRN
+from archdsl.runtime.tuning.program import Op, Program
 
 
 def drop_dropout(program: Program) -> None:
@@ -47,11 +50,48 @@ def band_lrn(program: Program) -> None:
             op.module = BandedLRN(op.node.x.features, op.module)
 
 
+def fuse(program: Program) -> None:
+    """Join each convolution or linear layer with the sum and the activation that only it feeds."""
+    for op in program:
+        if (
+            op.kind not in ("Conv", "ConvT", "Linear")
+            or op.module is None
+            or isinstance(op.module, Fused)
+        ):
+            continue
+        op.module = fused = Fused(op.module)
+        if (user := program.only_user(op)) and _is_plain_sum(user):
+            # The other branch may come later, so the layer moves to where the sum was.
+            (other,) = (source for source in user.inputs if source is not op)
+            fused.adds, user.module, user.node = True, fused, op.node
+            program.bypass(op)
+            user.inputs, op = [op.inputs[0], other], user
+        if (
+            (user := program.only_user(op))
+            and user.node
+            and isinstance(user.node.layer, Activation)
+        ):
+            exact = not user.node.layer.arguments() and not user.node.weights
+            fused.activation, fused.activation_name = (
+                user.module,
+                user.kind.lower() if exact else "other",
+            )
+            program.bypass(user)
+
+
+def _is_plain_sum(op: Op) -> bool:
+    layer = op.node.layer if op.node else None
+    return (
+        isinstance(layer, Add)
+        and layer.operator == "+"
+        and not layer.broadcast
+        and len(op.inputs) == 2
+    )
+
+
 def channels_last(program: Program) -> None:
     """Convolutions give their output the layout of their weight, so the maps follow."""
     for op in program:
-        if isinstance(op.module, nn.Conv2d | nn.ConvTranspose2d | BandedLRN):
-            op.module.to(memory_format=torch.channels_last)
-
-
-INFERENCE = (drop_dropout, fold_batch_norm, band_lrn, channels_last)
+        layer = op.module.layer if isinstance(op.module, Fused) else op.module
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | BandedLRN):
+            layer.to(memory_format=torch.channels_last)

@@ -1,44 +1,107 @@
 """Run a program."""
 
+import operator
 import threading
-from typing import Any, Self
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_map
 
 from archdsl.diagnostics import UsageError
-from archdsl.runtime.tuning.program import Program
+from archdsl.diagnostics.words import listed
+from archdsl.runtime.tuning.program import Op, Program
 
 
-def as_module(program: Program) -> fx.GraphModule:
-    """Straight-line Python that frees each tensor after its last use."""
+@dataclass
+class Tuning:
+    """What `optimize` did."""
+
+    engine: str = "PyTorch"
+    """What runs inputs of the shape that it was tuned for. Others always run on PyTorch."""
+    layers: dict[str, int] = field(default_factory=dict)
+    """On PyTorch, how many convolutions and linear layers use each kind of kernel."""
+    error: float = 0.0
+    """The largest difference from the plain model's output, as a share of its largest value."""
+    left_out: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        kernels = listed(f"{count} by {name}" for name, count in self.layers.items())
+        text = f"Runs on {self.engine}" + (
+            f", with layers: {kernels}" if kernels and self.engine == "PyTorch" else ""
+        )
+        return f"{text}. Relative error {self.error:.1e}." + "".join(
+            f" Left out: {each}." for each in self.left_out
+        )
+
+
+def as_module(
+    program: Program,
+    first: Collection[Op] = (),
+    wrap: Callable[[nn.Module], nn.Module] = lambda part: part,
+) -> nn.Module:
+    """Straight-line Python that frees each tensor after its last use.
+
+    The operations in `first` become a module of their own, which is passed through `wrap`.
+    """
+    inputs, ops, outputs = (
+        list(program.inputs.values()),
+        [op for op in program if op not in first],
+        program.outputs,
+    )
+    if first:
+        needed = {*outputs.values(), *(source for op in ops for source in op.inputs)}
+        results = [op for op in first if op in needed]
+        part = Op(
+            wrap(
+                _graph_module(
+                    inputs, first, lambda values: tuple(values[op] for op in results)
+                )
+            ),
+            inputs,
+        )
+        ops.insert(0, part)
+
+    def finish(values: dict[Op, fx.Node]) -> Any:
+        # The caller gets the memory layout that the plain model would give.
+        named = {
+            name: values[op].graph.call_method("contiguous", (values[op],))
+            for name, op in outputs.items()
+        }
+        return named.get("", named)
+
+    return _graph_module(inputs, ops, finish, {part: results} if first else {})
+
+
+def _graph_module(
+    inputs: list[Op],
+    ops: Collection[Op],
+    finish: Callable[[dict[Op, fx.Node]], Any],
+    several: dict[Op, list[Op]] | None = None,
+) -> fx.GraphModule:
     graph, root = fx.Graph(), nn.Module()
-    values = {
-        op: graph.placeholder(f"x{number}")
-        for number, op in enumerate(program.inputs.values())
-    }
-    for number, op in enumerate(program):
+    values = {op: graph.placeholder(f"x{number}") for number, op in enumerate(inputs)}
+    for number, op in enumerate(ops):
         name = f"op{number}"
         root.add_module(name, op.module)
-        inputs = [values[source] for source in op.inputs]
-        split = len(inputs) - len(op.keywords)
-        values[op] = graph.call_module(
-            name, tuple(inputs[:split]), dict(zip(op.keywords, inputs[split:]))
-        )
-    # The caller gets the memory layout that the plain model would give.
-    results = {
-        name: graph.call_method("contiguous", (values[op],))
-        for name, op in program.outputs.items()
-    }
-    graph.output(results.get("", results))
+        positional, named = op.arguments([values[source] for source in op.inputs])
+        values[op] = graph.call_module(name, positional, {**named})
+        for position, result in enumerate((several or {}).get(op, ())):
+            values[result] = graph.call_function(
+                operator.getitem, (values[op], position)
+            )
+    graph.output(finish(values))
     return fx.GraphModule(root, graph)
 
 
 class CapturedGraph:
     """A CUDA graph of one call, which replays all its kernels with one launch."""
 
-    def __init__(self, module: nn.Module, examples: tuple[Tensor, ...]) -> None:
+    def __init__(
+        self, module: Callable[..., Any], examples: tuple[Tensor, ...]
+    ) -> None:
         self._inputs = tuple(example.clone() for example in examples)
         self._device = examples[0].device
         self._lock = threading.Lock()
@@ -76,44 +139,77 @@ class CapturedGraph:
 class Optimized(nn.Module):
     """A snapshot of a model for inference. It takes the same inputs and gives the same outputs."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(
+        self,
+        program: nn.Module,
+        input_names: list[str],
+        dtype: torch.dtype,
+        own_dtype: torch.dtype,
+        tuning: Tuning,
+    ) -> None:
         super().__init__()
-        self.program = as_module(program).requires_grad_(False)
-        self.input_names = list(program.inputs)
-        self.captured: CapturedGraph | None = None
+        self.program, self.tuning = program, tuning
+        self.input_names = ["x"] if input_names == ["input"] else input_names
+        self.dtype, self.converts = dtype, dtype is not own_dtype
+        self.whole: Any = None
+        """Runs the whole net at once, on the inputs that it `takes`."""
         self.eval()
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
-        rest = (
-            ["x"]
-            if self.input_names[len(inputs) :] == ["input"]
-            else self.input_names[len(inputs) :]
-        )
-        if len(inputs) + len(named) != len(self.input_names) or named.keys() != set(
-            rest
-        ):
-            raise TypeError(
-                f"the model takes {len(self.input_names)} inputs: {', '.join(self.input_names)}"
-            )
-        inputs += tuple(named[name] for name in rest)
+        if named or len(inputs) != len(self.input_names):
+            rest = self.input_names[len(inputs) :]
+            if len(inputs) + len(named) != len(self.input_names) or named.keys() != set(
+                rest
+            ):
+                raise TypeError(
+                    f"the model takes these inputs: {', '.join(self.input_names)}"
+                )
+            inputs += tuple(named[name] for name in rest)
         with torch.no_grad():
-            return (
-                self.captured(inputs)
-                if self.captured and self.captured.takes(inputs)
-                else self.program(*inputs)
+            output = (
+                self.whole(inputs)
+                if self.whole and self.whole.takes(inputs)
+                else self.run(*inputs)
             )
+        dtype = next(
+            (x.dtype for x in inputs if x.is_floating_point()),
+            torch.float32 if self.converts else self.dtype,
+        )
+        return (
+            output
+            if dtype is getattr(output, "dtype", None)
+            else tree_map(lambda y: y.to(dtype) if y.is_floating_point() else y, output)
+        )
+
+    def run(self, *inputs: Tensor) -> Any:
+        return self.program(
+            *(
+                x.to(self.dtype) if self.converts and x.is_floating_point() else x
+                for x in inputs
+            )
+        )
 
     def train(self, mode: bool = True) -> Self:
         if mode:
             raise UsageError(
-                "an optimised model is a snapshot for inference; train the original, then optimise again"
+                "an optimised model is a snapshot for inference; use optimize(model, training=True) to train"
             )
         return super().train(False)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        # Moving the weights would leave the captured graph pointing at freed memory.
-        self.captured = None
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """`.to()` and its kin may change nothing, since kernels hold their own copies of the weights."""
+        for tensor in list(self.parameters())[:1]:
+            moved = fn(tensor.data)
+            if (moved.device, moved.dtype) != (tensor.device, tensor.dtype):
+                raise UsageError(
+                    "an optimised model is tuned for its device and dtype; move the original instead"
+                )
+        return self
+
+    def load_state_dict(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(
+            "an optimised model is a snapshot; load weights into the original, then optimise that"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "captured": None}
+        return {**vars(self), "whole": None}

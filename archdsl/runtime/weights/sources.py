@@ -11,6 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from archdsl.diagnostics import UsageError
+
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _CHECKPOINTS = (
     "model.safetensors",
@@ -19,7 +21,7 @@ _CHECKPOINTS = (
 )
 
 
-class WeightsError(ValueError):
+class WeightsError(UsageError):
     """The weights cannot be read, or do not fit. The model has not been changed."""
 
 

@@ -1,4 +1,4 @@
-"""Faster forms of single layers."""
+"""A faster LRN, for any device, in inference and in training."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ class BandedLRN(nn.Module):
     """LRN whose sum over neighbouring channels is one 1×1 convolution with a banded weight."""
 
     band: Tensor
-    k: Tensor
+    offset: Tensor
 
     def __init__(self, channels: int, plain: Any) -> None:
         super().__init__()
@@ -22,12 +22,12 @@ class BandedLRN(nn.Module):
         )
         self.register_buffer("band", band[:, :, None, None], persistent=False)
         self.register_buffer(
-            "k", torch.full((channels,), float(plain.k)), persistent=False
+            "offset", torch.full((channels,), float(plain.k)), persistent=False
         )
         self.alpha, self.beta = plain.alpha, plain.beta
 
     def forward(self, x: Tensor) -> Tensor:
-        total = F.conv2d((self.alpha * x).mul_(x), self.band, self.k)
+        total = F.conv2d(self.alpha * x * x, self.band, self.offset)
         if self.beta != 0.75:
             return x * total.pow(-self.beta)
         root = total.rsqrt()

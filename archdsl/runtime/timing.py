@@ -1,0 +1,71 @@
+"""Time a net, plain and optimised."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from archdsl.analysis.graph import Node
+from archdsl.runtime import examples
+from archdsl.runtime.building import Origin
+from archdsl.runtime.tuning.program import program_of
+
+
+def seconds(call: Callable[[], object], device: torch.device, budget: float) -> float:
+    """The median over at least three calls, after one to warm up."""
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < budget:
+        start = time.perf_counter()
+        call()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return median(times[1:])
+
+
+def inference(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[[], object]:
+    model.eval()
+    return torch.no_grad()(lambda: model(*inputs))
+
+
+def training_step(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[[], object]:
+    """The forward and backward passes, without an optimiser."""
+    model.train()
+
+    def step() -> None:
+        model.zero_grad()
+        torch.stack(
+            [y.square().mean() for y in examples.results(model(*inputs))]
+        ).sum().backward()
+
+    return step
+
+
+class LayerTime(NamedTuple):
+    node: Node
+    seconds: float
+
+
+def profile(
+    model: nn.Module, origin: Origin, inputs: tuple[Tensor, ...]
+) -> list[LayerTime]:
+    """Each layer of the plain model in inference, timed alone on the tensors that reach it."""
+    program = program_of(model.eval(), origin)
+    values: dict[Any, Tensor] = dict(zip(program.inputs.values(), inputs))
+    times = []
+    with torch.no_grad():
+        for op, node in zip(program, origin.graph.nodes):
+            positional, named = op.arguments([values[source] for source in op.inputs])
+            assert op.module is not None
+            call = partial(op.module, *positional, **named)
+            values[op] = call()
+            times.append(LayerTime(node, seconds(call, inputs[0].device, 0.005)))
+            for source in op.inputs:
+                source.users.remove(op)
+                if not source.users:
+                    del values[source]
+    return times

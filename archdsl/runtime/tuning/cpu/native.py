@@ -1,0 +1,248 @@
+"""Layers that run on our own Numba kernels. Importing this needs the `fast` extra."""
+
+import threading
+from math import ceil, inf
+from typing import Any
+
+import numba
+import torch
+import torch.nn.functional as F
+from numba import int64
+from torch import Tensor, nn
+
+from archdsl.layers.window import Window
+from archdsl.runtime.tuning.cpu import winograd_gradient
+from archdsl.runtime.tuning.cpu import winograd_kernels as winograd
+from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, maximum, store
+from archdsl.runtime.tuning.fused import Fused, Prepared
+
+# One call already uses every core, and Numba's simplest thread pool must not be entered twice.
+_ONE_AT_A_TIME = threading.Lock()
+_SMALL_WEIGHTS = 128 * 128
+
+
+def _threads() -> int:
+    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(threads)
+    return int(threads)
+
+
+def takes(x: Tensor, channels: int) -> bool:
+    """Whether the kernels may read a tensor through its pointer."""
+    plain = (
+        type(x) is Tensor
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+    )
+    return (
+        plain
+        and x.is_cpu
+        and x.dtype is torch.float32
+        and x.dim() == 4
+        and x.size(1) == channels
+        and x.numel() > 0
+    )
+
+
+def suits_winograd(conv: nn.Module) -> bool:
+    return (
+        type(conv) is nn.Conv2d
+        and (conv.kernel_size, conv.stride, conv.dilation, conv.groups)
+        == ((3, 3), (1, 1), (1, 1), 1)
+        and (conv.padding in ((0, 0), (1, 1)) and conv.padding_mode == "zeros")
+        and conv.in_channels % LANES == conv.out_channels % LANES == 0
+        and conv.weight.dtype is torch.float32
+    )
+
+
+def winograd_weights(weight: Tensor, flipped: bool = False) -> Tensor:
+    filters, channels = weight.shape[:2]
+    if filters % PANEL:
+        weight = F.pad(weight, (0,) * 7 + (-filters % PANEL,))
+    by_panel = weight.unflatten(0, (-1, PANEL)).permute(0, 3, 4, 2, 1).contiguous()
+    by_panel = by_panel.flip(1, 2) if flipped else by_panel
+    transformed = weight.new_empty(len(by_panel), winograd.POINTS, channels, PANEL)
+    with _ONE_AT_A_TIME:
+        _threads()
+        winograd.transform_weights(
+            by_panel.data_ptr(), transformed.data_ptr(), len(by_panel), channels
+        )
+    return transformed
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def convolve(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    padding: int,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`weights` are from `winograd_weights`, and `residual` has the output's shape."""
+    x, filters, threads = _channels_last(x), len(bias), _threads()
+    batch, height, width, channels = x.shape
+    # Not a view: autograd forbids changing a view that a custom function has returned.
+    result = torch.empty(
+        (batch, filters, height + 2 * padding - 2, width + 2 * padding - 2),
+        dtype=x.dtype,
+        device="cpu",
+        memory_format=torch.channels_last,
+    )
+    y = result.permute(0, 2, 3, 1)
+    residual = None if residual is None else _channels_last(residual)
+    tiles = batch * ceil(y.size(1) / 4) * ceil(y.size(2) / 4)
+
+    # Each block reads all the weights, so large weights want large blocks; small blocks stay in cache.
+    most = 24 if channels * filters <= _SMALL_WEIGHTS else 66
+    splits = min(len(weights), max(threads // ceil(tiles / most), 1))
+    blocks = ceil(ceil(tiles / most) * splits / threads) * threads // splits
+    block = ceil(tiles / blocks / winograd.ROWS) * winograd.ROWS
+    scratch = x.new_empty(
+        threads, winograd.POINTS * (block * (channels + PANEL) + 2 * LANES)
+    )
+    pointers = tuple(
+        0 if each is None else each.data_ptr()
+        for each in (x, weights, bias, residual, y, scratch)
+    )
+    with _ONE_AT_A_TIME:
+        winograd.convolve(
+            (threads, tiles, block, splits, scratch.size(1)),
+            pointers,
+            tuple(x.shape),
+            tuple(y.shape),
+            0.0 if relu else -inf,
+        )
+    return result
+
+
+def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
+    """That of a 3×3 convolution's weight, from its input and its output's gradient."""
+    x, gradient, threads = _channels_last(x), _channels_last(gradient), _threads()
+    (batch, height, width, filters), channels = gradient.shape, x.size(3)
+    tiles = batch * ceil(height / 4) * ceil(width / 4)
+    block = min(
+        ceil(tiles / threads), 64 if channels * filters <= _SMALL_WEIGHTS else 128
+    )
+    planes = (
+        block * (channels + LANES + PANEL)
+        + (channels + winograd.ROWS) * PANEL
+        + 3 * LANES
+    )
+    scratch = x.new_empty(threads, winograd.POINTS * planes)
+    totals = x.new_zeros(threads, ceil(filters / PANEL), 3, 3, channels, PANEL)
+    pointers = tuple(each.data_ptr() for each in (x, gradient, totals, scratch))
+    with _ONE_AT_A_TIME:
+        winograd_gradient.weight_gradient(
+            (threads, tiles, block, scratch.size(1)),
+            pointers,
+            tuple(x.shape),
+            tuple(gradient.shape),
+        )
+    return totals.sum(0).permute(0, 4, 3, 1, 2).flatten(0, 1)[:filters]
+
+
+def output_shape(conv: Any, x: Tensor) -> tuple[int, ...]:
+    return (
+        len(x),
+        conv.out_channels,
+        *(size + 2 * conv.padding[0] - 2 for size in x.shape[2:]),
+    )
+
+
+class Winograd(Prepared):
+    plain: Fused
+
+    @staticmethod
+    def suits(fused: Fused) -> bool:
+        return suits_winograd(fused.layer)
+
+    def prepare(self) -> tuple[Tensor, Tensor]:
+        conv: Any = self.plain.layer
+        bias = (
+            conv.weight.new_zeros(conv.out_channels)
+            if conv.bias is None
+            else conv.bias.detach()
+        )
+        return winograd_weights(conv.weight.detach()), bias
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        conv: Any = self.plain.layer
+        shape = output_shape(conv, x)
+        fits = residual is None or (
+            takes(residual, shape[1]) and residual.shape == shape
+        )
+        if not (takes(x, conv.in_channels) and fits and min(shape) > 0):
+            return self.plain.forward(x, residual)
+        relu = self.plain.activation_name == "relu"
+        weights, bias = self.prepared
+        y = convolve(x, weights, bias, conv.padding[0], residual, relu)
+        return y if relu else self.plain.activate(y)
+
+
+@winograd.kernel
+def _max_pool(
+    x: int, y: int, x_shape: Any, y_shape: Any, kernel: Any, stride: Any, padding: Any
+) -> None:
+    _, height, width, channels = x_shape
+    batch, down, across, _ = y_shape
+    for line in numba.prange(batch * down):
+        sample, top = int64(line) // down, int64(line) % down * stride[0] - padding[0]
+        for column in range(across):
+            left = column * stride[1] - padding[1]
+            for channel in range(0, channels, LANES):
+                best = fill(-inf)
+                for i in range(max(top, 0), min(top + kernel[0], height)):
+                    for j in range(max(left, 0), min(left + kernel[1], width)):
+                        best = maximum(
+                            best,
+                            load(
+                                x,
+                                ((sample * height + i) * width + j) * channels
+                                + channel,
+                            ),
+                        )
+                store(y, (int64(line) * across + column) * channels + channel, best)
+
+
+class MaxPool(nn.Module):
+    """PyTorch's also works out where each maximum was, which inference never needs."""
+
+    def __init__(self, plain: nn.MaxPool2d, channels: int) -> None:
+        super().__init__()
+        self.plain, self.channels = plain, channels
+        self.window = Window.of(
+            2, plain.kernel_size, plain.stride, plain.padding, ceil=plain.ceil_mode
+        )
+
+    @staticmethod
+    def suits(pool: nn.Module | None, channels: int) -> bool:
+        return (
+            type(pool) is nn.MaxPool2d
+            and pool.dilation == 1
+            and not pool.return_indices
+            and channels % LANES == 0
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (
+            not takes(x, self.channels)
+            or min(sizes := self.window.slide(tuple(x.shape[2:]))) < 1
+        ):
+            pooled: Tensor = self.plain(x)
+            return pooled
+        x = _channels_last(x)
+        y = x.new_empty(len(x), *sizes, self.channels)
+        with _ONE_AT_A_TIME:
+            _threads()
+            _max_pool(
+                x.data_ptr(),
+                y.data_ptr(),
+                tuple(x.shape),
+                tuple(y.shape),
+                *self.window[:3],
+            )
+        return y.permute(0, 3, 1, 2)

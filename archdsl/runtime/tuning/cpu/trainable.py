@@ -1,0 +1,78 @@
+"""Faster forms of layers for training on the CPU. Each has the state of the layer that it replaces."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from archdsl.runtime.tuning.cpu.selection import optional
+
+
+def forms_of(layer: nn.Module) -> list[type[nn.Module]]:
+    if type(layer) is nn.Linear:
+        return [ConvolvingLinear]
+    native = optional("native")
+    return [WinogradConv2d] if native and native.suits_winograd(layer) else []
+
+
+class ConvolvingLinear(nn.Linear):
+    """A linear layer as a 1×1 convolution, which reaches oneDNN where a matrix product would not."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() < 2 or not x.numel():
+            return super().forward(x)
+        rows = x.reshape(1, 1, -1, x.size(-1)).permute(0, 3, 1, 2)
+        y = F.conv2d(rows, self.weight[:, :, None, None], self.bias)
+        return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class WinogradConv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        native = optional("native")
+        usable = (
+            native
+            and native.takes(x, self.in_channels)
+            and self.weight.dtype is x.dtype
+            and self.weight.is_cpu
+        )
+        if not usable or min(native.output_shape(self, x)) < 1:
+            return super().forward(x)
+        y: Tensor = _Winograd.apply(x, self.weight, self.bias, self.padding[0])
+        return y
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int
+    ) -> Tensor:
+        native = optional("native")
+        ctx.save_for_backward(x, weight)
+        ctx.padding = padding
+        shift = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
+        y: Tensor = native.convolve(x, native.winograd_weights(weight), shift, padding)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        native = optional("native")
+        (x, weight), needs, padding = (
+            ctx.saved_tensors,
+            list(ctx.needs_input_grad[:3]),
+            ctx.padding,
+        )
+        # A gradient of the gradient needs operations that autograd knows.
+        if torch.is_grad_enabled() or not native.takes(gradient, len(weight)):
+            window = [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1
+            return *torch.ops.aten.convolution_backward(
+                gradient, x, weight, [len(weight)], *window, needs
+            ), None
+        for_x = None
+        if needs[0]:
+            turned = native.winograd_weights(weight.transpose(0, 1), flipped=True)
+            for_x = native.convolve(
+                gradient, turned, weight.new_zeros(x.size(1)), 2 - padding
+            )
+        for_weight = native.weight_gradient(x, gradient) if needs[1] else None
+        return for_x, for_weight, gradient.sum((0, 2, 3)) if needs[2] else None, None

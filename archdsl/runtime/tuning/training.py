@@ -1,0 +1,114 @@
+"""The form for training: the model's own structure and tensors, with faster layers in it."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from archdsl.analysis.graph import Node
+from archdsl.runtime import examples
+from archdsl.runtime.building import Origin, classes_of
+from archdsl.runtime.tuning.choices import Choices
+from archdsl.runtime.tuning.cpu import selection, trainable
+from archdsl.runtime.tuning.lrn import BandedLRN
+
+
+def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
+    # Hooks are carried over as they are: a copy of one would report to a copy of its owner.
+    hooks = [
+        hook
+        for module in model.modules()
+        for name, table in vars(module).items()
+        if name.endswith("hooks")
+        for hook in table.values()
+    ]
+    fast = copy.deepcopy(
+        model,
+        {id(each): each for each in (*model.parameters(), *model.buffers(), *hooks)},
+    )
+    device, dtype = examples.placement(model)
+    modules, now, choices = dict(fast.named_modules()), classes_of(fast), Choices()
+    for node in origin.graph.nodes:
+        module = modules.get(node.module)
+        if (
+            module is None
+            or node.name != node.module
+            or now[node.module] != origin.classes.get(node.module)
+        ):
+            continue
+        if node.kind == "LRN" and node.x.rank == 2:
+            _become(module, BandedLRN(node.x.features, module).to(device, dtype))
+        elif device.type == "cpu" and dtype is torch.float32:
+            for layer in (
+                module.children()
+                if node.kind == "Attention" and not node.side_inputs
+                else [module]
+            ):
+                _select(layer, node, batch, choices)
+        if node.kind in ("Conv", "ConvT") and node.x.rank == 2:
+            module.register_forward_pre_hook(_to_channels_last)
+    choices.save()
+    fast.register_forward_hook(_to_contiguous, prepend=True)
+    # Its layers are no longer those of the spec, so it cannot be optimised again; the original can.
+    del vars(fast)["_archdsl_origin"]
+    return fast
+
+
+def _become(module: nn.Module, other: nn.Module) -> None:
+    """Change a module in place, so that its hooks and its place in the model stay."""
+    module.__class__ = type(other)
+    for name, buffer in other.named_buffers():
+        module.register_buffer(name, buffer, persistent=False)
+
+
+def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
+    classes = trainable.forms_of(layer)
+    if not classes:
+        return
+    shape = (batch, *node.x.shape)
+    plain = type(layer)
+    if isinstance(layer, nn.Linear) and shape[-1] != layer.in_features:
+        return
+
+    def step(cls: type[nn.Module]) -> list[Tensor]:
+        x = selection.random_input(shape, torch.float32).requires_grad_()
+        twin = copy.copy(layer)
+        twin.__class__ = cls
+        twin._parameters = {
+            name: each if each is None else nn.Parameter(each.detach())
+            for name, each in layer._parameters.items()
+        }
+        with torch.enable_grad():
+            y = twin.forward(x)
+            return [
+                y.detach(),
+                *torch.autograd.grad(y, [x, *twin.parameters()], y.detach()),
+            ]
+
+    ways: dict[str, Callable[[], type[nn.Module]]] = {
+        cls.__name__: partial(_itself, cls) for cls in (plain, *classes)
+    }
+    _, layer.__class__ = choices.fastest(
+        ("training", repr(layer), shape), ways, step, 5e-5
+    )
+
+
+def _itself(cls: type[nn.Module]) -> type[nn.Module]:
+    return cls
+
+
+def _to_channels_last(
+    module: nn.Module, inputs: tuple[Any, ...]
+) -> tuple[Any, ...] | None:
+    """A convolution gives its output the layout of its input, so after the first this costs nothing."""
+    if len(inputs) != 1 or inputs[0].dim() != 4:
+        return None
+    return (inputs[0].to(memory_format=torch.channels_last),)
+
+
+def _to_contiguous(module: nn.Module, inputs: Any, output: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.contiguous, output)

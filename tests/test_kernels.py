@@ -1,0 +1,220 @@
+"""Each way of running a layer or a net, whether or not it would be chosen on this machine."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.oracle import inputs_for, perturb
+from torch import nn
+
+import archdsl
+from archdsl.runtime.building import origin_of
+from archdsl.runtime.examples import relative_error, results
+from archdsl.runtime.tuning import choices, rewrites
+from archdsl.runtime.tuning.cpu import engine, native, onednn, slicing, trainable
+from archdsl.runtime.tuning.fused import Fused
+from archdsl.runtime.tuning.program import program_of
+from archdsl.runtime.tuning.runner import as_module
+
+widths = st.sampled_from([16, 32, 80, 144])
+sizes = st.integers(3, 30)
+
+
+def fused(layer, activation, name):
+    module = Fused(layer).requires_grad_(False)
+    module.activation, module.activation_name = activation, name
+    return module
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(1, 5), widths, widths, sizes, sizes, st.integers(0, 1), st.booleans()
+)
+def test_winograd_gives_the_convolution_and_its_gradients(
+    batch, channels, filters, height, width, padding, bias
+):
+    plain = nn.Conv2d(channels, filters, 3, padding=padding, bias=bias)
+    fast = copy.deepcopy(plain)
+    fast.__class__ = trainable.WinogradConv2d
+    x = torch.randn(batch, channels, height, width, requires_grad=True)
+    outputs = [conv(x) for conv in (fast, plain)]
+    assert "Winograd" in outputs[0].grad_fn.name()
+    gradient = torch.randn_like(outputs[1])
+    found, expected = (
+        [y.detach(), *torch.autograd.grad(y, [x, *conv.parameters()], gradient)]
+        for y, conv in zip(outputs, (fast, plain))
+    )
+    assert max(map(relative_error, found, expected)) < 3e-5
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_winograd_divides_its_work_among_any_number_of_threads(threads, monkeypatch):
+    monkeypatch.setattr(native, "_threads", lambda: threads)
+    for size, filters in [(4, 16), (9, 320), (45, 64)]:
+        x, weight = (
+            torch.randn(1, 32, size, size),
+            torch.randn(filters, 32, 3, 3, requires_grad=True),
+        )
+        y = F.conv2d(x, weight, padding=1)
+        found = native.convolve(
+            x, native.winograd_weights(weight.detach()), torch.zeros(filters), 1
+        )
+        assert relative_error(found, y.detach()) < 3e-5
+        assert (
+            relative_error(
+                native.weight_gradient(x, found),
+                torch.autograd.grad(y, weight, found)[0],
+            )
+            < 3e-5
+        )
+
+
+ACTIVATIONS = [
+    (None, "none"),
+    (nn.ReLU(), "relu"),
+    (nn.ReLU6(), "relu6"),
+    (nn.SiLU(), "silu"),
+    (nn.GELU(), "gelu"),
+    (nn.Hardswish(), "hardswish"),
+    (nn.Tanh(), "tanh"),
+]
+
+
+@pytest.mark.parametrize(("activation", "name"), ACTIVATIONS)
+@pytest.mark.parametrize("adds", [False, True])
+def test_fused_kernels_add_and_activate(activation, name, adds):
+    x = torch.randn(2, 16, 7, 16) * (1 if name == "tanh" else 10)
+    for layer in [
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.Conv2d(16, 16, 3, 2, groups=16),
+        nn.ConvTranspose2d(16, 8, 3, 2, 1, 1),
+        nn.Linear(16, 5),
+    ]:
+        plain = fused(layer, activation, name)
+        inputs = [x, torch.randn_like(layer(x))][: 1 + adds]
+        before = [each.clone() for each in inputs]
+        forms = [onednn.Packed(plain, x.shape)] + [
+            native.Winograd(plain)
+        ] * native.Winograd.suits(plain)
+        assert (
+            max(relative_error(form(*inputs), plain(*inputs)) for form in forms) < 3e-5
+        )
+        assert all(map(torch.equal, inputs, before))
+
+
+def test_kernels_leave_a_wrong_input_to_pytorch_to_refuse():
+    plain = fused(nn.Conv2d(16, 16, 3), None, "none")
+    for form in (native.Winograd(plain), onednn.Packed(plain, (1, 16, 8, 8))):
+        for x in (
+            torch.randn(1, 32, 8, 8),
+            torch.randn(1, 16, 2, 8),
+            torch.randn(1, 16, 8, 8).double(),
+        ):
+            with pytest.raises(RuntimeError):
+                form(x)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(2),
+        nn.MaxPool2d(3, 2, 1),
+        nn.MaxPool2d((3, 2), (2, 1), ceil_mode=True),
+    ],
+)
+def test_max_pool_is_pytorchs_even_for_nan(pool):
+    x = torch.randn(2, 32, 10, 7)
+    x[0, 3, 4, 4] = torch.nan
+    torch.testing.assert_close(
+        native.MaxPool(pool, 32)(x), pool(x), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def prepared(text):
+    model = perturb(archdsl.load(text=text)).eval().requires_grad_(False)
+    inputs = inputs_for(archdsl.check(text=text), batch=3)
+    return (
+        program_of(copy.deepcopy(model), origin_of(model)),
+        inputs,
+        results(model(*inputs)),
+    )
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        "Conv(8, 3, s=2, p=1, g=2) → BN → ReLU6 → LRN(3, alpha=0.5) → MP(3, s=2, p=1, ceil=true) → Softmax",
+        "ConvT(4, 3, s=2, p=1, op=1) → LeakyReLU(0.2) → AP(3, s=2, p=1) → AdaptiveAP(3) → FC(5)",
+        "Mul(Id, GAP → Linear(4) → Hardsigmoid) → LN → Concat(Id, SiLU, Hardswish)",
+        "Res(ChannelsLast → Linear(4) → Scale(2) → ChannelsFirst)",
+        "Tokens → ClassToken → PosEmbed → Attention(2, causal=true) → Transpose → Select(-1)",
+        "Outputs(a=AdaptiveAP(1) → Sigmoid, b=Concat(Tanh, GELU, GELU(approx='tanh'), axis='width'))",
+    ],
+)
+def test_openvino_gives_the_same_results(chain):
+    program, inputs, expected = prepared(f"[4, 10, 9] → {chain}")
+    run = engine.Engine(
+        engine.translate(program, inputs), list(program.outputs), inputs, torch.float32
+    )
+    assert max(map(relative_error, results(run(inputs)), expected)) < 1e-4
+
+
+def test_openvino_is_imported_without_its_telemetry(python):
+    script = """if True:
+        import sys, archdsl.runtime.tuning.cpu.engine
+        print([name for name in sys.modules if name.startswith("openvino_telemetry")])"""
+    assert python("-c", script).strip() == "[]"
+
+
+def test_fusing_keeps_the_results_and_the_order():
+    program, inputs, expected = prepared(
+        "[4, 6, 6] → a: CNN(4, 1) → Add(Conv(4, 1), Conv(4, 1)) → GELU "
+        "→ Res(Conv(4, 1)) → Add(a, Id) → Mul(Id, Id)"
+    )
+    rewrites.fuse(program)
+    assert [op.kind for op in program] == ["Conv", "Conv", "Conv", "Conv", "Add", "Mul"]
+    assert (
+        max(map(relative_error, results(as_module(program)(*inputs)), expected)) < 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("norm", "sliced"), [("BN", True), ("BN(track_running_stats=false)", False)]
+)
+def test_slicing_the_batch_keeps_the_results(norm, sliced, monkeypatch):
+    monkeypatch.setattr(slicing, "_LARGEST_BYTES", 2 * 4 * 8 * 64)
+    program, inputs, expected = prepared(
+        f"[2, 8, 8] → Conv(8, 1) → {norm} → Concat(MP(4), AP(4)) → Linear(3)"
+    )
+    first, samples = slicing.plan(program, 3, torch.float32)
+    assert (len(first), samples) == ((4, 2) if sliced else (0, 3))
+    module = as_module(program, first, lambda part: slicing.Sliced(part, samples))
+    assert relative_error(module(*inputs), expected[0]) < 1e-6
+
+
+def test_a_choice_is_remembered_and_never_falls_on_a_wrong_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(choices, "user_cache_path", lambda _: tmp_path)
+    runs = []
+
+    def run(value):
+        runs.append(value)
+        return torch.tensor([1.0]) / value if value else torch.ones(2) @ torch.ones(3)
+
+    def choose():
+        chooser = choices.Choices()
+        name, _ = chooser.fastest(
+            "job",
+            {"plain": lambda: 1, "wrong": lambda: 2, "broken": lambda: 0},
+            run,
+            1e-4,
+        )
+        chooser.save()
+        return name
+
+    assert (choose(), len(runs)) == ("plain", 3)
+    assert (choose(), len(runs)) == ("plain", 3)
+    next(tmp_path.iterdir()).write_text("[damaged")
+    assert (choose(), len(runs)) == ("plain", 6)
