@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -74,9 +74,12 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
     if isinstance(layer, nn.Linear) and shape[-1] != layer.in_features:
         return
 
-    def step(cls: type[nn.Module]) -> list[Tensor]:
-        x = selection.random_input(shape, torch.float32).requires_grad_()
-        twin = copy.copy(layer)
+    @cache
+    def example() -> Tensor:
+        return selection.random_input(shape, torch.float32)
+
+    def step(cls: type[nn.Module]) -> list[Tensor | None]:
+        twin, x = copy.copy(layer), example().detach().requires_grad_()
         twin.__class__ = cls
         twin._parameters = {
             name: each if each is None else nn.Parameter(each.detach())
@@ -84,10 +87,8 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
         }
         with torch.enable_grad():
             y = twin.forward(x)
-            return [
-                y.detach(),
-                *torch.autograd.grad(y, [x, *twin.parameters()], y.detach()),
-            ]
+            y.backward(y.detach())
+        return [y.detach(), x.grad, *(each.grad for each in twin.parameters())]
 
     ways: dict[str, Callable[[], type[nn.Module]]] = {
         cls.__name__: partial(_itself, cls) for cls in (plain, *classes)

@@ -1,13 +1,15 @@
 """Layers that run on our own Numba kernels. Importing this needs the `fast` extra."""
 
 import threading
-from math import ceil, inf
+from math import ceil, inf, prod
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numba import int64
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from archdsl.layers.window import Window
@@ -16,6 +18,8 @@ from archdsl.runtime.tuning.cpu import winograd_kernels as winograd
 from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, maximum, store
 from archdsl.runtime.tuning.fused import Fused, Prepared
 
+# With OpenMP the kernels run on PyTorch's own threads. A second pool would fight them for the cores.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 # One call already uses every core, and Numba's simplest thread pool must not be entered twice.
 _ONE_AT_A_TIME = threading.Lock()
 _SMALL_WEIGHTS = 128 * 128
@@ -25,6 +29,17 @@ def _threads() -> int:
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
     return int(threads)
+
+
+def _buffer(*shape: int) -> NDArray[np.float32]:
+    """Memory that starts on a cache line. NumPy asks for huge pages, so a large one faults in far sooner."""
+    spare = np.empty(prod(shape) + LANES, np.float32)
+    start = -spare.ctypes.data // 4 % LANES
+    return spare[start : start + prod(shape)].reshape(shape)
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.from_numpy(_buffer(*shape))
 
 
 def takes(x: Tensor, channels: int) -> bool:
@@ -61,7 +76,7 @@ def winograd_weights(weight: Tensor, flipped: bool = False) -> Tensor:
         weight = F.pad(weight, (0,) * 7 + (-filters % PANEL,))
     by_panel = weight.unflatten(0, (-1, PANEL)).permute(0, 3, 4, 2, 1).contiguous()
     by_panel = by_panel.flip(1, 2) if flipped else by_panel
-    transformed = weight.new_empty(len(by_panel), winograd.POINTS, channels, PANEL)
+    transformed = _empty(len(by_panel), winograd.POINTS, channels, PANEL)
     with _ONE_AT_A_TIME:
         _threads()
         winograd.transform_weights(
@@ -85,12 +100,11 @@ def convolve(
     """`weights` are from `winograd_weights`, and `residual` has the output's shape."""
     x, filters, threads = _channels_last(x), len(bias), _threads()
     batch, height, width, channels = x.shape
-    # Not a view: autograd forbids changing a view that a custom function has returned.
-    result = torch.empty(
-        (batch, filters, height + 2 * padding - 2, width + 2 * padding - 2),
-        dtype=x.dtype,
-        device="cpu",
-        memory_format=torch.channels_last,
+    # Not a view to PyTorch: autograd forbids changing a view that a custom function has returned.
+    result = torch.from_numpy(
+        _buffer(
+            batch, height + 2 * padding - 2, width + 2 * padding - 2, filters
+        ).transpose(0, 3, 1, 2)
     )
     y = result.permute(0, 2, 3, 1)
     residual = None if residual is None else _channels_last(residual)
@@ -101,7 +115,7 @@ def convolve(
     splits = min(len(weights), max(threads // ceil(tiles / most), 1))
     blocks = ceil(ceil(tiles / most) * splits / threads) * threads // splits
     block = ceil(tiles / blocks / winograd.ROWS) * winograd.ROWS
-    scratch = x.new_empty(
+    scratch = _empty(
         threads, winograd.POINTS * (block * (channels + PANEL) + 2 * LANES)
     )
     pointers = tuple(
@@ -132,8 +146,8 @@ def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
         + (channels + winograd.ROWS) * PANEL
         + 3 * LANES
     )
-    scratch = x.new_empty(threads, winograd.POINTS * planes)
-    totals = x.new_zeros(threads, ceil(filters / PANEL), 3, 3, channels, PANEL)
+    scratch = _empty(threads, winograd.POINTS * planes)
+    totals = _empty(threads, ceil(filters / PANEL), 3, 3, channels, PANEL).zero_()
     pointers = tuple(each.data_ptr() for each in (x, gradient, totals, scratch))
     with _ONE_AT_A_TIME:
         winograd_gradient.weight_gradient(
@@ -235,7 +249,7 @@ class MaxPool(nn.Module):
             pooled: Tensor = self.plain(x)
             return pooled
         x = _channels_last(x)
-        y = x.new_empty(len(x), *sizes, self.channels)
+        y = _empty(len(x), *sizes, self.channels)
         with _ONE_AT_A_TIME:
             _threads()
             _max_pool(

@@ -12,8 +12,20 @@ from archdsl.runtime.tuning.cpu.selection import optional
 def forms_of(layer: nn.Module) -> list[type[nn.Module]]:
     if type(layer) is nn.Linear:
         return [ConvolvingLinear]
+    if type(layer) is not nn.Conv2d or layer.kernel_size == (1, 1):
+        return []
     native = optional("native")
-    return [WinogradConv2d] if native and native.suits_winograd(layer) else []
+    return [ChannelsFirstConv2d] + [WinogradConv2d] * bool(
+        native and native.suits_winograd(layer)
+    )
+
+
+class ChannelsFirstConv2d(nn.Conv2d):
+    """Where the weights outweigh the map, it is cheaper to rearrange the map than them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x.contiguous())
+        return y.contiguous(memory_format=torch.channels_last) if y.dim() == 4 else y
 
 
 class ConvolvingLinear(nn.Linear):
