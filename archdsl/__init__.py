@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from archdsl.analysis.report import Report
     from archdsl.api import check, emit, load
     from archdsl.diagnostics import Diagnostic, SpecError, UsageError
+    from archdsl.importing import ImportRefused, from_module
     from archdsl.layers import Layer, Misfit, Module, Tensor
     from archdsl.layers.registry import register
     from archdsl.runtime.building import DeviceError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DeviceError",
     "Diagnostic",
+    "ImportRefused",
     "Layer",
     "Misfit",
     "Module",
@@ -31,6 +33,7 @@ __all__ = [
     "WeightsError",
     "check",
     "emit",
+    "from_module",
     "load",
     "load_weights",
     "optimize",
@@ -42,6 +45,7 @@ _HOMES = {
     "analysis.report": ["Report"],
     "api": ["check", "emit", "load"],
     "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
+    "importing": ["ImportRefused", "from_module"],
     "layers": ["Layer", "Misfit", "Module", "Tensor"],
     "layers.registry": ["register"],
     "runtime.building": ["DeviceError"],

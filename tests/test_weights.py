@@ -93,9 +93,7 @@ def test_skip_leaves_out_only_what_it_names(trained):
 
 
 def test_an_override_starts_a_new_head_and_says_so(trained):
-    with pytest.warns(
-        UserWarning, match="Started anew for an override: fc.weight and fc.bias"
-    ):
+    with pytest.warns(UserWarning, match="Started anew: fc.weight and fc.bias"):
         model = archdsl.load(text=SMALL, classes=7, weights=trained)
     assert torch.equal(model.conv1.weight, trained["conv1.weight"])
     with pytest.raises(

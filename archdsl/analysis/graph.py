@@ -54,6 +54,8 @@ class Node:
     """The layer's name in the spec, such as `CNN` for both its convolution and its ReLU."""
     within: str
     """The block instance that holds it, such as `layer2.0`; empty in the net itself."""
+    labels: tuple[str, ...]
+    """The labels on the way to it, such as `layer2` and `downsample`."""
     implied: bool
     tied_to: str | None
 
@@ -197,10 +199,15 @@ class _Context(NamedTuple):
     sources: Sources
     again: Again | None = None
     reused: bool = False
+    labels: tuple[str, ...] = ()
 
 
 def _joined(*names: str) -> str:
     return ".".join(filter(None, names))
+
+
+def _labels_of(step: Step) -> tuple[str, ...]:
+    return tuple(each.label.name for each in step.lineage() if each.label)
 
 
 def _path_of(route: list[Step], start: str) -> str:
@@ -247,7 +254,13 @@ class _Flattener:
         }
         self.steps(
             use.instance.steps,
-            _Context(use.instance, path, inner, reused=context.reused),
+            _Context(
+                use.instance,
+                path,
+                inner,
+                reused=context.reused,
+                labels=context.labels + _labels_of(use),
+            ),
             path,
         )
         outer[use.output] = inner.get(use.instance.output)
@@ -270,6 +283,7 @@ class _Flattener:
             span=step.span,
             written=step.call.entry.name,
             within=context.path,
+            labels=context.labels + _labels_of(step),
             implied=step.implied,
             tied_to=_path_of(step.tie, context.path) if step.tie else None,
         )

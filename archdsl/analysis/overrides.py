@@ -42,7 +42,7 @@ class Overrides:
     def input_part(self, net: Defined, evaluator: Evaluator) -> plan.Part | None:
         if self.input is None:
             return None
-        node = _expression("input", _input_text(self.input))
+        node = _expression("input", input_text(self.input))
         try:
             return evaluator.as_part(
                 evaluator.value(node, evaluator.scope(net.namespace)), node.span
@@ -51,9 +51,9 @@ class Overrides:
             raise _unusable("input", fault) from None
 
 
-def _input_text(given: Any) -> str:
+def input_text(given: Any) -> str:
     if isinstance(given, Mapping):
-        return f"Inputs({', '.join(f'{name}={_input_text(shape)}' for name, shape in given.items())})"
+        return f"Inputs({', '.join(f'{name}={input_text(shape)}' for name, shape in given.items())})"
     if isinstance(given, str):
         # 3,224,224 is a shape here, though in a spec it needs brackets.
         sizes = [size.strip() for size in given.split(",")]

@@ -2,6 +2,7 @@
 
 import gc
 from importlib import import_module
+from keyword import iskeyword
 from typing import Any
 
 import click
@@ -9,7 +10,17 @@ import click
 from archdsl.cli import console
 from archdsl.diagnostics import SpecError, UsageError
 
-_COMMANDS = ("check", "build", "list", "explain", "sizes", "fit", "bench")
+_COMMANDS = (
+    "check",
+    "build",
+    "list",
+    "explain",
+    "sizes",
+    "fit",
+    "bench",
+    "import",
+    "diff",
+)
 
 
 class _Commands(click.Group):
@@ -19,7 +30,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _COMMANDS:
             return None
-        command: click.Command = import_module(f"{__name__}.{name}").command
+        command: click.Command = import_module(
+            f"{__name__}.{name}{'_' * iskeyword(name)}"
+        ).command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

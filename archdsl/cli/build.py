@@ -19,7 +19,7 @@ from archdsl.lower import generate
 @options.net_options
 @click.option(
     "--emit",
-    type=click.Choice(["torch"]),
+    type=click.Choice(["torch", "onnx"]),
     default="torch",
     show_default=True,
     help="What to write.",
@@ -30,6 +30,9 @@ from archdsl.lower import generate
     type=click.Path(path_type=Path),
     help="The file to write; without SPEC, the folder.",
 )
+@click.option(
+    "--weights", metavar="SOURCE", help="For ONNX: a checkpoint, or hf:owner/name."
+)
 def command(
     specs: tuple[str, ...],
     text: str | None,
@@ -37,22 +40,33 @@ def command(
     settings: tuple[str, ...],
     emit: str,
     output: Path | None,
+    weights: str | None,
 ) -> None:
-    """Write a net as Python source that needs only torch.
+    """Write a net as Python source that needs only torch, or as an ONNX model.
 
     Without SPEC, each net under specs/, or else under the current folder, is written to generated/.
 
     \b
     archdsl build resnet50 --emit torch -o resnet50.py
+    archdsl build resnet50 --emit onnx -o resnet50.onnx --weights hf:timm/resnet50.a1_in1k
     """
     overrides = options.overrides(shape, settings)
+    if output and output.suffix == SUFFIX:
+        raise UsageError(
+            f"{output} is the name of a spec; write to a .py or .onnx file"
+        )
+    if emit == "onnx":
+        _build_onnx(
+            options.sound_report(options.one_target(specs, text), overrides),
+            output,
+            weights,
+        )
+        return
+    if weights:
+        raise UsageError("--weights goes with --emit onnx; source holds no weights")
     if not specs and text is None:
         _build_all(overrides, output or Path("generated"))
         return
-    if output and output.suffix == SUFFIX:
-        raise UsageError(
-            f"{output} is the name of a spec; write the source to a .py file"
-        )
     source = generate(
         options.sound_report(options.one_target(specs, text), overrides)
     ).source
@@ -60,6 +74,27 @@ def command(
         console.say_file(source)
     else:
         files.write_text(output, source)
+
+
+def _build_onnx(report: Report, output: Path | None, weights: str | None) -> None:
+    if output is None:
+        raise UsageError("an ONNX model goes to a file: add -o net.onnx")
+    if weights and output.resolve() == Path(weights).resolve():
+        raise UsageError(f"{output} is the checkpoint; write to another file")
+    options.require_extra("onnx", "onnx", "onnxscript")
+
+    from archdsl.runtime.building import build
+    from archdsl.runtime.exporting import export_onnx
+    from archdsl.runtime.weights import load_weights
+
+    model = build(report, "cpu", None)
+    note = (
+        load_weights(model, weights)
+        if weights
+        else "The weights are random; --weights gives others."
+    )
+    export_onnx(model, report.flat, output)
+    console.say(printable(f"Wrote {output}. {note}"), err=True)
 
 
 def _build_all(overrides: Overrides, folder: Path) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -89,6 +90,13 @@ def net_options(command: Command) -> Command:
     ):
         command = decorate(command)
     return command
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not find_spec(package)]:
+        raise UsageError(
+            f'this needs {missing[0]}, from the `{extra}` extra; in the clone, run: pip install ".[{extra}]"'
+        )
 
 
 def overrides(shape: str | None, settings: Sequence[str]) -> Overrides:

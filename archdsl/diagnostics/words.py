@@ -12,6 +12,14 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
+def abridged(names: list[str], most: int) -> list[str]:
+    return (
+        names
+        if len(names) <= most + 1
+        else [*names[:most], f"{len(names) - most} more"]
+    )
+
+
 def in_bytes(size: float) -> str:
     """`1536` is 1.5 KiB."""
     power = min(int(max(size, 1)).bit_length() - 1, 50) // 10

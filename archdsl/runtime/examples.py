@@ -91,3 +91,26 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
         tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (found, expected)
     )
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+
+
+def fingerprint(x: Any) -> Tensor | None:
+    """A summary of a tensor that neither its layout nor padding with zeros changes."""
+    if not isinstance(x, Tensor):
+        return None
+    values = x.detach().flatten().float()
+    parts = [
+        values.clamp(min=0).sum(),
+        values.clamp(max=0).sum(),
+        values.square().sum().sqrt(),
+        values.abs().max(),
+    ]
+    return torch.stack(parts).cpu()
+
+
+def distance(first: Tensor | None, second: Tensor | None) -> float:
+    """How far apart two fingerprints are, relatively."""
+    if first is None or second is None:
+        return float("inf")
+    sums = first[0] - first[1] + second[0] - second[1]
+    scales = torch.stack([sums, sums, *(first + second)[2:]])
+    return float(((first - second).abs() / (scales + 1e-30)).max())

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from archdsl.diagnostics.words import counted, listed
+from archdsl.diagnostics.words import abridged, counted, listed
 from archdsl.layers import Shape
 from archdsl.layers.tensor import shape_text
 from archdsl.runtime.weights.maps import compiled
-
-_MOST_LISTED = 40
 
 
 @dataclass
@@ -22,7 +20,9 @@ class WeightsReport:
     matched_by: str = "name"
     loaded: list[str] = field(default_factory=list)
     restarted: list[str] = field(default_factory=list)
-    """The model's tensors that keep their starting values, because an override changed their shape."""
+    """The model's tensors that keep their starting values, since an override or an edit changed them."""
+    dropped: list[str] = field(default_factory=list)
+    """With `saved_from`, the checkpoint's tensors whose layers are gone or have other shapes."""
     skipped: list[str] = field(default_factory=list)
     """Those named in `skip=`, and batch counters that an old checkpoint lacks."""
     ignored: list[str] = field(default_factory=list)
@@ -37,17 +37,14 @@ class WeightsReport:
         if self.error is not None:
             lines.append(f"The outputs agree to {self.error:.1e}.")
         for what, names in [
-            ("Started anew for an override", self.restarted),
+            ("Started anew", self.restarted),
+            ("Dropped", self.dropped),
             ("Skipped", self.skipped),
             ("Ignored", self.ignored),
         ]:
             if names:
                 lines.append(f"{what}: {listed(abridged(names, 8))}.")
         return " ".join(lines)
-
-
-def abridged(names: list[str], most: int = _MOST_LISTED) -> list[str]:
-    return names if len(names) <= most else [*names[:most], f"{len(names) - most} more"]
 
 
 @dataclass

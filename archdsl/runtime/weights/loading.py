@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from archdsl.analysis.checker import check_file
+from archdsl.analysis.checker import check_file, the_report
+from archdsl.analysis.comparison import compare
 from archdsl.analysis.graph import Graph
+from archdsl.analysis.locate import locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.runtime import examples
@@ -42,6 +44,7 @@ def load_weights(
     *,
     map: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     skip: str | Collection[str] = (),
+    saved_from: str | os.PathLike[str] | Report | None = None,
 ) -> WeightsReport:
     """Copy weights into `model` from a file, `"hf:owner/name"`, a `state_dict` or a live module.
 
@@ -49,6 +52,10 @@ def load_weights(
     for a live module by running it. Anything missing, extra or misshapen raises
     `WeightsError` and leaves the model unchanged, unless `skip` names it or an override
     changed its shape.
+
+    `saved_from` is the spec of the net that the checkpoint was saved from, if the model's has
+    changed since. Each layer then gets the weights of its counterpart, and new layers keep
+    their starting values.
     """
     own = model.state_dict(keep_vars=True)
     if any(tensor.is_meta for tensor in own.values()):
@@ -62,9 +69,20 @@ def load_weights(
         fit, own, skip=skip, written=written.flat.state_shapes if written else {}
     )
 
-    best = _by_name(fitter, own, checkpoint, None if map is None else read_map(map))
-    if isinstance(source, nn.Module) and map is None:
-        best = _by_running(best, fitter, model, written, source, skip)
+    names = None if map is None else read_map(map)
+    if saved_from is not None:
+        best = _by_alignment(model, checkpoint, saved_from, names, skip)
+    elif isinstance(source, nn.Module) and names is None:
+        best = _by_running(
+            _by_name(fitter, own, checkpoint, None),
+            fitter,
+            model,
+            written,
+            source,
+            skip,
+        )
+    else:
+        best = _by_name(fitter, own, checkpoint, names)
     if best.faults:
         raise WeightsError(best.complaint())
     if idle := [
@@ -82,7 +100,7 @@ def load_weights(
     with torch.no_grad():
         for name, tensor in best.tensors.items():
             own[name].copy_(tensor)
-    if best.report.restarted:
+    if best.report.restarted or best.report.dropped:
         warnings.warn(str(best.report), stacklevel=2)
     return best.report
 
@@ -137,6 +155,50 @@ def _by_name(
         if not tried[-1].faults:
             break
     return min(tried, key=lambda each: each.faults)
+
+
+def _by_alignment(
+    model: nn.Module,
+    checkpoint: Mapping[str, Tensor],
+    saved_from: str | os.PathLike[str] | Report,
+    names: Map | None,
+    skip: list[str],
+) -> Fit:
+    origin = origin_of(model)
+    if origin is None:
+        raise WeightsError(
+            "saved_from needs a model made by archdsl.load, because it compares the two specs"
+        )
+    if not isinstance(saved_from, Report):
+        target = locate(saved_from)
+        saved_from = the_report(check_file(target, Overrides(), only_one=True), target)
+    old = build(saved_from, "meta", None).state_dict(keep_vars=True)
+    saved = _by_name(partial(fit, old, skip=(), written={}), old, checkpoint, names)
+    if saved.faults:
+        raise WeightsError(
+            f"for {saved_from.name}, which they are said to be saved from, {saved.complaint()}"
+        )
+    comparison = compare(saved_from.flat, origin.graph)
+    if comparison.ambiguous:
+        raise WeightsError(comparison.doubt())
+
+    own, moves = model.state_dict(keep_vars=True), comparison.moves()
+    given = {
+        new: saved.tensors[name] for name, new in moves.items() if name in saved.tensors
+    }
+    new_names = [name for name in own if name not in given and not is_named(name, skip)]
+    result = fit(
+        {name: each for name, each in own.items() if name not in new_names},
+        given,
+        skip,
+        {},
+    )
+    result.report.matched_by, result.report.restarted = (
+        f"alignment with {saved_from.name}",
+        new_names,
+    )
+    result.report.dropped = [name for name in old if name not in moves]
+    return result
 
 
 def _by_running(

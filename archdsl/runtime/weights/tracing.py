@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -31,27 +30,6 @@ class Unit:
     tensors: dict[str, Tensor]
     seen: Tensor | None = None
     """The fingerprint of its input, if it is a module that has one."""
-
-
-def _fingerprint(x: Any) -> Tensor | None:
-    """A summary of a tensor that neither its layout nor padding with zeros changes."""
-    if not isinstance(x, Tensor):
-        return None
-    values = x.detach().flatten().float()
-    return torch.stack(
-        [
-            values.clamp(min=0).sum(),
-            values.clamp(max=0).sum(),
-            values.norm(),
-            values.norm(4),
-        ]
-    ).cpu()
-
-
-def _distance(first: Tensor | None, second: Tensor | None) -> float:
-    if first is None or second is None:
-        return float("inf")
-    return float(((first - second).abs() / (first.abs() + second.abs() + 1e-30)).max())
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -140,7 +118,7 @@ def record(
         if waiting.pop(name, None) is not None:
             units.extend(found := _units_of(name, module))
             if len(found) == 1:
-                found[0].seen = _fingerprint(x)
+                found[0].seen = examples.fingerprint(x)
 
     with (
         _before_each(dict(waiting), note),
@@ -248,16 +226,18 @@ class Matcher:
                 for unit in self._by_shapes.get(self._shapes(own), ())
                 if unit not in attempt.used
             ]
-            seen = _fingerprint(x)
+            seen = examples.fingerprint(x)
             alike = [
-                unit for unit in free if _distance(unit.seen, seen) < self._tolerance
+                unit
+                for unit in free
+                if examples.distance(unit.seen, seen) < self._tolerance
             ]
             if alike[1:]:
-                closest = min(_distance(unit.seen, seen) for unit in alike)
+                closest = min(examples.distance(unit.seen, seen) for unit in alike)
                 alike = [
                     unit
                     for unit in alike
-                    if _distance(unit.seen, seen) <= 2 * closest + 1e-6
+                    if examples.distance(unit.seen, seen) <= 2 * closest + 1e-6
                 ]
             if alike[1:]:
                 attempt.choices.append((name, len(alike)))

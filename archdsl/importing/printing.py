@@ -1,0 +1,271 @@
+"""Write recovered blocks and a net as a spec."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from archdsl.importing.generalising import Block, is_activation
+from archdsl.importing.spelling import arguments_text, layer_text, value_text
+from archdsl.importing.structure import Item, Name, walk
+from archdsl.layers import registry
+from archdsl.wiring.naming import layer_stem
+
+_WIDTH = 96
+_LONGEST_PERIOD = 4
+# A line may break only at these, which stand for a space until then.
+_BREAK, _NEW_LINE = "\x01", "\x02"
+_SHARED_ARGUMENTS = ("bias", "eps", "momentum")
+
+
+def spec_text(name: str, head: str, net: list[Item], blocks: list[Block]) -> str:
+    bodies = [net, *(block.body for block in blocks)]
+    for body in bodies:
+        _drop_needless_labels(body)
+    printer = _Printer(
+        _common_arguments([item for body in bodies for item in walk(body)])
+    )
+    paragraphs = []
+    if printer.defaults:
+        paragraphs.append(
+            "default "
+            + ", ".join(
+                layer_text(kind, arguments)
+                for kind, arguments in printer.defaults.items()
+            )
+        )
+    for block in blocks:
+        parameters = [
+            f"{each} = {value_text(block.defaults[each])}"
+            if each in block.defaults
+            else each
+            for each in block.parameters
+        ]
+        signature = f"({', '.join(parameters)})" if parameters else ""
+        paragraphs.append(
+            _laid_out(f"block {block.name}{signature} =", printer.chain(block.body))
+        )
+    chain = printer.chain(net, is_net=True)
+    paragraphs.append(
+        _laid_out(f"net {name} =", f"{head}{_BREAK}→ {chain}" if net else head)
+    )
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _laid_out(opening: str, body: str) -> str:
+    if len(opening) + len(body) < _WIDTH:
+        return f"{opening} {body}".replace(_BREAK, " ").replace(_NEW_LINE, " ")
+    lines = [opening]
+    for piece in body.replace(" ", "\x03").replace(_BREAK, " ").split(_NEW_LINE):
+        for line in textwrap.wrap(
+            piece, _WIDTH - 6, break_long_words=False, break_on_hyphens=False
+        ):
+            before = "".join(lines[1:])
+            depth = before.count("(") - before.count(")")
+            lines.append("  " + "    " * min(depth, 3) + line.replace("\x03", " "))
+    return "\n".join(lines)
+
+
+def _drop_needless_labels(
+    items: list[Item], counts: Counter[str] | None = None
+) -> None:
+    """A label that says what the layer would be called anyway."""
+    counts = Counter() if counts is None else counts
+    for item in items:
+        if item.kind == "group":
+            continue
+        if (
+            item.kind in registry.NAMES
+            and (entry := registry.find(item.kind))
+            and not item.chains
+        ):
+            stem = layer_stem(entry.layer)
+            if item.condition is not True or item.times != 1:
+                # The count now depends on a parameter, so later layers keep their labels.
+                counts[stem] += 0 if item.label else 10**6
+            elif not item.label or (
+                item.label == f"{stem}{counts[stem] + 1}" and not item.referred_to
+            ):
+                item.label = ""
+                counts[stem] += 1
+        for chain in item.chains:
+            _drop_needless_labels(chain, counts)
+
+
+def _common_arguments(items: list[Item]) -> dict[str, dict[str, Any]]:
+    """The arguments that are worth a `default` line."""
+    found: dict[str, dict[str, Any]] = {}
+    for kind in dict.fromkeys(
+        item.kind for item in items if item.kind in registry.NAMES
+    ):
+        for name in _SHARED_ARGUMENTS:
+            values = Counter(
+                item.arguments[name]
+                for item in items
+                if item.kind == kind and name in item.arguments
+            )
+            for value, count in values.most_common(1):
+                if (
+                    count > 1
+                    and not isinstance(value, Name)
+                    and arguments_text(kind, {name: value})
+                ):
+                    found.setdefault(kind, {})[name] = value
+    return found
+
+
+class _Printer:
+    def __init__(self, defaults: dict[str, dict[str, Any]]) -> None:
+        self.defaults = defaults
+
+    def chain(self, items: list[Item], is_net: bool = False) -> str:
+        joined = list(_with_relus_joined(items))
+        texts = [self._item(item) for item in joined]
+        pieces, start = [], 0
+        while start < len(texts):
+            period, times = _longest_repeat(joined, texts, start)
+            text = f"{_BREAK}→ ".join(texts[start : start + period])
+            if times > 1:
+                text = (
+                    f"{text}^{times}"
+                    if period == 1 and text.endswith(")")
+                    else f"({text})^{times}"
+                )
+            pieces.append((text, is_net and joined[start].kind == "group"))
+            start += period * times
+        gaps = (
+            _NEW_LINE if own_line or previous else _BREAK
+            for (_, previous), (_, own_line) in pairwise(pieces)
+        )
+        return (
+            "".join(
+                text + (f"{gap}→ " if gap else "")
+                for (text, _), gap in zip(pieces, [*gaps, ""])
+            )
+            or "Id"
+        )
+
+    def _item(self, item: Item) -> str:
+        text = self._plain(item)
+        if item.times != 1:
+            text += (
+                f"^{item.times}" if str(item.times).isalnum() else f"^({item.times})"
+            )
+        if item.condition is not True:
+            text += f" if {item.condition}"
+        return f"{item.label}: {text}" if item.label else text
+
+    def _plain(self, item: Item) -> str:
+        arguments = item.arguments
+        branches = [self.chain(chain) for chain in item.chains]
+        match item.kind:
+            case "ref":
+                return str(arguments["label"])
+            case "Reuse":
+                return f"Reuse({arguments['label']})"
+            case "claim":
+                return value_text(arguments["shape"])
+            case "group":
+                is_chain = (
+                    len(list(_with_relus_joined(item.chains[0]))) > 1
+                    or item.chains[0][0].times != 1
+                )
+                # Round brackets around one item would not make it a Sequential.
+                return f"({branches[0]})" if is_chain else f"[{branches[0]}]"
+            case "block":
+                return _call(item.block, arguments)
+            case "Outputs":
+                return _bracketed(
+                    "Outputs",
+                    [
+                        f"{name}={branch}"
+                        for name, branch in zip(arguments["names"], branches)
+                    ],
+                )
+            case "Res":
+                shortcut = item.chains[1]
+                extra = (
+                    [
+                        branches[1]
+                        if len(shortcut) == 1 and shortcut[0].label
+                        else f"shortcut={branches[1]}"
+                    ]
+                    if shortcut
+                    else []
+                )
+                when = (
+                    []
+                    if arguments["when"] is True
+                    else [f"when={value_text(arguments['when'])}"]
+                )
+                return _bracketed("Res", [branches[0], *extra, *when])
+        if branches:
+            optional = [
+                len(chain) == 1 and chain[0].condition is not True
+                for chain in item.chains
+            ]
+            branches = [
+                f"{text} else Id" if lacks else text
+                for text, lacks in zip(branches, optional)
+            ]
+            return _bracketed(
+                item.kind, branches + arguments_text(item.kind, arguments)
+            )
+        plain = {"CNN": "Conv", "FC": "Linear"}.get(item.kind, item.kind)
+        return layer_text(item.kind, arguments, self.defaults.get(plain))
+
+
+def _bracketed(name: str, arguments: list[str]) -> str:
+    gap = _NEW_LINE if sum(map(len, arguments)) > _WIDTH - 20 else _BREAK
+    return f"{name}({f',{gap}'.join(arguments)})"
+
+
+def _call(block: Block, arguments: dict[str, Any]) -> str:
+    texts = [
+        f"{name}={value_text(value)}" if name in block.defaults else value_text(value)
+        for name, value in arguments.items()
+        if name not in block.defaults or value != block.defaults[name]
+    ]
+    return f"{block.name}({', '.join(texts)})" if texts else block.name
+
+
+def _with_relus_joined(items: list[Item]) -> Iterator[Item]:
+    """Conv → ReLU as CNN, and Linear → ReLU as FC, where no reader could overlook that ReLU."""
+    position = 0
+    while position < len(items):
+        item, *after = items[position : position + 3]
+        joins = (
+            item.kind in ("Conv", "Linear")
+            and after[:1] == [Item("ReLU")]
+            and (item.times, item.condition, item.referred_to) == (1, True, False)
+            and bool(after[1:])
+            and not (after[1].kind in ("BN", "Softmax") or is_activation(after[1]))
+        )
+        yield (
+            replace(item, kind="CNN" if item.kind == "Conv" else "FC")
+            if joins
+            else item
+        )
+        position += 1 + joins
+
+
+def _longest_repeat(items: list[Item], texts: list[str], start: int) -> tuple[int, int]:
+    best = 1, 1
+    for period in range(1, _LONGEST_PERIOD + 1):
+        unit, times = texts[start : start + period], 1
+        while texts[start + times * period : start + (times + 1) * period] == unit:
+            times += 1
+        named = any(
+            each.label or each.kind in ("ref", "claim")
+            for each in walk(items[start : start + period])
+        )
+        if (
+            times > 1
+            and period * times > best[0] * best[1]
+            and not named
+            and not (period == 1 and is_activation(items[start]))
+        ):
+            best = period, times
+    return best

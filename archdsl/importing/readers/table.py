@@ -1,0 +1,56 @@
+"""The table of readers, and what they share. A reader has the signature of the function that it reads."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from archdsl.importing.trace import Lacking, Op, Value
+from archdsl.layers import Layout
+from archdsl.layers.lowering import compact
+
+
+class Context(Protocol):
+    def value(self, tensor: Any, wanted: Layout | None = None) -> Value: ...
+
+    def is_traced(self, tensor: Any) -> bool: ...
+
+    def is_weight(self, tensor: Any) -> bool: ...
+
+    def is_learned(self, tensor: Any) -> bool: ...
+
+    def claiming(self, x: Value, features: int) -> Value: ...
+
+
+Reader = Callable[..., Op | Value]
+READERS: dict[str, Reader] = {}
+
+
+def reads(names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys(names.split(), reader))
+        return reader
+
+    return register
+
+
+def sizes_of(value: Any) -> Any:
+    return compact(tuple(value)) if isinstance(value, list | tuple) else value
+
+
+def weights_of(
+    context: Context, **tensors: torch.Tensor | None
+) -> dict[str, torch.Tensor]:
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    if not all(map(context.is_weight, given.values())):
+        raise Lacking("layer whose weights are computed")
+    return given
+
+
+def features_last(c: Context, tensor: Any, layer: str) -> Value:
+    x = c.value(tensor, Layout.LAST)
+    if x.tensor.is_map:
+        raise Lacking(
+            f"{layer} over the last axis of a channels-first map; flatten it, or give the input as Seq(…)"
+        )
+    return x

@@ -1,0 +1,66 @@
+"""Values and layer calls as the text of a spec."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from archdsl.importing.structure import Name
+from archdsl.layers import Layout, Tensor, registry
+from archdsl.layers.base import spec_text
+from archdsl.layers.tensor import shape_text
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, Tensor):
+        if value.layout is not Layout.FIRST:
+            return f"{'Seq' if value.layout is Layout.LAST else 'Ids'}({', '.join(map(str, value.shape))})"
+        return (
+            shape_text(value.shape)
+            if value.rank > 1 and min(value.spatial) > 4 and value.rank < 3
+            else str(list(value.shape))
+        )
+    if (
+        isinstance(value, float)
+        and 0 < value < 0.01
+        and float(short := f"{value:.0e}") == value
+    ):
+        return short.replace("e-0", "e-")
+    return str(value) if isinstance(value, Name) else spec_text(value)
+
+
+def arguments_text(
+    kind: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> list[str]:
+    """Those that differ from the layer's defaults and from the file's."""
+    entry = registry.find(kind)
+    assert entry is not None
+    fields = entry.layer.model_fields
+    texts: list[str] = []
+    for name, value in arguments.items():
+        field = fields[name]
+        if value != (defaults or {}).get(name, field.default):
+            first = entry.layer.positional[len(texts) : len(texts) + 1] == (name,)
+            # A kernel above the width would be taken for PyTorch's order of arguments.
+            out = arguments.get("out")
+            is_large = (
+                name == "k"
+                and isinstance(value, int)
+                and value > max(11, out if isinstance(out, int) else 0)
+            )
+            by_position = (
+                first
+                and not is_large
+                and (field.is_required() or not texts or kind == "Slice")
+            )
+            texts.append(
+                value_text(value)
+                if by_position and all("=" not in text for text in texts)
+                else f"{name}={value_text(value)}"
+            )
+    return texts
+
+
+def layer_text(
+    kind: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> str:
+    texts = arguments_text(kind, arguments, defaults)
+    return f"{kind}({', '.join(texts)})" if texts else kind

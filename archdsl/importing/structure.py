@@ -1,0 +1,338 @@
+"""Turn recorded operations into chains: merges from the graph, blocks and groups from the modules."""
+
+import keyword
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import nn
+
+from archdsl.evaluate.functions import BUILT_INS
+from archdsl.importing.trace import Frame, ImportRefused, Op, Value
+from archdsl.layers import registry
+from archdsl.records import record
+from archdsl.wiring import naming
+
+_ROOT = "before every input"
+
+
+class Name(str):
+    """Text that is printed as it is, without quotes."""
+
+
+@dataclass
+class Item:
+    """One item of a chain. `kind` is a layer's name, or `block`, `group`, `claim` or `ref`."""
+
+    kind: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    chains: list[list["Item"]] = field(default_factory=list)
+    """A merge's branches, or the one body of a group or block."""
+    label: str = ""
+    referred_to: bool = False
+    times: Any = 1
+    condition: Any = True
+    block: Any = None
+    """For a block, the name of its class; later, its definition."""
+    cin: int = field(default=0, compare=False)
+
+
+@record
+class _Unit:
+    """An operation, or a module with one tensor in and one out."""
+
+    inputs: list[Value]
+    output: Value
+    ops: list[Op]
+    frame: Frame | None
+    depth: int
+    name: str = ""
+
+
+class Structurer:
+    def __init__(
+        self,
+        ops: list[Op],
+        outputs: dict[str, Value],
+        weight_behind: Callable[[Any], torch.Tensor | None],
+    ) -> None:
+        self.in_order: list[Op] = []
+        """The operations with weights, in the order that the spec has them."""
+        self._ops, self._outputs, self._weight_behind = ops, outputs, weight_behind
+        self._uses = Counter(
+            [*(value for op in ops for value in op.inputs), *outputs.values()]
+        )
+        self._placed: set[int] = set()
+
+    def net(self, inputs: list[Value]) -> list[Item]:
+        chains = _Chains(self, self.units(self._ops, 0), inputs)
+        if len(self._outputs) == 1:
+            return chains.finish(chains.between(inputs[0], *self._outputs.values()))
+        return chains.finish(
+            chains.forked(
+                Item("Outputs", {"names": tuple(self._outputs)}),
+                inputs[0],
+                list(self._outputs.values()),
+            )
+        )
+
+    def units(self, ops: list[Op], depth: int, named: bool = True) -> list[_Unit]:
+        """Modules with several inputs or outputs are dissolved, and their parts lose their names."""
+        by_frame: dict[Frame | Op, list[Op]] = {}
+        for op in ops:
+            by_frame.setdefault(
+                op.frames[depth] if len(op.frames) > depth else op, []
+            ).append(op)
+        # A ModuleList whose entries run apart cannot be one labelled group.
+        runs = Counter(
+            frame.module
+            for frame in by_frame
+            if isinstance(frame, Frame) and not frame.called
+        )
+        units = []
+        for frame, inside in by_frame.items():
+            if isinstance(frame, Op):
+                units.append(_Unit(frame.inputs, frame.output, inside, None, depth))
+                continue
+            inner_uses = Counter(value for op in inside for value in op.inputs)
+            made = [op.output for op in inside]
+            inputs = [value for value in inner_uses if value not in made]
+            outputs = [value for value in made if self._uses[value] > inner_uses[value]]
+            weighted = [op for op in inside if op.weights]
+            is_layer = (
+                all(len(op.frames) == depth + 1 for op in weighted)
+                and len(weighted) <= 1
+            )
+            if (
+                len(inputs) == len(outputs) == 1
+                and not is_layer
+                and runs[frame.module] < 2
+            ):
+                units.append(
+                    _Unit(
+                        inputs,
+                        outputs[0],
+                        inside,
+                        frame,
+                        depth + 1,
+                        frame.name if named else "",
+                    )
+                )
+                continue
+            parts = self.units(inside, depth + 1, named=False)
+            for part in parts:
+                part.name = (
+                    frame.name if named and is_layer and part.ops[0].weights else ""
+                )
+            units += parts
+        return units
+
+    def identity(self, unit: _Unit) -> tuple[int, ...]:
+        """Which weights a unit uses."""
+        return tuple(
+            id(self._weight_behind(each))
+            for op in unit.ops
+            for each in op.weights.values()
+        )
+
+    def items(self, unit: _Unit) -> list[Item]:
+        if unit.frame is None:
+            (op,) = unit.ops
+            if op.weights:
+                self._place(op, self.identity(unit))
+            return [Item(op.kind, dict(op.arguments), label=_usable(unit.name))]
+        module, label = unit.frame.module, _usable(unit.name)
+        is_sequence = isinstance(module, nn.Sequential | nn.ModuleList)
+        chains = _Chains(self, self.units(unit.ops, unit.depth), unit.inputs)
+        body = chains.finish(chains.between(unit.inputs[0], unit.output))
+        is_plain = type(module).__module__.startswith("torch.nn")
+        self_contained = not any(item.referred_to for item in walk(body))
+        if is_sequence and label and self_contained:
+            return [Item("group", chains=[body], label=label)]
+        if is_plain and self_contained and not any(item.label for item in walk(body)):
+            return body
+        return [
+            Item(
+                "block",
+                chains=[body],
+                label=label,
+                block=type(module).__name__,
+                cin=unit.inputs[0].tensor.features,
+            )
+        ]
+
+    def _place(self, op: Op, weights: tuple[int, ...]) -> None:
+        if self._placed.intersection(weights):
+            path = ".".join(frame.name for frame in op.frames)
+            raise ImportRefused(
+                f"the weights of {path} are shared between different modules, which the language cannot say"
+            )
+        self._placed.update(weights)
+        self.in_order.append(op)
+
+
+def walk(items: list[Item]) -> Iterator[Item]:
+    """Every item of one definition."""
+    for item in items:
+        yield item
+        for chain in item.chains if item.kind != "block" else ():
+            yield from walk(chain)
+
+
+def _usable(name: str) -> str:
+    reserved = (
+        name in naming.MODULE_ATTRIBUTES | naming.SEQUENTIAL_ATTRIBUTES
+        or name in registry.NAMES
+        or name in BUILT_INS
+    )
+    plain = (
+        name.isascii()
+        and name.isidentifier()
+        and name[0].islower()
+        and not keyword.iskeyword(name)
+    )
+    return name if plain and not reserved and name != "cin" else ""
+
+
+class _Chains:
+    """The graph of one module as nested chains. What does not nest is reached through labels."""
+
+    def __init__(
+        self, owner: Structurer, units: list[_Unit], inputs: list[Value]
+    ) -> None:
+        self._owner = owner
+        self._makers = {unit.output: unit for unit in units}
+        self._graph: nx.DiGraph[Any] = nx.DiGraph([(_ROOT, value) for value in inputs])
+        self._graph.add_edges_from(
+            (value, unit.output) for unit in units for value in unit.inputs
+        )
+        self._forks = nx.immediate_dominators(self._graph, _ROOT)
+        self._depths: dict[Any, int] = {}
+        for value in nx.topological_sort(self._graph):
+            own = len(self._makers[value].ops) if value in self._makers else 0
+            self._depths[value] = own + max(
+                (self._depths[each] for each in self._graph.pred[value]), default=0
+            )
+        self._labels = {_usable(unit.name) for unit in units} | {
+            value.name for value in inputs
+        }
+        self._entry = Item("Id", label=inputs[0].name if inputs[1:] else "")
+        self._written = {inputs[0]: self._entry} | {
+            value: Item("Id", label=value.name) for value in inputs[1:]
+        }
+        self._named_inputs = bool(inputs[1:])
+        self._by_weights: dict[tuple[int, ...], Item] = {}
+
+    def finish(self, items: list[Item]) -> list[Item]:
+        return (
+            [self._entry, *items]
+            if self._entry.referred_to and not self._named_inputs
+            else items
+        )
+
+    def between(self, start: Value, end: Value) -> list[Item]:
+        """The items that give `end` when the current tensor is `start`."""
+        units = []
+        while end is not start and end not in self._written:
+            units.append(self._makers[end])
+            fork = self._forks[end]
+            # A merge whose branches part before `start` stands here, and reaches back by labels.
+            parts_earlier = (
+                not isinstance(fork, Value) or self._depths[fork] < self._depths[start]
+            )
+            end = start if units[-1].inputs[1:] and parts_earlier else fork
+        items = (
+            []
+            if end is start
+            else [Item("ref", {"label": self._label_of(self._written[end])})]
+        )
+        for unit in reversed(units):
+            items += self._merge(unit, end) if unit.inputs[1:] else self._single(unit)
+            end, self._written[unit.output] = unit.output, items[-1]
+        return items
+
+    def forked(self, item: Item, start: Value, ends: list[Value]) -> list[Item]:
+        shared = [self._dominators(end) for end in ends]
+        fork = next(
+            (value for value in shared[0] if all(value in others for others in shared)),
+            start,
+        )
+        items = self.between(start, fork)
+        item.chains = [self.between(fork, end) for end in ends]
+        return [*items, item]
+
+    def _dominators(self, value: Any) -> list[Value]:
+        found = []
+        while isinstance(value, Value):
+            found.append(value)
+            value = self._forks[value]
+        return found
+
+    def _label_of(self, item: Item) -> str:
+        item.referred_to = True
+        if not item.label:
+            item.label = next(
+                name for n in count(1) if (name := f"skip{n}") not in self._labels
+            )
+            self._labels.add(item.label)
+        return item.label
+
+    def _single(self, unit: _Unit) -> list[Item]:
+        weights = self._owner.identity(unit)
+        op, embed = unit.ops[0], self._by_weights.get(weights[:1])
+        if (
+            embed
+            and embed.kind == "Embed"
+            and unit.frame is None
+            and op.kind == "Linear"
+        ):
+            self._owner.in_order.append(op)
+            return [
+                Item(
+                    "Linear",
+                    op.arguments | {"tie": Name(self._label_of(embed))},
+                    label=_usable(unit.name),
+                )
+            ]
+        if weights in self._by_weights:
+            return [Item("Reuse", {"label": self._label_of(self._by_weights[weights])})]
+        items = self._owner.items(unit)
+        if weights:
+            items = (
+                [Item("group", chains=[items])]
+                if items[1:] and self._is_shared(weights)
+                else items
+            )
+            self._by_weights[weights] = items[-1]
+        return items
+
+    def _is_shared(self, weights: tuple[int, ...]) -> bool:
+        return (
+            sum(self._owner.identity(unit) == weights for unit in self._makers.values())
+            > 1
+        )
+
+    def _merge(self, unit: _Unit, fork: Value) -> list[Item]:
+        (op,) = unit.ops
+        ends = list(op.inputs)
+        is_sum = op.kind == "Add" and not op.arguments["broadcast"]
+        if is_sum:
+            ends.sort(key=lambda end: -self._depths[end])
+        item = Item(
+            op.kind, dict(op.arguments), [self.between(fork, end) for end in ends]
+        )
+        body, shortcut = item.chains[:2]
+        if (
+            is_sum
+            and body
+            and (
+                not shortcut
+                or (len(shortcut) <= 2 and shortcut[0].kind != "ref" and body[1:])
+            )
+        ):
+            item.kind, item.arguments = "Res", {"when": True}
+        return [item]

@@ -1,0 +1,256 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from support.oracle import perturb
+from torch import nn
+
+import archdsl
+
+
+class Custom(nn.Module):
+    def __init__(self, forward, **members):
+        super().__init__()
+        self.run = forward
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+def chain_of(text):
+    return " ".join(text.partition("net Custom =")[2].partition("expect")[0].split())
+
+
+def conv(cin=4, out=4):
+    return nn.Conv2d(cin, out, 3, padding=1)
+
+
+def in_place(m, x):
+    y = m.a(x)
+    y += x
+    return y.relu_()
+
+
+def shuffled(m, x):
+    left, right = x.chunk(2, dim=1)
+    y = torch.cat((left, m.a(right)), 1)
+    return (
+        y.view(len(y), 2, 2, 8, 8).transpose(1, 2).contiguous().view(len(y), -1, 8, 8)
+    )
+
+
+def crossed(m, x):
+    a = m.a(x)
+    b = m.b(a)
+    return (b + x) * (b - a)
+
+
+@pytest.mark.parametrize(
+    ("forward", "members", "chain"),
+    [
+        (
+            lambda m, x: m.fc1(F.max_pool2d(F.relu(m.conv1(x)), 2).view(x.size(0), -1)),
+            {"conv1": conv(), "fc1": nn.Linear(64, 2)},
+            "CNN(4, 3, p=1) → MP(2) → Flatten → Linear(2)",
+        ),
+        (in_place, {"a": conv()}, "Res(a: Conv(4, 3, p=1)) → ReLU"),
+        (
+            lambda m, x: m.a(x.mean((2, 3))) / 4 - 1,
+            {"a": nn.Linear(4, 2)},
+            "GAP → a: Linear(2) → Affine(0.25) → Affine(1, add=-1)",
+        ),
+        (
+            lambda m, x: x * m.a(x.mean((2, 3), keepdim=True)).sigmoid(),
+            {"a": conv()},
+            "Mul(Id, AdaptiveAP(1) → a: Conv(4, 3, p=1) → Sigmoid)",
+        ),
+        (
+            shuffled,
+            {"a": conv(2, 2)},
+            "Concat(Slice(0, 2), Slice(2) → a: Conv(2, 3, p=1)) → Shuffle(2)",
+        ),
+        (
+            lambda m, x: F.pad(x, (0, 1, 2, 2), "reflect"),
+            {"a": nn.Identity()},
+            'Pad([2, [0, 1]], mode="reflect")',
+        ),
+        (
+            lambda m, x: m.a(m.a(x).tanh()),
+            {"a": conv()},
+            "a: Conv(4, 3, p=1) → Tanh → Reuse(a)",
+        ),
+        (
+            lambda m, x: m.a(x.flatten(2).transpose(1, 2))[0][:, -1],
+            {"a": nn.GRU(4, 3, batch_first=True)},
+            "Tokens → a: GRU(3) → Select(-1)",
+        ),
+        (
+            lambda m, x: {"y": m.a(x), "z": x.amax((2, 3))},
+            {"a": conv()},
+            "Outputs(y=a: Conv(4, 3, p=1), z=GMP)",
+        ),
+    ],
+)
+def test_functional_code(forward, members, chain):
+    assert (
+        chain_of(archdsl.from_module(Custom(forward, **members), input=(4, 8, 8)))
+        == f"4×8×8 → {chain}"
+    )
+
+
+def test_a_graph_that_does_not_nest_gets_labels():
+    model = Custom(crossed, a=conv(), b=conv())
+    loaded = archdsl.load(
+        text=archdsl.from_module(model, input=(4, 8, 8)), weights=model.state_dict()
+    )
+    x = torch.randn(2, 4, 8, 8)
+    torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_two_inputs_through_one_tower():
+    tower = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2))
+    model = Custom(lambda m, a, b: (m.tower(a) - m.tower(b)).abs(), tower=tower)
+    text = archdsl.from_module(model, input={"a": [4], "b": [4]})
+    assert (
+        "Sub(tower: (Linear(3) → Tanh → Linear(2)), b → Reuse(tower)) → Abs"
+        in chain_of(text)
+    )
+
+
+def test_resnet152_is_short_and_keeps_its_names(snapshot):
+    model = torchvision.models.resnet152()
+    text = archdsl.from_module(model, input=(3, 64, 64))
+    assert text == snapshot
+    assert len(text.splitlines()) <= 40
+    assert (
+        archdsl.check(text=text).flat.state_shapes.keys() == model.state_dict().keys()
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alexnet",
+        "convnext_tiny",
+        "densenet121",
+        "efficientnet_b0",
+        "googlenet",
+        "mnasnet0_5",
+        "mobilenet_v3_small",
+        "regnet_y_400mf",
+        "shufflenet_v2_x0_5",
+        "squeezenet1_1",
+        "vit_b_32",
+    ],
+)
+def test_torchvision_round_trips(name):
+    model = perturb(
+        torchvision.models.get_model(
+            name, **({"init_weights": False} if name == "googlenet" else {})
+        )
+    )
+    text = archdsl.from_module(
+        model, input=(3, 224, 224) if name.startswith("vit") else (3, 64, 64)
+    )
+    running = [
+        each for path, each in model.named_parameters() if not path.startswith("aux")
+    ]
+    assert archdsl.check(text=text).params == sum(each.numel() for each in running)
+    assert (
+        "# Left out, because they do not run in inference: aux1 and aux2." in text
+    ) == (name == "googlenet")
+    assert len(text.splitlines()) <= 60
+
+
+def test_the_model_is_left_as_it_was():
+    model = nn.Sequential(conv(), nn.BatchNorm2d(4))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    archdsl.from_module(model, input=(4, 8, 8))
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda m, x: m.a(x).cumsum(1), "no layer for `cumsum`"),
+        (lambda m, x: m.a(x) if x.sum() > 0 else x, "no layer for `sum`"),
+        (
+            lambda m, x: m.a(x) if x[0, 0, 0, 0] else x,
+            "control flow that depends on data",
+        ),
+        (lambda m, x: F.conv2d(x, 2 * m.a.weight), "weights are computed"),
+        (lambda m, x: m.a(x.transpose(2, 3)), "rearranges"),
+        (lambda m, x: F.dropout2d(m.a(x)), "no layer for `dropout2d`"),
+    ],
+)
+def test_a_refusal_names_the_operation_and_its_line(forward, words):
+    with pytest.raises(archdsl.ImportRefused, match=words) as raised:
+        archdsl.from_module(Custom(forward, a=conv()), input=(4, 8, 8))
+    assert f"test_import.py:{forward.__code__.co_firstlineno}: " in str(raised.value)
+
+
+def test_the_proof_catches_what_the_trace_misreads():
+    def through_an_alias(m, x):
+        y = m.a(x)
+        y.view(-1).relu_()
+        return y
+
+    with pytest.raises(archdsl.ImportRefused):
+        archdsl.from_module(Custom(through_an_alias, a=conv()), input=(4, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("forward", "members", "message"),
+    [
+        (
+            lambda m, x: m.fc(x.flatten(1)),
+            {"fc": nn.Linear(400, 2)},
+            "the shape here is 256, not 400",
+        ),
+        (
+            lambda m, x: m.fc(x.view(-1, 128)),
+            {"fc": nn.Linear(128, 2)},
+            "the shape here is 256, not 128",
+        ),
+        (lambda m, x: m.a(x), {"a": conv(3)}, "the shape here is 4×8×8, not 3×_×_"),
+        (
+            lambda m, x: m.a(x) + x,
+            {"a": conv(4, 6)},
+            "the branches of Res give 6×8×8 and 4×8×8",
+        ),
+        (
+            lambda m, x: m.a(x),
+            {"a": nn.Conv2d(4, 4, 9)},
+            "the 9×9 kernel of Conv is larger than its 8×8 input",
+        ),
+    ],
+)
+def test_a_broken_model_imports_and_check_explains_it(forward, members, message):
+    text = archdsl.from_module(Custom(forward, **members), input=(4, 8, 8))
+    assert [each.message for each in archdsl.check(text=text).errors] == [message]
+
+
+def test_the_command(run):
+    Path("model.py").write_text(
+        "from torch import nn\nprint('hello')\ndef Net():\n    return nn.Linear(4, 2)\n"
+    )
+    assert (
+        run("import", "model.py:Net", "--input", "4").stdout
+        == "net Net = [4] → Linear(2)\n  expect params 10\n"
+    )
+    broken = run("import", "model.py:Net", "--input", "5", "-o", "net.arch")
+    assert (broken.exit_code, "the shape here is 5, not 4" in broken.stderr) == (
+        1,
+        True,
+    )
+    assert (
+        "exists"
+        in run("import", "model.py:Net", "--input", "4", "-o", "net.arch").stderr
+    )
+    assert run("import", "model.py:Other", "--input", "4").exit_code == 2
+    assert "runs the model's Python" in " ".join(run("import", "--help").stdout.split())

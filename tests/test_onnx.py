@@ -1,0 +1,92 @@
+"""ONNX export. ARCHDSL_ONNX_ALL=1 runs one net of every bundled family, which takes minutes."""
+
+import os
+
+import onnx
+import onnxruntime
+import pytest
+import safetensors.torch
+import torch
+from support.oracle import inputs_for, perturb
+
+import archdsl
+from archdsl.analysis.locate import bundled_nets
+from archdsl.runtime.examples import relative_error, results
+
+# Smaller than written, with the same layers.
+SMALLER = {
+    "vgg11": {"input": "3x32x32"},
+    "unet": {"input": "3x32x32", "width": 8},
+    "yolo": {"input": "3x64x64", "w": 8},
+    "gpt2": {"input": "8", "depth": 2, "vocab": 99},
+    "smollm2_135m": {"input": "8", "depth": 2, "vocab": 99},
+    "bert_base": {
+        "input": "Inputs(ids=[8], mask=[8], segments=[8])",
+        "depth": 2,
+        "vocab": 99,
+    },
+    "c3d": {"input": "3x16x32x32"},
+    "vit_b_16": {"input": "3x32x32"},
+    "mixer_b_16": {"depth": 2},
+}
+FIRST_OF_EACH = list(
+    {path: net for net, path in reversed(bundled_nets().items())}.values()
+)
+NETS = (
+    FIRST_OF_EACH
+    if os.environ.get("ARCHDSL_ONNX_ALL")
+    else ["lenet5", "unet", "crnn", "bert_base", "smollm2_135m"]
+)
+
+
+@pytest.mark.parametrize("net", NETS)
+def test_onnx_runtime_gives_the_models_outputs_at_another_batch_size(net, run):
+    overrides = SMALLER.get(net, {})
+    model, report = (
+        perturb(archdsl.load(net, **overrides)).eval(),
+        archdsl.check(net, **overrides),
+    )
+    safetensors.torch.save_model(model, "weights.safetensors")
+    options = [
+        each
+        for name, value in overrides.items()
+        for each in (
+            ("--input", value) if name == "input" else ("--set", f"{name}={value}")
+        )
+    ]
+    result = run(
+        "build",
+        net,
+        *options,
+        "--emit",
+        "onnx",
+        "-o",
+        "net.onnx",
+        "--weights",
+        "weights.safetensors",
+    )
+    assert result.exit_code == 0, result.stderr
+
+    onnx.checker.check_model("net.onnx", full_check=True)
+    inputs = inputs_for(report, batch=3)
+    feed = {source.name: x.numpy() for source, x in zip(report.flat.inputs, inputs)}
+    found = onnxruntime.InferenceSession("net.onnx").run(
+        [name or "output" for name in report.flat.outputs], feed
+    )
+    with torch.no_grad():
+        errors = [
+            relative_error(torch.from_numpy(y), each)
+            for y, each in zip(found, results(model(*inputs)))
+        ]
+    # The VAE's image comes from noise.
+    assert max(errors[1:] if net == "vae" else errors) <= 1e-4
+
+
+def test_it_says_when_the_weights_are_random(run):
+    assert (
+        "weights are random"
+        in run(
+            "build", "-e", "[2] → Linear(2)", "--emit", "onnx", "-o", "net.onnx"
+        ).stderr
+    )
+    assert "add -o" in run("build", "lenet5", "--emit", "onnx").stderr
