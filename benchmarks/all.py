@@ -8,6 +8,7 @@ if __name__ == "__main__":
     for name in (
         "cold_check",
         "warm_check",
+        "editor",
         "scaling",
         "memory",
         "set_up",

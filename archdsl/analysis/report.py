@@ -154,6 +154,11 @@ class Report:
             [*([table(self)] if self.complete else []), *map(str, self.diagnostics)]
         )
 
+    def _repr_html_(self) -> str:
+        from archdsl.drawing.notebook import as_html
+
+        return as_html(self)
+
     def __repr__(self) -> str:
         state = (
             f"{self.params:,} parameters" if self.ok else f"{len(self.errors)} errors"

@@ -113,7 +113,7 @@ class _Lister:
             inside = step.instance.steps if isinstance(step, Use) else step.nested()
             if isinstance(step, Use):
                 row = row._replace(
-                    kind=step.call.block.name, arguments=_arguments(step.call)
+                    kind=step.call.block.name, arguments=block_arguments(step.call)
                 )
             else:
                 row = row._replace(kind=(step.stem or "").capitalize())
@@ -171,11 +171,13 @@ def _name_range(first: str, last: str) -> str:
     return f"{first}…{last[len(shared) :]}"
 
 
-def _arguments(call: plan.BlockCall) -> str:
-    return ", ".join(
-        f"{name}={value_text(value)}" if named else value_text(value)
+def block_arguments(call: plan.BlockCall) -> str:
+    written = [
+        (bool(named), f"{name}={value_text(value)}" if named else value_text(value))
         for name, (value, _, named) in call.arguments.items()
-    )
+    ]
+    # A partly applied block got its named arguments before the positional ones.
+    return ", ".join(text for _, text in sorted(written, key=lambda pair: pair[0]))
 
 
 def value_text(value: Any) -> str:

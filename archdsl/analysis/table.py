@@ -26,6 +26,27 @@ def table(
     paint: Paint = plain,
 ) -> str:
     """`verbose` gives each layer a row and shows the arithmetic. `batch` adds receptive fields and memory."""
+    head, *lines, foot = aligned(cells_of(report, verbose, batch), numeric_from=4)
+    rule = paint("─" * max(map(width, [head, foot])), "frame")
+    title = paint(printable(report.name), "strong")
+    return "\n".join(
+        [
+            title,
+            paint(head, "strong"),
+            rule,
+            *lines,
+            rule,
+            paint(foot, "strong"),
+            "",
+            *summary(report, batch, paint),
+        ]
+    )
+
+
+def cells_of(
+    report: "Report", verbose: bool = False, batch: int | None = None
+) -> list[list[str]]:
+    """The heading, the rows and the total."""
     assert report.circuit is not None
     heading = ["Name", "Layer", "Arguments", "Output", "Parameters", "MACs"]
     body = [
@@ -45,22 +66,7 @@ def table(
         )
         for row, line in zip(listed_rows, cells):
             line.append(next(fields) if row.is_layer else "")
-    body += cells
-
-    head, *lines, foot = aligned([heading, *body, total], numeric_from=4)
-    rule = paint("─" * max(map(width, [head, foot])), "frame")
-    title = paint(printable(report.name), "strong")
-    return "\n".join(
-        [
-            title,
-            paint(head, "strong"),
-            rule,
-            *lines,
-            rule,
-            paint(foot, "strong"),
-            *_summary(report, batch, paint),
-        ]
-    )
+    return [heading, *body, *cells, total]
 
 
 def aligned(table: Iterable[Sequence[str]], numeric_from: int) -> list[str]:
@@ -92,8 +98,9 @@ def _cells(row: Row, verbose: bool) -> list[str]:
     ]
 
 
-def _summary(report: "Report", batch: int | None, paint: Paint) -> Iterator[str]:
-    yield ""
+def summary(
+    report: "Report", batch: int | None = None, paint: Paint = plain
+) -> Iterator[str]:
     if report.sizes:
         yield f"Sizes: {trace_text(report.sizes)}"
     if buffers := report.flat.buffers:

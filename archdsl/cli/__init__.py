@@ -20,6 +20,9 @@ _COMMANDS = (
     "bench",
     "import",
     "diff",
+    "draw",
+    "fmt",
+    "lsp",
 )
 
 

@@ -118,6 +118,10 @@ class SpecError(ValueError):
     def __str__(self) -> str:
         return "\n" + "\n\n".join(map(str, self.diagnostics))
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a stack that would lead into archdsl."""
+        return str(self).strip().splitlines()
+
 
 class UsageError(ValueError):
     """The request is wrong, not the spec: an unreadable file, an unknown net or override."""

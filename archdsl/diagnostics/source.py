@@ -28,6 +28,9 @@ class Source:
         line = max(bisect_right(self._line_starts, offset), 1)
         return line, max(offset - self._line_starts[line - 1], 0) + 1
 
+    def line_start(self, number: int) -> int:
+        return self._line_starts[number - 1]
+
     def line(self, number: int) -> str:
         starts = self._line_starts
         end = starts[number] if number < len(starts) else None

@@ -2,10 +2,9 @@
 
 import re
 import subprocess
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import jinja2
 from ruff.__main__ import find_ruff_bin
 
 from archdsl import limits
@@ -18,8 +17,8 @@ from archdsl.lower.drafts import Draft
 from archdsl.lower.expressions import class_name, unique
 from archdsl.lower.library import Library
 from archdsl.lower.staging import Decisions
-from archdsl.resources import TEMPLATES
 from archdsl.symbols import Undecided
+from archdsl.templating import template
 
 _MARK = re.compile("\ue000[0-9]+\ue001")
 _UNSAFE_IN_DOCSTRING = re.compile(r"[^\w =.,()\[\]×→…^+*/-]")
@@ -51,7 +50,7 @@ def generate(report: Report) -> Program:
         drafts, net, {*used, *(module.split(".")[0] for module in library.imports)}
     )
     net.docstring = _docstring(report, fixed)
-    text = _template().render(
+    text = template("module.py.jinja").render(
         net=net,
         drafts=drafts,
         helpers=used.values(),
@@ -162,17 +161,6 @@ def _example(x: Tensor) -> str:
         if x.layout is Layout.IDS
         else f"torch.randn({sizes})"
     )
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("module.py.jinja")
 
 
 @lru_cache(maxsize=64)

@@ -7,7 +7,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from lark import Lark, UnexpectedInput
+from lark import Lark, Token, UnexpectedInput
 from platformdirs import user_cache_path
 
 from archdsl import limits
@@ -45,6 +45,14 @@ def parse(source: Source) -> tree.File:
             raise explain(error, source, text) from None
     assert isinstance(file, tree.File)
     return file
+
+
+def tokens(source: Source) -> list[Token]:
+    """The tokens of a spec as the parser reads them. Raises `Fault` like `parse`."""
+    parse(source)
+    with _ONE_AT_A_TIME:
+        _BUILDER.source, _BUILDER.text = source, normalise(source.text)
+        return _parser().parse_interactive(_BUILDER.text).exhaust_lexer()
 
 
 @cache

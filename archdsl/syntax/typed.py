@@ -44,6 +44,15 @@ def normalise(text: str) -> str:
     return _PIECES.sub(_replacement, text.translate(_CHARACTERS))
 
 
+def comments(text: str) -> list[tuple[int, int]]:
+    """Where each comment starts and ends."""
+    return [
+        match.span()
+        for match in _PIECES.finditer(text.translate(_CHARACTERS))
+        if match.lastgroup == "comment"
+    ]
+
+
 def _replacement(match: re.Match[str]) -> str:
     typed = match.group()
     match match.lastgroup:

@@ -1,0 +1,25 @@
+"""Pictures of a checked net, as SVG."""
+
+from typing import Literal
+
+from archdsl import limits
+from archdsl.analysis.report import Report
+from archdsl.diagnostics import SpecError
+from archdsl.drawing import diagram, volumes
+from archdsl.drawing.canvas import Canvas
+
+Style = Literal["blocks", "volumes"]
+
+
+def picture(report: Report, style: Style = "blocks", depth: int = 0) -> Canvas:
+    """A faulty net is drawn as far as it goes. Raises `SpecError` if there is no net."""
+    if report.circuit is None:
+        raise SpecError(report.errors)
+    canvas = Canvas(report.name)
+    with limits.deep_stack():
+        if style == "volumes":
+            volumes.draw(canvas, report)
+        else:
+            diagram.draw(canvas, report, depth)
+    canvas.add_footnotes([error.message for error in report.errors])
+    return canvas

@@ -1,0 +1,292 @@
+"""The block diagram: the net, and beside it the inside of each block, once.
+
+Boxes stand in rows by their distance from the input. An edge that passes a row gets a lane of
+its own there, and bends only between rows, so it never crosses a box or a label.
+"""
+
+from dataclasses import field
+from itertools import accumulate
+
+import networkx as nx
+
+from archdsl import limits
+from archdsl.analysis.report import Report
+from archdsl.analysis.rows import block_arguments
+from archdsl.diagnostics import UsageError
+from archdsl.drawing.boxes import Node, Panel, call_text
+from archdsl.drawing.canvas import (
+    ALARM,
+    FAINT,
+    INK,
+    MARGIN,
+    Box,
+    Canvas,
+    Edge,
+    Text,
+    text_width,
+)
+from archdsl.layers import Layout
+from archdsl.records import record
+
+_PAGE_WIDTH = 1300
+_PADDING, _GAP, _HEADING = 14, 18, 34
+_LABEL_ROOM, _BEND_ROOM, _ARROW_ROOM = 15, 24, 9
+
+
+@record
+class _Slot:
+    """A box, or a lane for one tensor, in a row."""
+
+    node: Node
+    is_lane: bool
+    above: list["_Slot"] = field(default_factory=list)
+    x: float = 0
+
+    @property
+    def size(self) -> tuple[float, float]:
+        node = self.node
+        if self.is_lane or node.is_symbol:
+            return (0, 0) if self.is_lane else (22, 22)
+        return max(
+            text_width(node.title, 12), text_width(node.caption, 10), 40
+        ) + 16, 36 if node.caption else 24
+
+    @property
+    def label(self) -> str:
+        """The shape, where it has changed."""
+        tensor, sources = self.node.tensor, self.node.sources
+        same = sources and all(str(source.tensor) == str(tensor) for source in sources)
+        return (
+            ""
+            if self.is_lane or same or tensor.layout is Layout.UNKNOWN
+            else str(tensor)
+        )
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """How far it extends to the left and to the right of its centre."""
+        half = self.size[0] / 2
+        count = (
+            0
+            if self.is_lane or self.node.times == 1
+            else text_width(f"×{self.node.times}", 13) + 6
+        )
+        return half, max(half + count, text_width(self.label, 10) + 6)
+
+
+def draw(canvas: Canvas, report: Report, depth: int) -> None:
+    assert report.circuit is not None
+    totals = f" · {report.params:,} parameters" if report.complete else ""
+    panels, seen = (
+        [Panel(report.name + totals, report.circuit, depth, is_net=True)],
+        set(),
+    )
+    for panel in panels:
+        # The use with the most layers shows the optional ones; one with a fault shows the fault.
+        for block in dict.fromkeys(
+            use.call.block for use in panel.closed if use.call.block not in seen
+        ):
+            seen.add(block)
+            use = max(
+                (use for use in panel.closed if use.call.block is block),
+                key=lambda use: (use.instance.failed, use.instance.size),
+            )
+            panels.append(
+                Panel(
+                    call_text(block.name, block_arguments(use.call)),
+                    use.instance,
+                    0,
+                    is_net=False,
+                )
+            )
+    if sum(len(panel.nodes) for panel in panels) > limits.BOXES:
+        raise UsageError(
+            f"the picture would have over {limits.BOXES:,} boxes; "
+            "draw it at a lower --depth, or make blocks of its repeats"
+        )
+
+    # The net has a column to itself. Blocks fill further columns, each about as tall.
+    x = y = right = float(MARGIN)
+    bottom = 0.0
+    for panel in panels:
+        rows = _rows(panel)
+        across, down = _extent(rows, panel.title)
+        if panel is not panels[0] and (y + down > bottom or panel is panels[1]):
+            x, y = right + _GAP, MARGIN
+        _draw_panel(
+            canvas, panel.title, rows, Box(x, y, across, down, "#fbfcfd", "#cbd2d9", 8)
+        )
+        right, bottom = (
+            max(right, x + across),
+            max(bottom, y + down, min(right, _PAGE_WIDTH) * 0.7),
+        )
+        y += down + _GAP
+
+
+def _rows(panel: Panel) -> list[list[_Slot]]:
+    graph: nx.DiGraph[Node] = nx.DiGraph()
+    graph.add_nodes_from(panel.nodes)
+    graph.add_edges_from(
+        (source, node) for node in panel.nodes for source in node.sources
+    )
+    levels = {
+        node: level
+        for level, nodes in enumerate(nx.topological_generations(graph))
+        for node in nodes
+    }
+    rows: list[list[_Slot]] = [[] for _ in range(max(levels.values()) + 1)]
+    slots: dict[tuple[Node, int], _Slot] = {}
+    for node in panel.nodes:
+        slot = slots[node, levels[node]] = _Slot(node, is_lane=False)
+        for source in dict.fromkeys(node.sources):
+            for level in range(levels[source] + 1, levels[node]):
+                if (source, level) not in slots:
+                    slots[source, level] = _Slot(
+                        source, True, [slots[source, level - 1]]
+                    )
+                    rows[level].append(slots[source, level])
+            slot.above.append(slots[source, levels[node] - 1])
+        rows[levels[node]].append(slot)
+
+    for row in rows:
+        _place(row)
+    _straighten(rows)
+    return rows
+
+
+def _place(row: list[_Slot]) -> None:
+    """Each slot as near as may be below what feeds it. A merge returns to where its branches parted."""
+    wishes = {slot: _wish(slot) for slot in row}
+    row.sort(key=lambda slot: (wishes[slot], slot.is_lane))
+    for before, slot in zip([None, *row], row):
+        slot.x = (
+            max(wishes[slot], before.x + before.reach[1] + _GAP + slot.reach[0])
+            if before
+            else wishes[slot]
+        )
+
+
+def _wish(slot: _Slot) -> float:
+    return min((above.x for above in slot.above), default=0)
+
+
+def _straighten(rows: list[list[_Slot]]) -> None:
+    """Move each run of slots that only follow one another as far right as any of them had to go."""
+    for _ in range(len(rows)):
+        moved = False
+        for row, below in zip(reversed(rows[:-1]), reversed(rows[1:])):
+            for slot in row:
+                followers = [each for each in below if slot in each.above]
+                if (
+                    len(followers) == 1
+                    and followers[0].above == [slot]
+                    and followers[0].x > slot.x
+                    and slot.above
+                ):
+                    slot.x, moved = followers[0].x, True
+        for row in rows:
+            for before, slot in zip([None, *row], row):
+                only = slot.above[0].x if len(slot.above) == 1 else slot.x
+                slot.x = max(
+                    slot.x,
+                    only,
+                    before.x + before.reach[1] + _GAP + slot.reach[0]
+                    if before
+                    else slot.x,
+                )
+        if not moved:
+            return
+
+
+def _heights(rows: list[list[_Slot]]) -> list[tuple[float, float, float]]:
+    """For each row, the room for its boxes, for their labels, and for the edges to the next row."""
+    return [
+        (
+            max(slot.size[1] for slot in row),
+            _LABEL_ROOM * any(slot.label for slot in row) or 4,
+            _ARROW_ROOM
+            + _BEND_ROOM
+            * any(slot.x != above.x for slot in below for above in slot.above),
+        )
+        for row, below in zip(rows, [*rows[1:], []])
+    ]
+
+
+def _sides(rows: list[list[_Slot]]) -> tuple[float, float]:
+    slots = [slot for row in rows for slot in row]
+    return min(slot.x - slot.reach[0] for slot in slots), max(
+        slot.x + slot.reach[1] for slot in slots
+    )
+
+
+def _extent(rows: list[list[_Slot]], title: str) -> tuple[float, float]:
+    left, right = _sides(rows)
+    return max(right - left, text_width(title, 13)) + 2 * _PADDING, _HEADING + sum(
+        map(sum, _heights(rows))
+    ) + 4
+
+
+def _draw_panel(
+    canvas: Canvas, title: str, rows: list[list[_Slot]], frame: Box
+) -> None:
+    canvas.frames.append(frame)
+    canvas.write(Text(frame.x + _PADDING, frame.y + 21, title, 13, "start", bold=True))
+    left, right = _sides(rows)
+    shift = frame.x + (frame.width - right - left) / 2
+    heights = _heights(rows)
+    ends: dict[_Slot, list[tuple[float, float]]] = {}
+    for row, top, (tallest, labels, _) in zip(
+        rows, accumulate(map(sum, heights), initial=frame.y + _HEADING), heights
+    ):
+        for slot in row:
+            x, (across, down) = slot.x + shift, slot.size
+            y = top + (tallest - down) / 2
+            for above in slot.above:
+                canvas.edges.append(
+                    Edge(
+                        [*ends[above], (x, top - _ARROW_ROOM), (x, y)],
+                        arrow=not slot.is_lane,
+                    )
+                )
+            ends[slot] = [(x, y + down), (x, top + tallest + labels)]
+            if not slot.is_lane:
+                _draw_box(canvas, slot.node, Box(x - across / 2, y, across, down))
+            if slot.label:
+                canvas.write(
+                    Text(x + 5, top + tallest + 12, slot.label, 10, "start", FAINT)
+                )
+
+
+def _draw_box(canvas: Canvas, node: Node, box: Box) -> None:
+    is_round = node.is_symbol or node.signature is None
+    canvas.boxes.append(
+        box._replace(
+            fill=node.fill,
+            stroke=ALARM if node.faulty else FAINT,
+            radius=11 if is_round else 5,
+        )
+    )
+    centre = box.x + box.width / 2
+    canvas.write(
+        Text(
+            centre,
+            box.y + (15.5 if node.is_symbol else 16),
+            node.title,
+            12,
+            colour=ALARM if node.faulty else INK,
+            bold=node.faulty,
+        )
+    )
+    if node.caption:
+        canvas.write(Text(centre, box.y + 29, node.caption, 10, colour=FAINT))
+    if node.times > 1:
+        canvas.write(
+            Text(
+                box.x + box.width + 5,
+                box.y + box.height / 2 + 4.5,
+                f"×{node.times}",
+                13,
+                "start",
+                bold=True,
+            )
+        )

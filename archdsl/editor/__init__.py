@@ -1,0 +1,1 @@
+"""The language server. `answers` knows the language, and `server` the protocol."""

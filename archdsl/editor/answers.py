@@ -1,0 +1,197 @@
+"""What an editor asks about a spec, by offsets into its text."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from archdsl.analysis.checker import check_file
+from archdsl.analysis.locate import Target
+from archdsl.analysis.overrides import Overrides
+from archdsl.diagnostics import Fault, Source, Span
+from archdsl.evaluate.calls import argument_names
+from archdsl.evaluate.files import Defined, Namespace, link
+from archdsl.evaluate.functions import BUILT_INS
+from archdsl.layers import reference, registry
+from archdsl.symbols import known
+from archdsl.syntax import tree
+from archdsl.syntax.typed import normalise
+from archdsl.wiring.circuit import Apply, Instance, Use, all_steps
+
+_KEYWORDS = (
+    "net",
+    "block",
+    "let",
+    "default",
+    "from",
+    "import",
+    "where",
+    "expect",
+    "if",
+    "else",
+    "for",
+    "in",
+    "cin",
+)
+
+
+class Completion(NamedTuple):
+    text: str
+    kind: str
+    detail: str = ""
+
+
+class Answers:
+    """Completion and hover on layers need only the text, so they work while it does not parse."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.checked = check_file(Target(source), Overrides())
+
+    @cached_property
+    def _namespace(self) -> Namespace | None:
+        with suppress(Fault):
+            return link(self.source)
+        return None
+
+    @cached_property
+    def _text(self) -> str:
+        return normalise(self.source.text)
+
+    def hints(self) -> Iterator[tuple[int, str]]:
+        """Each net's total, and the shape after each layer: the first, if it has several."""
+        shapes: dict[int, dict[str, None]] = {}
+        seen: set[Instance] = set()
+        pending = [report.circuit for report in self.checked.reports if report.circuit]
+        for instance in pending:
+            for step in all_steps(instance.steps):
+                if isinstance(step, Use) and step.instance not in seen:
+                    seen.add(step.instance)
+                    pending.append(step.instance)
+                written = isinstance(step, Use) or (
+                    isinstance(step, Apply) and not step.implied
+                )
+                if (
+                    written
+                    and step.span.source == self.source
+                    and known(step.output.tensor)
+                ):
+                    shapes.setdefault(step.span.end, {})[str(step.output.tensor)] = None
+        for offset, found in shapes.items():
+            yield offset, next(iter(found)) + " …" * (len(found) > 1)
+        for report in self.checked.reports:
+            if report.circuit and report.complete:
+                node = report.circuit.defined.node
+                yield (
+                    node.span.start if node.bare else node.name.span.end,
+                    f"{report.params:,} parameters",
+                )
+
+    def word_at(self, offset: int) -> Span | None:
+        start = offset - len(
+            re.split(r"\W", self._text[max(offset - 200, 0) : offset])[-1]
+        )
+        match = re.compile(r"[^\W\d][^\W²³]*").match(self._text, start)
+        return Span(self.source, *match.span()) if match else None
+
+    def hover(self, offset: int) -> str | None:
+        """Markdown."""
+        word = self.word_at(offset)
+        if word is None:
+            return None
+        if member := self._member(word):
+            node = member.node
+            head = Span(
+                node.span.source, node.span.start, node.body.span.start
+            ).text.rpartition("=")[0]
+            return f"```\n{' '.join(normalise(head).split()).replace('`', '')}\n```"
+        if self._local(word) is None and (entry := registry.find(word.text)):
+            return f"```\n{reference.signature(entry.layer)}\n```\n\n{reference.description(entry.layer)}"
+        return reference.FORMS.get(word.text)
+
+    def definition(self, offset: int) -> Span | None:
+        namespace, word = self._namespace, self.word_at(offset)
+        for statement, other in (
+            zip(namespace.file.imports, namespace.imported) if namespace else ()
+        ):
+            if statement.module.span.start <= offset <= statement.module.span.end:
+                return Span(other.file.source, 0, 0)
+        if word is None:
+            return None
+        member = self._member(word)
+        return member.node.name.span if member else self._local(word)
+
+    def _member(self, word: Span) -> Defined | None:
+        member = (
+            self._namespace.members.get(word.text)
+            if self._namespace and not self._local(word)
+            else None
+        )
+        return (
+            member
+            if member and not (member.node.bare and member.namespace is self._namespace)
+            else None
+        )
+
+    def _local(self, word: Span) -> Span | None:
+        """The parameter, local name, loop variable or label that a word stands for."""
+        definitions = self._namespace.file.definitions if self._namespace else ()
+        found: list[tree.Word] = []
+        for definition in (each for each in definitions if each.span.holds(word)):
+            found += [
+                entry.name
+                for entry in definition.where
+                if isinstance(entry, tree.Keyword)
+            ]
+            for node in definition.walk():
+                if isinstance(node, tree.Parameter) or (
+                    isinstance(node, tree.Label) and node.span.end <= word.start
+                ):
+                    found.append(node.name)
+                elif isinstance(node, tree.Comprehension) and node.span.holds(word):
+                    found += [name for loop in node.loops for name in loop.names()]
+        return next(
+            (name.span for name in reversed(found) if name.text == word.text), None
+        )
+
+    def completions(self, offset: int) -> Iterator[Completion]:
+        signatures = dict(
+            re.findall(
+                r"\b(?:net|block|let)\s+(\w+)\s*(\([^=]*?(?:=[^()]*?)*\)(?=\s*=))?",
+                self._text,
+            )
+        )
+        callee = _open_call(self._text[:offset])
+        if callee in signatures:
+            yield from (
+                Completion(f"{name}=", "argument")
+                for name in re.findall(r"[(,]\s*([^\W\d]\w*)", signatures[callee])
+            )
+        elif callee and (entry := registry.find(callee)):
+            names = argument_names(entry) + ["shortcut", "when"] * (entry.name == "Res")
+            yield from (Completion(f"{name}=", "argument") for name in names)
+        imported = re.findall(
+            r"\w+", " ".join(re.findall(r"\bimport\s+(\w+(?:\s*,\s*\w+)*)", self._text))
+        )
+        yield from (
+            Completion(name, "block", signatures.get(name, ""))
+            for name in (*signatures, *imported)
+        )
+        for layer in registry.all_layers():
+            yield from (
+                Completion(name, "layer", reference.signature(layer))
+                for name in registry.names_of(layer)
+            )
+        yield from (Completion(name, "keyword") for name in (*BUILT_INS, *_KEYWORDS))
+
+
+def _open_call(before: str) -> str | None:
+    """The name before the innermost bracket that is still open."""
+    names: list[str] = []
+    for match in re.finditer(r"(\w*)[(\[]|[)\]]", before[-4000:]):
+        if match[1] is not None:
+            names.append(match[1])
+        elif names:
+            names.pop()
+    return names[-1] if names else None
