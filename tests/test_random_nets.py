@@ -18,7 +18,8 @@ EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
 
 def is_small(report):
     return (
-        len(report.layers) < 400
+        all(error.code != "limit" for error in report.errors)
+        and len(report.layers) < 400
         and (report.params or 0) < 1e6
         and all(prod(node.shape) < 1e5 for node in report.layers if known(node.shape))
     )

@@ -93,6 +93,20 @@ def test_parameters_stay_constructor_arguments(text, others):
     assert_agrees(net_class(source)(**others), report(text, **others))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "(a: (BN → [Conv(c, 1) for c in widths]) if deep) → b: (Concat(Conv(2, 1), Id) → BN)",
+        "a: Concat(b: [Concat(Id, Conv(c, 1)) → Concat(Id, Conv(c, 1)) for c in widths], Id) → BN",
+    ],
+)
+def test_a_width_that_a_loop_tracks_is_not_read_where_it_is_unset(body):
+    text = f"net N(deep = true, widths = [2, 4]) = 3×4×4 → {body}"
+    model = checked_model(text)
+    if "deep" in inspect.signature(type(model)).parameters:
+        assert_agrees(type(model)(deep=False), archdsl.check(text=text, deep=False))
+
+
 def test_a_parameter_that_cannot_be_kept_is_fixed_and_named():
     text = "net N(depth = 2, c = 3) = 1×4×4 → FC(8)^depth → Linear(c)"
     model = checked_model(text, depth=3)

@@ -31,6 +31,7 @@ from archdsl.symbols import (
     known,
     opaque,
     same,
+    variables_of,
 )
 from archdsl.wiring import labels
 from archdsl.wiring.circuit import Apply, Group, Instance, Step, Use, Wire
@@ -267,6 +268,10 @@ class Library:
                 step.steps,
             )
         members = Members(self, draft.wanted_name, steps, outputs, root=step)
+        # The caller cannot read a variable that a loop in here starts.
+        sizes = variables_of(tuple(wire.tensor.shape for wire in outputs))
+        if hidden := sizes & members.set_by_loops:
+            raise Undecided(*hidden)
         inputs, modules = dataflow.reads(step), dataflow.reused_from_outside(step)
         inputs = list(dict.fromkeys(inputs))
         write_class(draft, members, inputs, outputs, modules=modules)

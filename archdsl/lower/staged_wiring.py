@@ -34,6 +34,7 @@ from archdsl.wiring.circuit import (
     Running,
     Step,
     Wire,
+    all_steps,
 )
 from archdsl.wiring.wirer import Input, Wirer
 
@@ -153,6 +154,14 @@ class StagedBuilder(Builder):
             else None
         )
         y = y if running is None else y.resized(running)
+        # A variable that only one arm sets cannot be read after the branch.
+        started = {
+            step.running.variable
+            for step in all_steps([*first.steps, *second.steps])
+            if isinstance(step, Cycle) and step.running
+        } - {self._running}
+        if started & variables_of(y.shape):
+            raise Undecided(condition)
         return self.add(
             Branch(span, [x], Wire(y, span), condition, (first, second), running)
         )
