@@ -73,14 +73,19 @@ def load(
     """Build the net by running the source that `emit` gives. Raises `SpecError` if it has errors.
 
     The weights are created on `device` and in `dtype`. `weights` is as for `load_weights`.
+    A training run's folder gives its trained model, in evaluation mode.
     """
     report = check(spec, text=text, input=input, **overrides)
     report.sound_circuit()
 
     from archdsl.runtime.building import build
+    from archdsl.runtime.examples import placement
     from archdsl.runtime.weights import load_weights
 
     model = build(report, device, dtype)
+    run = report.target and report.target.run
     if weights is not None:
         load_weights(model, weights)
-    return model
+    elif run and placement(model)[0].type != "meta":
+        load_weights(model, run)
+    return model.train(run is None)

@@ -8,3 +8,6 @@ _DATA = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 SPECS = _DATA / "specs"
 TEMPLATES = _DATA / "templates"
+
+RUN_RECORD = "run.json"
+"""The file that makes a folder a training run."""

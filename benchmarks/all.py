@@ -12,6 +12,8 @@ if __name__ == "__main__":
         "scaling",
         "memory",
         "set_up",
+        "conversions",
+        "training_step",
         "optimized",
         "loaded",
     ):

@@ -42,6 +42,7 @@ class Checked(NamedTuple):
 
 def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
     """With `only_one`, a file of several nets is a `UsageError` unless `target` names one."""
+    overrides = overrides.over(target.saved)
     with limits.deep_stack():
         try:
             namespace = link(target.source)
@@ -60,7 +61,7 @@ def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> 
             return Checked([], [fault.diagnostic])
         nets = _chosen(namespace, target, only_one)
         _require_parameters(nets, overrides)
-        reports = [_check_net(net, overrides, shared) for net in nets]
+        reports = [_check_net(net, target, overrides, shared) for net in nets]
     return Checked(reports, shared)
 
 
@@ -109,13 +110,15 @@ def _require_parameters(nets: list[Defined], overrides: Overrides) -> None:
             raise UsageError(f"{owner} parameter {name!r}; {advice}")
 
 
-def _check_net(net: Defined, overrides: Overrides, shared: list[Diagnostic]) -> Report:
+def _check_net(
+    net: Defined, target: Target, overrides: Overrides, shared: list[Diagnostic]
+) -> Report:
     evaluator = Evaluator()
     arguments = overrides.arguments(net, evaluator)
     given = overrides.input_part(net, evaluator)
     report = Report(
         net.name,
-        target=Target(net.namespace.file.source, net.name),
+        target=target._replace(source=net.namespace.file.source, net=net.name),
         given_input=given,
         overridden=(*arguments, *(["input"] if given else [])),
     )

@@ -6,16 +6,21 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Source, UsageError
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.files import SUFFIX, read
-from archdsl.resources import SPECS
+from archdsl.resources import RUN_RECORD, SPECS
 
 
 class Target(NamedTuple):
     source: Source
     net: str | None = None
     """None stands for every net in the file."""
+    run: Path | None = None
+    """The training run that it is from."""
+    saved: Overrides = Overrides()
+    """The overrides that it was trained with."""
 
 
 @cache
@@ -34,10 +39,12 @@ def _by_lower_name() -> dict[str, Path]:
 
 
 def locate(spec: str | os.PathLike[str]) -> Target:
-    """`spec` is a path, `path:Net`, or a bundled net or file's name in any letter case."""
+    """`spec` is a path, `path:Net`, a run's folder, or a bundled net or file's name in any letter case."""
     text = os.fspath(spec)
     if _exists(text):
         return Target(read(Path(text).expanduser()))
+    if is_run(text):
+        return _in_run(Path(text).expanduser())
     place, _, net = text.rpartition(":")
     if place and _exists(place):
         return Target(read(Path(place).expanduser()), net)
@@ -48,6 +55,19 @@ def locate(spec: str | os.PathLike[str]) -> Target:
     if (stem := (place or text).lower()) in by_file:
         return Target(read(by_file[stem]), net if place else None)
     raise UsageError(_not_found(text))
+
+
+def is_run(folder: str | os.PathLike[str]) -> bool:
+    return _exists(f"{os.fspath(folder)}{os.sep}{RUN_RECORD}")
+
+
+def _in_run(folder: Path) -> Target:
+    # Its models take a while to define, which no other check should wait for.
+    from archdsl.analysis import runs
+
+    net = runs.Run.read(folder).net
+    source = read(folder / runs.SPECS / Path(net.file).name)
+    return Target(source, net.name, folder, net.overrides())
 
 
 def _exists(text: str) -> bool:

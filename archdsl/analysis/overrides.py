@@ -29,6 +29,11 @@ class Overrides:
     input: Any = None
     """A shape, its text, or a mapping from the names of several inputs to either."""
 
+    def over(self, others: "Overrides") -> "Overrides":
+        """These, and the others where these say nothing."""
+        shape = others.input if self.input is None else self.input
+        return Overrides({**others.parameters, **self.parameters}, shape)
+
     def arguments(self, net: Defined, evaluator: Evaluator) -> Arguments:
         """The overrides that this net has parameters for."""
         arguments = {}

@@ -18,6 +18,8 @@ _COMMANDS = (
     "sizes",
     "fit",
     "bench",
+    "train",
+    "eval",
     "import",
     "diff",
     "draw",

@@ -88,9 +88,10 @@ def _build_onnx(report: Report, output: Path | None, weights: str | None) -> Non
     from archdsl.runtime.weights import load_weights
 
     model = build(report, "cpu", None)
+    source = weights or (report.target and report.target.run)
     note = (
-        load_weights(model, weights)
-        if weights
+        load_weights(model, source)
+        if source
         else "The weights are random; --weights gives others."
     )
     export_onnx(model, report.flat, output)

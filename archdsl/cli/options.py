@@ -14,7 +14,7 @@ from click.shell_completion import CompletionItem
 from archdsl import limits
 from archdsl.advice.review import review
 from archdsl.analysis.checker import the_report
-from archdsl.analysis.locate import Target, bundled_nets, locate
+from archdsl.analysis.locate import Target, bundled_nets, is_run, locate
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.analysis.report import Report
 from archdsl.cli import console
@@ -122,6 +122,8 @@ def expanded(specs: Sequence[str], text: str | None) -> Iterator[str | Target]:
             yield Target(
                 decode(sys.stdin.buffer.read(limits.FILE_BYTES + 1), "<stdin>")
             )
+        elif is_run(spec):
+            yield spec
         elif found := _specs_under(spec):
             yield from found
         elif spec in (".", "specs"):
@@ -135,11 +137,13 @@ def expanded(specs: Sequence[str], text: str | None) -> Iterator[str | Target]:
 def _specs_under(folder: str) -> list[str]:
     found = []
     for place, folders, files in os.walk(folder):
-        # Virtual environments hold the bundled specs.
+        # Virtual environments hold the bundled specs, and runs hold copies to be left alone.
         folders[:] = [
             name
             for name in folders
-            if name[0] != "." and not Path(place, name, "pyvenv.cfg").exists()
+            if name[0] != "."
+            and not Path(place, name, "pyvenv.cfg").exists()
+            and not is_run(Path(place, name))
         ]
         found += [
             str(Path(place, name))

@@ -1,0 +1,76 @@
+"""archdsl eval"""
+
+import json
+from pathlib import Path
+
+import click
+
+from archdsl.cli import console, options, scoring
+from archdsl.diagnostics import UsageError
+
+
+@click.command("eval")
+@options.net_options
+@scoring.data_options
+@click.option(
+    "-o",
+    "--out",
+    "folder",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="A folder for the pictures.  [default: RUN/eval]",
+)
+@options.json_option
+def command(
+    specs: tuple[str, ...],
+    text: str | None,
+    shape: str | None,
+    settings: tuple[str, ...],
+    data: str | None,
+    weights: str | None,
+    mean: str | None,
+    std: str | None,
+    folder: Path | None,
+    as_json: bool,
+) -> None:
+    """Score a run, or a spec with --weights, on labelled images.
+
+    \b
+    archdsl eval runs/lenet5 --data digits --json
+    archdsl eval resnet18 --weights photos.safetensors --data photos/test
+    """
+    scoring.require_extra()
+    target = options.one_target(specs, text)
+    weights = weights or (str(target.run) if target.run else None)
+    if weights is None:
+        raise UsageError(
+            "a spec has no weights to score; give --weights, or a run's folder in its place"
+        )
+    if data is None:
+        raise UsageError("give --data, the images to score on")
+
+    from archdsl.training import charts, loop
+    from archdsl.training.data import find
+    from archdsl.training.evaluation import evaluate
+
+    accelerator = loop.accelerator_for("float32")
+    with accelerator.local_main_process_first():
+        found = find(data)
+    scores, part = evaluate(
+        target,
+        options.overrides(shape, settings),
+        weights,
+        found,
+        scoring.normalisation(mean, std),
+        accelerator,
+    )
+    accelerator.end_training()
+    if not accelerator.is_main_process:
+        return
+    if as_json:
+        console.say(json.dumps(scores.to_json(), indent=2))
+    else:
+        scoring.say_scores(scores)
+    console.say(f"Scored on {part} of {data}.", err=True)
+    if folder := folder or (target.run and target.run / "eval"):
+        charts.draw_scores(scores, folder)
+        console.say(f"The pictures are in {folder}.", err=True)

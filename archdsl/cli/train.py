@@ -1,0 +1,115 @@
+"""archdsl train"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from archdsl.analysis.locate import is_run
+from archdsl.cli import console, options, scoring
+from archdsl.diagnostics import UsageError
+
+
+@click.command("train")
+@options.net_options
+@scoring.data_options
+@click.option(
+    "-o",
+    "--out",
+    "folder",
+    required=True,
+    metavar="RUN",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="The folder to keep the run in.",
+)
+@click.option(
+    "--resume", is_flag=True, help="Continue RUN from its last finished epoch."
+)
+@click.option("--epochs", type=click.IntRange(1), help="[default: 20]")
+@click.option(
+    "--batch",
+    type=click.IntRange(1),
+    help="Images in a step, over all processes.  [default: 32]",
+)
+@click.option(
+    "--lr",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    help="The highest learning rate.  [default: 0.003; with --weights 0.0003]",
+)
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: 0]")
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="[default: float32]",
+)
+def command(
+    specs: tuple[str, ...],
+    text: str | None,
+    shape: str | None,
+    settings: tuple[str, ...],
+    data: str | None,
+    mean: str | None,
+    std: str | None,
+    folder: Path,
+    resume: bool,
+    **chosen: Any,
+) -> None:
+    """Train a net to classify images.
+
+    \b
+    archdsl train lenet5 --data digits --out runs/lenet5
+    archdsl train resnet18 --data photos --weights hf:timm/resnet18.a1_in1k --out runs/photos
+    archdsl train --resume --out runs/photos
+    """
+    scoring.require_extra()
+    folder = folder.expanduser()
+    resuming = resume and is_run(folder)
+    if not resuming and folder.exists() and any(folder.iterdir()):
+        advice = "add --resume to continue it, or " * is_run(folder)
+        raise UsageError(f"{folder} is not empty; {advice}give another --out")
+    if math.isnan(chosen["lr"] or 0):
+        raise UsageError("--lr must be a number")
+    target = options.one_target(specs, text) if specs or text is not None else None
+
+    from archdsl.analysis.runs import Run
+    from archdsl.training import loop, planning, running
+
+    request = planning.Request(
+        folder,
+        target,
+        options.overrides(shape, settings),
+        data,
+        scoring.normalisation(mean, std),
+        {name: value for name, value in chosen.items() if value is not None},
+    )
+    in_force = Run.read(folder).settings if resuming else planning.new_settings(request)
+    accelerator = loop.accelerator_for(in_force.precision)
+
+    def tell(message: str) -> None:
+        if accelerator.is_main_process:
+            console.say(message)
+
+    # Only one process of a machine may download.
+    with accelerator.local_main_process_first():
+        plan = planning.resumed(request) if resuming else planning.new(request)
+    if running.is_finished(folder):
+        tell(f"{folder} has finished all its epochs.")
+        return
+    if accelerator.is_main_process:
+        console.show_diagnostics(plan.report.diagnostics)
+    tell(
+        f"Training {plan.report.name} ({plan.report.params:,} parameters) on {accelerator.device}: "
+        f"{len(plan.run.classes)} classes, {len(plan.training):,} images, "
+        f"and {len(plan.validation):,} for validation."
+    )
+    try:
+        scores = running.train(plan, folder, accelerator, tell)
+    except KeyboardInterrupt:
+        tell("\nStopped. Run the same command with --resume to continue.")
+        raise click.exceptions.Exit(130) from None
+    if accelerator.is_main_process:
+        console.say("")
+        scoring.say_scores(scores)
+    tell(f"The model and its pictures are in {folder}.")
+    accelerator.end_training()

@@ -1,0 +1,136 @@
+"""A net as a classifier: from bytes of pixels to logits."""
+
+import json
+from collections.abc import Callable
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from archdsl.analysis.graph import Node
+from archdsl.analysis.locate import is_run
+from archdsl.analysis.report import Report
+from archdsl.analysis.runs import Normalisation, Preprocessing, Run
+from archdsl.diagnostics import UsageError
+from archdsl.layers import Layout
+from archdsl.training.images import ImageShape, image_shape
+
+_IMAGENET = Normalisation(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
+_SQUASHING = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
+
+
+def image_for(report: Report, classes: int) -> ImageShape:
+    """The image that a net takes. Raises `UsageError` unless it gives one score for each class."""
+    if len(report.inputs) != 1 or len(report.outputs) != 1:
+        raise UsageError(
+            f"{report.name} is not a classifier: it must have one input and one output"
+        )
+    taken = report.flat.inputs[0].tensor
+    image = image_shape(taken.shape) if taken.layout is not Layout.IDS else None
+    if image is None:
+        raise UsageError(
+            f"images cannot be brought to {report.name}'s input, {taken}; give one such as --input 3x32x32"
+        )
+    (shape,) = report.outputs
+    if not prod(shape) == max(shape) == classes:
+        raise UsageError(
+            f"{report.name} gives {'×'.join(map(str, shape))} outputs, but the data has {classes} classes; "
+            f"end it in Linear({classes}), or in Linear(classes) with `classes` as a parameter of the net"
+        )
+    return image
+
+
+def preprocessing(image: ImageShape, normalisation: Normalisation) -> Preprocessing:
+    if {len(normalisation.mean), len(normalisation.std)} - {1, image[0]}:
+        raise UsageError(
+            f"--mean and --std must have one value, or one for each of the input's {image[0]} channels"
+        )
+    return Preprocessing(image=image, mean=normalisation.mean, std=normalisation.std)
+
+
+def normalisation_of(weights: str, image: ImageShape) -> Normalisation:
+    """What existing weights were trained with: as they record it, or else the custom for colour."""
+    if is_run(weights):
+        return Run.read(Path(weights).expanduser()).preprocessing
+    if weights.startswith("hf:") and (
+        published := _published(weights.removeprefix("hf:"))
+    ):
+        return published
+    if image[0] == 3:
+        return _IMAGENET
+    raise UsageError(
+        f"{weights} does not say how its images were normalised; give --mean and --std (0 and 1 for none)"
+    )
+
+
+def _published(name: str) -> Normalisation | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    repo, _, revision = name.partition("@")
+    # timm's way of recording it, then that of transformers.
+    for file, prefix in [("config.json", ""), ("preprocessor_config.json", "image_")]:
+        try:
+            found = json.loads(
+                Path(
+                    hf_hub_download(repo, file, revision=revision or None)
+                ).read_bytes()
+            )
+        except errors.EntryNotFoundError:
+            continue
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot get {file} from hf:{name}: {error}") from None
+        found = found.get("pretrained_cfg", found)
+        if f"{prefix}mean" in found:
+            return Normalisation(mean=found[f"{prefix}mean"], std=found[f"{prefix}std"])
+    return None
+
+
+class Classifier(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, report: Report, given: Preprocessing) -> None:
+        super().__init__()
+        self.net = net
+        self._shape = report.inputs[0]
+        self._squashing = _last_squashing(report)
+        for name, values in [("mean", given.mean), ("std", given.std)]:
+            self.register_buffer(
+                name, 255 * torch.tensor(values).view(-1, 1, 1), persistent=False
+            )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = ((pixels - self.mean) / self.std).view(-1, *self._shape)
+        if self._squashing is None:
+            logits: Tensor = self.net(x)
+            return logits.flatten(1)
+        # It may be a module or a call, at any depth, so its input is caught on the way in.
+        last = _LastInput(self._squashing)
+        with last:
+            self.net(x)
+        return last.tensor.flatten(1)
+
+
+def _last_squashing(report: Report) -> str | None:
+    (node,) = report.flat.outputs.values()
+    while isinstance(node, Node) and node.kind in ("Flatten", "Reshape", "Id"):
+        node = node.inputs[0]
+    return _SQUASHING.get(node.kind) if isinstance(node, Node) else None
+
+
+class _LastInput(TorchFunctionMode):
+    tensor: Tensor
+
+    def __init__(self, function: str) -> None:
+        super().__init__()
+        self._function = function
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ == self._function:
+            self.tensor = args[0]
+        return func(*args, **kwargs or {})

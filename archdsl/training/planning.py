@@ -1,0 +1,143 @@
+"""Turn what a user asks for into a run, or hold it against the run that they resume."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from archdsl.advice.review import review
+from archdsl.analysis import runs
+from archdsl.analysis.checker import the_report
+from archdsl.analysis.locate import Target, locate
+from archdsl.analysis.overrides import Expression, Overrides
+from archdsl.analysis.report import Report
+from archdsl.analysis.runs import Net, Normalisation, Run, Settings
+from archdsl.diagnostics import UsageError
+from archdsl.training import classifier
+from archdsl.training.data import Data, find
+from archdsl.training.images import Images
+
+_FINE_TUNING_RATE = 3e-4
+
+
+@dataclass(frozen=True)
+class Request:
+    """It holds only what the user gave."""
+
+    folder: Path
+    target: Target | None
+    overrides: Overrides
+    data: str | None
+    normalisation: Normalisation | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    report: Report
+    training: Images
+    validation: Images
+    specs: dict[str, str] | None = None
+    """The files for a new run's folder."""
+
+
+def for_classes(
+    target: Target, overrides: Overrides, count: int
+) -> tuple[Report, Overrides]:
+    """The checked net, with its `classes` parameter, if it has one, set to `count`."""
+    report = the_report(review(target, overrides, only_one=True), target)
+    if report.circuit and "classes" in report.circuit.defined.parameters:
+        overrides = overrides.over(Overrides({"classes": Expression(str(count))}))
+        report = the_report(review(target, overrides, only_one=True), target)
+    report.sound_circuit()
+    return report, overrides.over(target.saved)
+
+
+def new_settings(request: Request) -> Settings:
+    given, weights = request.settings, request.settings.get("weights")
+    if weights is None and request.target and request.target.run:
+        weights = str(request.target.run)
+    if weights is not None:
+        place = (
+            weights
+            if weights.startswith("hf:")
+            else str(Path(weights).expanduser().resolve())
+        )
+        given = {"lr": _FINE_TUNING_RATE} | given | {"weights": place}
+    return Settings(**given)
+
+
+def new(request: Request) -> Plan:
+    if request.target is None or request.data is None:
+        raise UsageError("a new run needs a SPEC and --data")
+    data, settings = find(request.data), new_settings(request)
+    if len(data.classes) < 2:
+        raise UsageError(
+            f"{data.name} has one class, {data.classes[0]}; training needs a folder for each of two or more"
+        )
+    report, net, specs = _net(request.target, request.overrides, data)
+    image = classifier.image_for(report, len(data.classes))
+    training, validation = (
+        Images(part, data.classes, image) for part in data.split(settings.seed)
+    )
+    normalisation = request.normalisation or (
+        classifier.normalisation_of(settings.weights, image)
+        if settings.weights
+        else training.measured()
+    )
+    run = Run(
+        net=net,
+        classes=data.classes,
+        preprocessing=classifier.preprocessing(image, normalisation),
+        settings=settings,
+        data=data.name,
+        fingerprint=data.fingerprint(),
+    )
+    return Plan(run, report, training, validation, specs)
+
+
+def resumed(request: Request) -> Plan:
+    run, target = Run.read(request.folder), locate(request.folder)
+    data = find(request.data or run.data)
+    asked, image = new_settings(request), run.preprocessing.image
+    agrees = {
+        f"--{name}": getattr(asked, name) == getattr(run.settings, name)
+        for name in request.settings
+    }
+    agrees["data"] = data.fingerprint() == run.fingerprint
+    if request.normalisation:
+        agrees["--mean or --std"] = (
+            classifier.preprocessing(image, request.normalisation) == run.preprocessing
+        )
+    _, net, specs = _net(request.target or target, request.overrides, data)
+    agrees["net"] = (net, specs) == (run.net, runs.self_contained(target.source))
+    if changed := [name for name, same in agrees.items() if not same]:
+        raise UsageError(
+            f"the {changed[0]} is not what {request.folder} was started with; "
+            "to change it, train to a new --out"
+        )
+    report, _ = for_classes(target, Overrides(), len(run.classes))
+    training, validation = (
+        Images(part, run.classes, image) for part in data.split(run.settings.seed)
+    )
+    return Plan(run, report, training, validation)
+
+
+def _net(
+    target: Target, given: Overrides, data: Data
+) -> tuple[Report, Net, dict[str, str]]:
+    report, overrides = for_classes(target, given, len(data.classes))
+    specs = runs.self_contained(target.source)
+    parameters = {name: value.text for name, value in overrides.parameters.items()}
+    # A file's only net may have no name but the file's.
+    name = report.name if target.net else None
+    return (
+        report,
+        Net(
+            name=name,
+            file=next(iter(specs)),
+            parameters=parameters,
+            input=overrides.input,
+        ),
+        specs,
+    )

@@ -1,0 +1,149 @@
+"""Carry a run through its epochs, keeping its folder whole at every moment."""
+
+import json
+import math
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import nn
+from tqdm.auto import tqdm
+
+from archdsl import files
+from archdsl.analysis import runs
+from archdsl.diagnostics import UsageError
+from archdsl.runtime.building import build
+from archdsl.runtime.weights import WeightsReport, load_weights
+from archdsl.training import charts
+from archdsl.training.classifier import Classifier
+from archdsl.training.loop import Trainer, predict, tuned
+from archdsl.training.planning import Plan
+from archdsl.training.scores import Scores
+
+History = list[dict[str, float]]
+
+
+def is_finished(folder: Path) -> bool:
+    """The checkpoint is the first file that an epoch writes, and is removed after the last."""
+    return (folder / runs.HISTORY).exists() and not (folder / runs.CHECKPOINT).exists()
+
+
+def train(
+    plan: Plan, folder: Path, accelerator: Accelerator, tell: Callable[[str], None]
+) -> Scores:
+    """Train from the folder's checkpoint, or from the start. Returns the validation scores."""
+    settings, checkpoint = plan.run.settings, folder / runs.CHECKPOINT
+    share = _share_of_a_batch(plan, accelerator.num_processes)
+    torch.manual_seed(settings.seed)
+    net = build(plan.report, accelerator.device, None)
+    if settings.weights and not checkpoint.exists():
+        tell(str(starting_weights(net, settings.weights)))
+    fast = tuned(net, plan.report, share, len(plan.training) * settings.epochs)
+    model = Classifier(fast, plan.report, plan.run.preprocessing)
+    trainer = Trainer(model, plan.training, settings, accelerator)
+    history = _restore(checkpoint, net, trainer) if checkpoint.exists() else []
+    accelerator.wait_for_everyone()
+    if plan.specs and accelerator.is_main_process:
+        plan.run.create(folder, plan.specs)
+
+    def validate() -> Scores:
+        logits = predict(model, plan.validation, share, accelerator)
+        return Scores(logits, plan.validation.labels, plan.run.classes)
+
+    for number in range(len(history), settings.epochs):
+        title = f"Epoch {number + 1}/{settings.epochs}"
+        steps = tqdm(
+            trainer.epoch(number),
+            title,
+            trainer.steps,
+            leave=False,
+            disable=None if accelerator.is_main_process else True,
+        )
+        loss = accelerator.reduce(torch.stack(list(steps)).sum(), "sum").item() / len(
+            plan.training
+        )
+        if not math.isfinite(loss):
+            raise UsageError(
+                f"the loss became {loss} in epoch {number + 1}; try an --lr below {settings.lr:g}"
+            )
+        scores = validate()
+        entry = {
+            "epoch": number + 1,
+            "loss": loss,
+            "validation_loss": F.cross_entropy(scores.logits, scores.labels).item(),
+            "accuracy": scores.accuracy,
+        }
+        history.append(entry)
+        if accelerator.is_main_process:
+            with files.replacing(checkpoint) as scratch:
+                torch.save(
+                    {
+                        "net": net.state_dict(),
+                        "trainer": trainer.state_dict(),
+                        "history": history,
+                    },
+                    scratch,
+                )
+            _publish(folder, net, history)
+        tell(
+            f"{title}: loss {loss:.4f}, validation loss {entry['validation_loss']:.4f}, "
+            f"accuracy {scores.accuracy:.2%}"
+        )
+
+    scores = validate()
+    if accelerator.is_main_process:
+        _publish(folder, net, history)
+        charts.draw_history(history, folder)
+        charts.draw_scores(scores, folder)
+        checkpoint.unlink()
+    return scores
+
+
+def starting_weights(net: nn.Module, weights: str) -> WeightsReport:
+    with warnings.catch_warnings():
+        # The report is shown instead.
+        warnings.filterwarnings("ignore", "Loaded .* matched by")
+        return load_weights(net, weights)
+
+
+def _share_of_a_batch(plan: Plan, processes: int) -> int:
+    batch, count = plan.run.settings.batch, len(plan.training)
+    least = count // math.ceil(count / batch) // processes
+    needed = (
+        2
+        if any(
+            node.kind == "BN" and node.x.positions == 1 for node in plan.report.layers
+        )
+        else 1
+    )
+    if least < needed:
+        raise UsageError(
+            f"each process needs {needed} or more images in a step, but would get {least}; raise --batch"
+        )
+    return math.ceil(min(batch, count) / processes)
+
+
+def _restore(checkpoint: Path, net: nn.Module, trainer: Trainer) -> History:
+    try:
+        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        net.load_state_dict(state["net"])
+        trainer.load_state_dict(state["trainer"])
+    except (OSError, EOFError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UsageError(f"cannot resume from {checkpoint}: {error}") from None
+    return list(state["history"])
+
+
+def _publish(folder: Path, net: nn.Module, history: History) -> None:
+    # Copies, because the format refuses tied tensors.
+    weights = {
+        name: each.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, each in net.state_dict().items()
+    }
+    with files.replacing(folder / runs.WEIGHTS) as scratch:
+        safetensors.torch.save_file(weights, scratch)
+    files.write_text(folder / runs.HISTORY, json.dumps(history, indent=2))
