@@ -8,6 +8,7 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
+from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
@@ -423,6 +424,9 @@ class StagedWirer(Wirer):
         passed: list[tuple[plan.Label, Tensor]],
     ) -> Instance:
         return self.evaluated(call, x, passed)
+
+    def planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
+        return self.new_plan(call, cin)
 
     def _endless(
         self,

@@ -20,7 +20,9 @@ Input = tuple[plan.Label | None, Wire]
 
 _STEPS_A_BLOCK = 40
 _LARGEST_KEPT = 64
+_MOST_STEPS_KEPT = 2_000
 _EARLIER: Memo[Instance] = Memo(2_000)
+_EARLIER_PLANS: Memo[tuple[Scope, plan.Part, int]] = Memo(2_000)
 
 
 class Wirer:
@@ -110,10 +112,28 @@ class Wirer:
     ) -> Instance:
         self.evaluator.spend(_STEPS_A_BLOCK, call.name)
         with self.evaluator.calling(call.block, call.name):
-            scope = self.evaluator.bind(
-                call.block, call.arguments, call.span, x.features
-            )
-            return self.open(call, scope, x, passed)
+            scope, body = self.planned(call, x.features)
+            return self.open(call, scope, x, passed, body)
+
+    def planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
+        """Small, sound plans are kept too, since they serve for every input size."""
+        evaluator = self.evaluator
+        key = call.key, key_of(cin), *(part.span for part in call.children())
+        if kept := _EARLIER_PLANS.get(key):
+            scope, body, steps = kept
+            # The limit on steps must not depend on what was checked before.
+            evaluator.spend(steps, call.name)
+            return scope, body
+        faults, start = len(evaluator.recovered), evaluator.steps
+        scope, body = self.new_plan(call, cin)
+        steps = evaluator.steps - start
+        if steps <= _MOST_STEPS_KEPT and faults == len(evaluator.recovered):
+            _EARLIER_PLANS.remember(key, (scope, body, steps))
+        return scope, body
+
+    def new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
+        scope = self.evaluator.bind(call.block, call.arguments, call.span, cin)
+        return scope, self._plan(call.block, scope)
 
     def open(
         self,
@@ -121,9 +141,11 @@ class Wirer:
         scope: Scope,
         x: Tensor,
         passed: list[tuple[plan.Label, Tensor]],
+        body: plan.Part | None = None,
     ) -> Instance:
         defined = call.block
-        body = self._plan(defined, scope)
+        if body is None:
+            body = self._plan(defined, scope)
         if defined.node.keyword == "net":
             head, body = _split_head(body)
             if not isinstance(head, plan.Claim):
