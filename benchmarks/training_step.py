@@ -61,7 +61,8 @@ if __name__ == "__main__":
         ]
         images = Images(samples, list("0123456789"), report.inputs[0])
         plain, own = race(
-            {"plain": by_hand(spec, images), "ours": ours(spec, report, images)}
+            {"plain": by_hand(spec, images), "ours": ours(spec, report, images)},
+            least=25,
         ).values()
         rows.append([name, ms(plain / steps), ms(own / steps), f"{plain / own:.2f}×"])
     show(f"One step at batch {BATCH} ({machine()})", rows)

@@ -32,8 +32,10 @@ def accelerator_for(precision: str) -> Accelerator:
 def tuned(net: nn.Module, report: Report, batch: int, samples: int) -> nn.Module:
     """A form of the net, with the same weights, that is quick for training on this many samples."""
     macs = report.macs or 0
-    if macs >= _MACS_WORTH_TUNING and macs * samples >= _TOTAL_MACS_WORTH_TUNING:
-        return optimize(net, batch, training=True)
+    if macs >= _MACS_WORTH_TUNING:
+        pays = macs * samples >= _TOTAL_MACS_WORTH_TUNING
+        return optimize(net, batch, training=True) if pays else net
+    # In small nets channels-last costs nothing to set up, and its pooling is quicker.
     for layer in net.modules():
         if isinstance(layer, nn.Conv2d):
             layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
