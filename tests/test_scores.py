@@ -104,10 +104,21 @@ def test_the_images_it_was_trained_on_are_not_scored(trained):
     assert trained("run", "--data", "moved")["samples"] == 6
 
 
+def test_weights_inside_a_run_bring_its_classes_and_preprocessing(trained):
+    found = trained("-e", TINY, "--weights", "run/model.safetensors", "--data", "data")
+    assert found == trained("run", "--data", "data")
+
+
 def test_a_spec_with_weights(run, trained):
     stored = json.loads(Path("run/run.json").read_text())["preprocessing"]
     options = [f"--{key}={','.join(map(str, stored[key]))}" for key in ("mean", "std")]
-    spec = ["-e", TINY, "--weights", "run/model.safetensors", *options]
+    spec = [
+        "-e",
+        TINY,
+        "--weights",
+        shutil.copy("run/model.safetensors", "."),
+        *options,
+    ]
     photos("new", seed=1)
     assert trained(*spec, "--data", "new") == trained("run", "--data", "new")
     assert (

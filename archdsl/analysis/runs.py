@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from archdsl import files
+from archdsl.analysis.locate import is_run
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.diagnostics import Source, UsageError
 from archdsl.evaluate.files import SUFFIX, link
@@ -80,6 +81,13 @@ class Run(_Stored):
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"cannot read {path} as a training run: {error}") from None
         raise UsageError(f"{folder} was written by a later archdsl; upgrade to open it")
+
+    @staticmethod
+    def behind(weights: str) -> "Run | None":
+        """The run that a source of weights is, or lies in."""
+        path = Path(weights).expanduser()
+        folder = path.parent if path.name == WEIGHTS else path
+        return Run.read(folder) if is_run(folder) else None
 
     def create(self, folder: Path, specs: dict[str, str]) -> None:
         """The folder appears whole or not at all, and never in place of one that holds anything."""

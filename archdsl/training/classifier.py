@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from archdsl.analysis.graph import Node
-from archdsl.analysis.locate import is_run
 from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Normalisation, Preprocessing, Run
 from archdsl.diagnostics import UsageError
@@ -53,8 +52,8 @@ def preprocessing(image: ImageShape, normalisation: Normalisation) -> Preprocess
 
 def normalisation_of(weights: str, image: ImageShape) -> Normalisation:
     """What existing weights were trained with: as they record it, or else the custom for colour."""
-    if is_run(weights):
-        return Run.read(Path(weights).expanduser()).preprocessing
+    if run := Run.behind(weights):
+        return run.preprocessing
     if weights.startswith("hf:") and (
         published := _published(weights.removeprefix("hf:"))
     ):

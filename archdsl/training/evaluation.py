@@ -1,10 +1,8 @@
 """Score a run, or a spec with weights, on some data."""
 
-from pathlib import Path
-
 from accelerate import Accelerator
 
-from archdsl.analysis.locate import Target, is_run
+from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.runs import Normalisation, Run, Settings
 from archdsl.diagnostics import UsageError
@@ -27,7 +25,7 @@ def evaluate(
     accelerator: Accelerator,
 ) -> tuple[Scores, str]:
     """The scores, and which part of the data they are for."""
-    run = Run.read(Path(weights).expanduser()) if is_run(weights) else None
+    run = Run.behind(weights)
     classes, settings = (
         (run.classes, run.settings) if run else (data.classes, Settings())
     )
