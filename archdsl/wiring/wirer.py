@@ -117,6 +117,9 @@ class Wirer:
 
     def planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
         """Small, sound plans are kept too, since they serve for every input size."""
+        # A tensor that is passed in gets a new label at each use, which the plan holds.
+        if any(isinstance(part, plan.Ref) for part in call.walk()):
+            return self.new_plan(call, cin)
         evaluator = self.evaluator
         key = call.key, key_of(cin), *(part.span for part in call.children())
         if kept := _EARLIER_PLANS.get(key):
