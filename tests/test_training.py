@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
@@ -141,9 +141,7 @@ def test_a_run_is_not_overwritten(run):
 def test_resuming_gives_the_weights_of_an_unbroken_run(run, monkeypatch):
     train(run, SMALL, "--epochs", 3, out="whole")
     with monkeypatch.context() as patch:
-        patch.setattr(
-            running, "_publish", lambda *_: signal.raise_signal(signal.SIGINT)
-        )
+        patch.setattr(running, "_publish", Mock(side_effect=KeyboardInterrupt))
         assert (
             run(
                 "train", "-e", SMALL, "--data", "digits", "-o", "run", "--epochs", 3
