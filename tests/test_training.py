@@ -138,6 +138,15 @@ def test_a_run_is_not_overwritten(run):
     torch.testing.assert_close(weights("run"), before)
 
 
+def test_a_run_stopped_after_its_last_checkpoint_gets_its_weights(run, monkeypatch):
+    train(run, SMALL, "--epochs", 1, out="whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "_publish", Mock(side_effect=KeyboardInterrupt))
+        run("train", "-e", SMALL, "--data", "digits", "-o", "run", "--epochs", 1)
+    assert "Epoch" not in run("train", "--resume", "--out", "run").stdout
+    torch.testing.assert_close(weights("run"), weights("whole"), rtol=0, atol=0)
+
+
 def test_resuming_gives_the_weights_of_an_unbroken_run(run, monkeypatch):
     train(run, SMALL, "--epochs", 3, out="whole")
     with monkeypatch.context() as patch:

@@ -55,6 +55,7 @@ def train(
         logits = predict(model, plan.validation, share, accelerator)
         return Scores(logits, plan.validation.labels, plan.run.classes)
 
+    scores = None
     for number in range(len(history), settings.epochs):
         title = f"Epoch {number + 1}/{settings.epochs}"
         steps = tqdm(
@@ -95,9 +96,12 @@ def train(
             f"accuracy {scores.accuracy:.2%}"
         )
 
-    scores = validate()
+    if scores is None:
+        # It was stopped after its last checkpoint, perhaps before the weights were written.
+        scores = validate()
+        if accelerator.is_main_process:
+            _publish(folder, net, history)
     if accelerator.is_main_process:
-        _publish(folder, net, history)
         charts.draw_history(history, folder)
         charts.draw_scores(scores, folder)
         checkpoint.unlink()
