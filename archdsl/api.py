@@ -3,8 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from archdsl.advice.review import review
-from archdsl.analysis.checker import the_report
+from archdsl.advice.review import review_one
 from archdsl.analysis.locate import Target, locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
@@ -42,9 +41,7 @@ def check(
     replaces the input's shape, and other keywords replace the net's parameters.
     """
     target = _target(spec, text)
-    return the_report(
-        review(target, Overrides(overrides, input), only_one=True), target
-    )
+    return review_one(target, Overrides(overrides, input))
 
 
 def emit(

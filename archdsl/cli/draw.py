@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from archdsl import files
-from archdsl.advice.review import review
-from archdsl.analysis.checker import the_report
+from archdsl.advice.review import review_one
 from archdsl.cli import console, options
 from archdsl.diagnostics import UsageError
 from archdsl.drawing import Style, picture
@@ -51,9 +50,7 @@ def command(
     if suffix not in (".svg", ".png", ".pdf"):
         raise UsageError(f"{output} must end in .svg, .png or .pdf")
     target = options.one_target(specs, text)
-    report = the_report(
-        review(target, options.overrides(shape, settings), only_one=True), target
-    )
+    report = review_one(target, options.overrides(shape, settings))
     svg = picture(report, style, depth).svg()
     if output is None:
         console.say_file(svg)

@@ -12,8 +12,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from archdsl import limits
-from archdsl.advice.review import review
-from archdsl.analysis.checker import the_report
+from archdsl.advice.review import review_one
 from archdsl.analysis.locate import Target, bundled_nets, is_run, locate
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.analysis.report import Report
@@ -168,7 +167,7 @@ def one_target(specs: Sequence[str], text: str | None) -> Target:
 
 def sound_report(target: Target, given: Overrides) -> Report:
     """The report of one net, after showing its warnings. Raises `SpecError` if it has errors."""
-    report = the_report(review(target, given, only_one=True), target)
+    report = review_one(target, given)
     report.sound_circuit()
     console.show_diagnostics(report.diagnostics)
     return report

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from archdsl.advice.review import review
+from archdsl.advice.review import review_one
 from archdsl.analysis import runs
-from archdsl.analysis.checker import the_report
 from archdsl.analysis.locate import Target, locate
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.analysis.report import Report
@@ -45,10 +44,10 @@ def for_classes(
     target: Target, overrides: Overrides, count: int
 ) -> tuple[Report, Overrides]:
     """The checked net, with its `classes` parameter, if it has one, set to `count`."""
-    report = the_report(review(target, overrides, only_one=True), target)
+    report = review_one(target, overrides)
     if report.circuit and "classes" in report.circuit.defined.parameters:
         overrides = overrides.over(Overrides({"classes": Expression(str(count))}))
-        report = the_report(review(target, overrides, only_one=True), target)
+        report = review_one(target, overrides)
     report.sound_circuit()
     return report, overrides.over(target.saved)
 
@@ -109,14 +108,13 @@ def resumed(request: Request) -> Plan:
         agrees["--mean or --std"] = (
             classifier.preprocessing(image, request.normalisation) == run.preprocessing
         )
-    _, net, specs = _net(request.target or target, request.overrides, data)
+    report, net, specs = _net(request.target or target, request.overrides, data)
     agrees["net"] = (net, specs) == (run.net, runs.self_contained(target.source))
     if changed := [name for name, same in agrees.items() if not same]:
         raise UsageError(
             f"the {changed[0]} is not what {request.folder} was started with; "
             "to change it, train to a new --out"
         )
-    report, _ = for_classes(target, Overrides(), len(run.classes))
     training, validation = (
         Images(part, run.classes, image) for part in data.split(run.settings.seed)
     )
