@@ -57,7 +57,6 @@ class Node:
     labels: tuple[str, ...]
     """The labels on the way to it, such as `layer2` and `downsample`."""
     implied: bool
-    tied_to: str | None
 
     @property
     def kind(self) -> str:
@@ -285,7 +284,6 @@ class _Flattener:
             within=context.path,
             labels=context.labels + _labels_of(step),
             implied=step.implied,
-            tied_to=_path_of(step.tie, context.path) if step.tie else None,
         )
         self.graph.nodes.append(node)
         return node

@@ -215,8 +215,9 @@ class Library:
         scope = self._scope(defined, staged, inputs[0].features)
         local_names = self._evaluator.name_locals(scope)
         with self._evaluator.assuming(opaque(*variables.values())):
+            body = self._wirer.plan_of(defined, scope)
             instance = self._wirer.open(
-                use.call, scope, inputs[0], list(zip(use.passed, inputs[1:]))
+                use.call, scope, inputs[0], list(zip(use.passed, inputs[1:])), body
             )
             outputs = [
                 labels.tensor_at(instance.labels, path, use.span)

@@ -36,7 +36,7 @@ class Wirer:
         self, net: Defined, scope: Scope, given: plan.Part | None = None
     ) -> Instance:
         """Wire a net, on its own input unless another is `given`."""
-        head, body = _split_head(self._plan(net, scope))
+        head, body = _split_head(self.plan_of(net, scope))
         try:
             inputs = self._inputs(net, head, given)
         except (Fault, Undecided) as error:
@@ -136,7 +136,7 @@ class Wirer:
 
     def new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
         scope = self.evaluator.bind(call.block, call.arguments, call.span, cin)
-        return scope, self._plan(call.block, scope)
+        return scope, self.plan_of(call.block, scope)
 
     def open(
         self,
@@ -144,11 +144,9 @@ class Wirer:
         scope: Scope,
         x: Tensor,
         passed: list[tuple[plan.Label, Tensor]],
-        body: plan.Part | None = None,
+        body: plan.Part,
     ) -> Instance:
         defined = call.block
-        if body is None:
-            body = self._plan(defined, scope)
         if defined.node.keyword == "net":
             head, body = _split_head(body)
             if not isinstance(head, plan.Claim):
@@ -162,7 +160,7 @@ class Wirer:
         inputs += [(label, Wire(tensor, label.span)) for label, tensor in passed]
         return self._wire(defined, scope, body, inputs, keep=call.keep)
 
-    def _plan(self, defined: Defined, scope: Scope) -> plan.Part:
+    def plan_of(self, defined: Defined, scope: Scope) -> plan.Part:
         try:
             body: plan.Part = self.evaluator.result(defined, scope)
         except (Fault, Undecided) as error:
