@@ -83,7 +83,9 @@ def test_two_ddp_processes_stay_equal(tmp_path, python):
     store = (tmp_path / "store").as_uri()
     (tmp_path / "ddp.py").write_text(
         f"""if True:
-        import torch, torch.distributed as dist, archdsl
+        import gc, torch, torch.distributed as dist, archdsl
+        # Imported later, its default arguments would keep the process group alive.
+        import torch.distributed.nn
         from archdsl.runtime.tuning.choices import Choices
 
         def work(rank):
@@ -100,6 +102,9 @@ def test_two_ddp_processes_stay_equal(tmp_path, python):
                 optimiser.step()
             assert not torch.equal(start, model.conv2.weight)
             print(sum(each.double().sum().item() for each in model.parameters()), flush=True)
+            # Gloo's threads end with the group. One that outlives Python aborts the process.
+            del wrapped
+            gc.collect()
             dist.destroy_process_group()
 
         if __name__ == "__main__":

@@ -63,7 +63,7 @@ def command(
         scoring.normalisation(mean, std),
         accelerator,
     )
-    accelerator.end_training()
+    loop.leave(accelerator)
     if not accelerator.is_main_process:
         return
     if as_json:

@@ -112,4 +112,4 @@ def command(
         console.say("")
         scoring.say_scores(scores)
     tell(f"The model and its pictures are in {folder}.")
-    accelerator.end_training()
+    loop.leave(accelerator)

@@ -29,6 +29,12 @@ def accelerator_for(precision: str) -> Accelerator:
     return Accelerator(cpu=cpu, mixed_precision=_PRECISIONS[precision])
 
 
+def leave(accelerator: Accelerator) -> None:
+    """Gloo's threads end with the process group, so no model may still hold that."""
+    accelerator.free_memory()
+    accelerator.end_training()
+
+
 def tuned(net: nn.Module, report: Report, batch: int, samples: int) -> nn.Module:
     """A form of the net, with the same weights, that is quick for training on this many samples."""
     macs = report.macs or 0
