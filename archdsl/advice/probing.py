@@ -9,8 +9,54 @@ from archdsl.evaluate import plan
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.plan import Argument
 from archdsl.layers import Tensor
-from archdsl.wiring.circuit import Instance
+from archdsl.memo import Memo
+from archdsl.records import record
+from archdsl.wiring.builder import Builder
+from archdsl.wiring.circuit import Instance, Nest, Wire
 from archdsl.wiring.wirer import Wirer
+
+
+@record
+class _Rounds(Nest):
+    """One round of a repeat, which stands for `times` equal ones."""
+
+    times: int
+
+    @property
+    def params(self) -> int:
+        return self.times * super().params
+
+    @property
+    def macs(self) -> int:
+        return self.times * super().macs
+
+
+class _TotallingBuilder(Builder):
+    """A probe needs only totals, so a repeat ends at the first round that gets what the last one did."""
+
+    def series(self, part: plan.Series, x: Wire) -> Wire:
+        if not isinstance(part, plan.Repeat) or part.uses_labels:
+            return super().series(part, x)
+        evaluator, last = self.wirer.evaluator, None
+        evaluator.spend(part.count, part.span)
+        for left in range(part.count, 0, -1):
+            size, spent = self.size, evaluator.steps
+            with self.collecting() as steps:
+                y = self.place(part.part, x)
+            times = left if not self.failed and x.tensor == last else 1
+            self.steps.append(_Rounds(part.span, [x], y, steps, times))
+            evaluator.spend((times - 1) * (evaluator.steps - spent), part.span)
+            self.grow((times - 1) * (self.size - size), part.span)
+            last, x = x.tensor, y
+            if self.failed or times == left:
+                break
+        return x
+
+
+class _TotallingWirer(Wirer):
+    builder = _TotallingBuilder
+    # Checks need every layer, so they must not be handed these instances.
+    earlier = Memo(2_000)
 
 
 class Prober:
@@ -19,7 +65,7 @@ class Prober:
     def __init__(self, report: Report) -> None:
         assert report.circuit is not None
         self._report, self._circuit = report, report.circuit
-        self._wirer = Wirer(Evaluator())
+        self._wirer = _TotallingWirer(Evaluator())
         self.inputs = [wire.tensor for wire in report.circuit.inputs]
 
     def run(

@@ -54,6 +54,10 @@ class Part:
         """The number of parts after unrolling, with blocks counted as one."""
         return sum(child.size for child in self.children()) or 1
 
+    @cached_property
+    def uses_labels(self) -> bool:
+        return any(isinstance(part, Ref | Reuse) for part in self.walk())
+
 
 def rewrite_value(value: Any, rewrite: Rewrite) -> Any:
     """Rewrite the parts in any value, however deep in lists they are."""
@@ -81,6 +85,21 @@ class Call(Part):
             if (value := rewrite_value(argument.value, rewrite)) is not argument.value
         }
         return replace(self, arguments=self.arguments | changed) if changed else self
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that are written alike."""
+        raise NotImplementedError
+
+    @cached_property
+    def final_key(self) -> Hashable:
+        """`key`, worked out once. Read it only after evaluation, since a `where` can change it."""
+        return self.key
+
+    @cached_property
+    def passed_spans(self) -> tuple[Span, ...]:
+        """Where the layers among its arguments are written."""
+        return tuple(part.span for part in self.children())
 
 
 @record

@@ -18,6 +18,9 @@ class Layout(Enum):
     IDS = "token ids"
     UNKNOWN = "lost to an earlier error"
 
+    # Enum's own is written in Python, and tensors are the keys of the checker's memos.
+    __hash__ = object.__hash__
+
 
 class Tensor(NamedTuple):
     """A shape without the batch axis. Any size may be a `Sym` in place of an `int`."""

@@ -53,7 +53,7 @@ class Builder:
         self.tapped: dict[plan.Label, set[Path]] = {}
         self._names: dict[str, Span] = {}
         self.size = 0
-        self._failed = False
+        self.failed = False
         for label, wire in inputs:
             wire.name = label.name if label else None
 
@@ -125,7 +125,7 @@ class Builder:
             if error.diagnostic.code == "limit":
                 raise error
             step.problem = error.diagnostic
-        self._failed = True
+        self.failed = True
         return self.add(step)
 
     def add(self, step: Step) -> Wire:
@@ -133,12 +133,15 @@ class Builder:
             wire.used = True
         self.steps.append(step)
         self.wirer.evaluator.spend(_STEPS_A_LAYER, step.span)
-        self.size += max(step.instance.size, 1) if isinstance(step, Use) else 1
+        self.grow(max(step.instance.size, 1) if isinstance(step, Use) else 1, step.span)
+        return step.output
+
+    def grow(self, layers: int, span: Span) -> None:
+        self.size += layers
         if self.size > limits.LAYERS:
             raise limits.exceeded(
-                "the net expands to too many layers", limits.LAYERS, step.span
+                "the net expands to too many layers", limits.LAYERS, span
             )
-        return step.output
 
     @contextmanager
     def collecting(self, sequential: bool | None = None) -> Iterator[list[Step]]:
@@ -240,14 +243,14 @@ class Builder:
         return self._apply(step)
 
     def _block(self, call: plan.BlockCall, x: Wire, label: plan.Label | None) -> Wire:
-        call, passed = self._lift_tensors(call)
+        call, passed = self._lift_tensors(call) if call.uses_labels else (call, [])
         instance = self.wirer.block(
             call, x.tensor, [(name, wire.tensor) for name, wire in passed]
         )
         inputs = [x, *(wire for _, wire in passed)]
         y = Wire(instance.output.tensor, call.span)
         stem = naming.block_stem(call.block.name)
-        self._failed |= instance.failed
+        self.failed |= instance.failed
         return self.add(
             Use(
                 call.span,
@@ -274,7 +277,7 @@ class Builder:
             return plan.Ref(part.span, passed[-1][0])
 
         arguments = {}
-        for parameter in call.block.parameters if self.bindings else ():
+        for parameter in call.block.parameters:
             if argument := call.arguments.get(parameter):
                 arguments[parameter] = argument._replace(
                     value=plan.rewrite_value(argument.value, lift)
@@ -305,7 +308,7 @@ class Builder:
 
     def _binding(self, ref: plan.Ref) -> Binding:
         if ref.label not in self.bindings:
-            if self._failed:
+            if self.failed:
                 raise Undecided
             message = f"the layers labelled `{ref.label.name}` have not run here"
             help = (
@@ -354,7 +357,7 @@ class Builder:
         route, binding = labels.route_to(
             self._binding(part.ref), part.ref.path, part.ref.span
         )
-        if self._failed and not binding.step:
+        if self.failed and not binding.step:
             raise Undecided
         item, original = sharing.reusable(route, binding, part.ref.span)
         binding.reused = part.span
@@ -376,7 +379,7 @@ class Builder:
             for label, paths in self.tapped.items()
             if not self.bindings[label].wire.used
             and label not in self._cuts
-            and not self._failed
+            and not self.failed
         }
 
     def finish(
@@ -390,7 +393,7 @@ class Builder:
         whole: bool,
         is_net: bool,
     ) -> Instance:
-        if not self._failed:
+        if not self.failed:
             faults = sharing.opened_and_reused(self.bindings.values())
             if whole:
                 faults += self.unused(self._inputs if is_net else [])
@@ -409,7 +412,7 @@ class Builder:
             outputs,
             self._root,
             self.size,
-            self._failed,
+            self.failed,
         )
 
     def unused(self, inputs: list[Wire]) -> list[Fault]:
@@ -446,7 +449,7 @@ class Builder:
     def _merge_missing_sizes(self) -> None:
         steps = [
             step
-            for step in (all_steps(self.steps) if self._failed else ())
+            for step in (all_steps(self.steps) if self.failed else ())
             if isinstance(step, Failure)
             and step.problem
             and step.problem.code == "missing-size"

@@ -28,7 +28,7 @@ def missing_arguments(call: plan.LayerCall) -> list[str]:
 
 def validated(call: plan.LayerCall, **tensors: Any) -> Layer:
     """`tensors` replaces the arguments that are labels."""
-    key = None if tensors else call.key
+    key = None if tensors else call.final_key
     if (layer := _LAYERS.get(key)) is not None:
         return layer
     given = call.effective()

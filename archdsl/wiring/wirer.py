@@ -1,7 +1,8 @@
 """Open nets and blocks, each once for every set of arguments and inputs."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import TypeVar
 
 from archdsl.diagnostics import Fault
 from archdsl.evaluate import plan
@@ -11,22 +12,23 @@ from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Layout, Tensor
 from archdsl.memo import Memo
-from archdsl.symbols import Undecided, key_of
+from archdsl.symbols import Undecided, key_of, known
 from archdsl.wiring import claims, labels
 from archdsl.wiring.builder import Builder
 from archdsl.wiring.circuit import Instance, Wire
 
 Input = tuple[plan.Label | None, Wire]
+Result = TypeVar("Result")
 
 _STEPS_A_BLOCK = 40
 _LARGEST_KEPT = 64
 _MOST_STEPS_KEPT = 2_000
-_EARLIER: Memo[Instance] = Memo(2_000)
-_EARLIER_PLANS: Memo[tuple[Scope, plan.Part, int]] = Memo(2_000)
+_EARLIER_PLANS: Memo[tuple[tuple[Scope, plan.Part], int]] = Memo(2_000)
 
 
 class Wirer:
     builder: type[Builder] = Builder
+    earlier: Memo[tuple[Instance, int]] = Memo(2_000)
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
@@ -80,10 +82,10 @@ class Wirer:
         self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
     ) -> Instance:
         """Wire a block. `passed` holds the labelled tensors among its arguments."""
-        key = call.key, key_of(x), *(key_of(tensor) for _, tensor in passed)
-        if key not in self._instances:
-            self._instances[key] = self.first_use(key, call, x, passed)
-        return self._instances[key]
+        key = call.final_key, _key_of(x), *[_key_of(each) for _, each in passed]
+        if (instance := self._instances.get(key)) is None:
+            instance = self._instances[key] = self.first_use(key, call, x, passed)
+        return instance
 
     def first_use(
         self,
@@ -92,20 +94,39 @@ class Wirer:
         x: Tensor,
         passed: list[tuple[plan.Label, Tensor]],
     ) -> Instance:
-        """Small, sound blocks are kept for later checks, as a search over architectures makes many."""
         # A layer that is passed in brings its place in the text with it.
-        lasting = key, *(part.span for part in call.children())
-        if instance := _EARLIER.get(lasting):
-            return instance
-        faults = len(self.evaluator.recovered)
-        instance = self.evaluated(call, x, passed)
+        return self._kept(
+            self.earlier,
+            (key, call.passed_spans),
+            call,
+            lambda: self.evaluated(call, x, passed),
+            lambda instance: not instance.failed and instance.size <= _LARGEST_KEPT,
+        )
+
+    def _kept(
+        self,
+        memo: Memo[tuple[Result, int]],
+        key: Hashable,
+        call: plan.BlockCall,
+        make: Callable[[], Result],
+        worth_keeping: Callable[[Result], bool] = lambda _: True,
+    ) -> Result:
+        """Small, sound results are kept for later checks, as a search over architectures makes many."""
+        evaluator = self.evaluator
+        if kept := memo.get(key):
+            # An earlier check must not get a spec under the limit on steps.
+            evaluator.spend(kept[1], call.name)
+            return kept[0]
+        faults, start = len(evaluator.recovered), evaluator.steps
+        result = make()
+        steps = evaluator.steps - start
         if (
-            not instance.failed
-            and instance.size <= _LARGEST_KEPT
-            and faults == len(self.evaluator.recovered)
+            steps <= _MOST_STEPS_KEPT
+            and faults == len(evaluator.recovered)
+            and worth_keeping(result)
         ):
-            _EARLIER.remember(lasting, instance)
-        return instance
+            memo.remember(key, (result, steps))
+        return result
 
     def evaluated(
         self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
@@ -116,23 +137,12 @@ class Wirer:
             return self.open(call, scope, x, passed, body)
 
     def planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
-        """Small, sound plans are kept too, since they serve for every input size."""
+        """A block's plan serves for every input size."""
         # A tensor that is passed in gets a new label at each use, which the plan holds.
-        if any(isinstance(part, plan.Ref) for part in call.walk()):
+        if call.uses_labels:
             return self.new_plan(call, cin)
-        evaluator = self.evaluator
-        key = call.key, key_of(cin), *(part.span for part in call.children())
-        if kept := _EARLIER_PLANS.get(key):
-            scope, body, steps = kept
-            # The limit on steps must not depend on what was checked before.
-            evaluator.spend(steps, call.name)
-            return scope, body
-        faults, start = len(evaluator.recovered), evaluator.steps
-        scope, body = self.new_plan(call, cin)
-        steps = evaluator.steps - start
-        if steps <= _MOST_STEPS_KEPT and faults == len(evaluator.recovered):
-            _EARLIER_PLANS.remember(key, (scope, body, steps))
-        return scope, body
+        key = call.final_key, key_of(cin), call.passed_spans
+        return self._kept(_EARLIER_PLANS, key, call, lambda: self.new_plan(call, cin))
 
     def new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
         scope = self.evaluator.bind(call.block, call.arguments, call.span, cin)
@@ -199,6 +209,10 @@ class Wirer:
             whole=not keep,
             is_net=is_net,
         )
+
+
+def _key_of(x: Tensor) -> Hashable:
+    return x if known(*x.shape) else key_of(x)
 
 
 def _split_head(body: plan.Part) -> tuple[plan.Part, plan.Part]:
