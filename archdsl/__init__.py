@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from archdsl.analysis.report import Report
-    from archdsl.api import check, emit, load
+    from archdsl.api import check, diff, draw, emit, fit, fmt, load, sizes
     from archdsl.diagnostics import Diagnostic, SpecError, UsageError
     from archdsl.importing import ImportRefused, from_module
     from archdsl.layers import Layer, Misfit, Module, Tensor
@@ -32,18 +32,23 @@ __all__ = [
     "UsageError",
     "WeightsError",
     "check",
+    "diff",
+    "draw",
     "emit",
+    "fit",
+    "fmt",
     "from_module",
     "load",
     "load_weights",
     "optimize",
     "register",
+    "sizes",
 ]
 
 # Each name is imported when it is first used, so that checking never pays for torch.
 _HOMES = {
     "analysis.report": ["Report"],
-    "api": ["check", "emit", "load"],
+    "api": ["check", "diff", "draw", "emit", "fit", "fmt", "load", "sizes"],
     "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
     "importing": ["ImportRefused", "from_module"],
     "layers": ["Layer", "Misfit", "Module", "Tensor"],

@@ -7,11 +7,15 @@ from archdsl.advice.review import review_one
 from archdsl.analysis.locate import Target, locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
-from archdsl.diagnostics import Source, UsageError
+from archdsl.diagnostics import Fault, Source, SpecError, UsageError
 
 if TYPE_CHECKING:
     import torch
 
+    from archdsl.advice.budget import Fitted
+    from archdsl.advice.sizes import Sizes
+    from archdsl.analysis.difference import Difference
+    from archdsl.drawing import Style
     from archdsl.runtime.weights import Weights
 
 Spec = str | os.PathLike[str]
@@ -40,8 +44,15 @@ def check(
     `spec` is a path, `path:Net` or a bundled net's name; `text` is a spec itself. `input`
     replaces the input's shape, and other keywords replace the net's parameters.
     """
-    target = _target(spec, text)
-    return review_one(target, Overrides(overrides, input))
+    report = review_one(_target(spec, text), Overrides(overrides, input))
+    report.as_html = _as_html
+    return report
+
+
+def _as_html(report: Report) -> str:
+    from archdsl.drawing.notebook import as_html
+
+    return as_html(report)
 
 
 def emit(
@@ -86,3 +97,69 @@ def load(
     elif run and placement(model)[0].type != "meta":
         load_weights(model, run)
     return model.train(run is None)
+
+
+def _checked(net: Spec | Report) -> Report:
+    return net if isinstance(net, Report) else check(net)
+
+
+def sizes(net: Spec | Report) -> "Sizes":
+    """Which input sizes a net takes, and which of them fit the same weights.
+
+    >>> sizes("alexnet").axes[0].working[0]
+    67
+
+    Here and in `fit`, `diff` and `draw`, pass `check`'s report to give a text or overrides.
+    """
+    from archdsl.advice.sizes import explore
+
+    return explore(_checked(net))
+
+
+def fit(
+    net: Spec | Report,
+    vary: str,
+    *,
+    params: float | str | None = None,
+    macs: float | str | None = None,
+) -> "Fitted":
+    """The largest valid value of the parameter `vary` that keeps a net within a budget.
+
+    >>> fit("unet", "width", params="5M").best.value
+    25
+    """
+    from archdsl.advice import budget
+
+    return budget.fit(_checked(net), vary, params=params, macs=macs)
+
+
+def diff(old: Spec | Report, new: Spec | Report) -> "Difference":
+    """The layers that differ between two nets, and which of the old weights still fit.
+
+    >>> len(diff("vgg16", "vgg16_bn").layers)
+    13
+    """
+    from archdsl.analysis.difference import Difference
+
+    return Difference(_checked(old), _checked(new))
+
+
+def draw(net: Spec | Report, style: "Style" = "blocks", *, depth: int = 0) -> str:
+    """A picture as SVG. `style` is "blocks" or "volumes"; `depth` opens that many levels of blocks."""
+    from archdsl.drawing import picture
+
+    return picture(_checked(net), style, depth).svg()
+
+
+def fmt(text: str, *, ascii: bool = False) -> str:
+    """A spec's text in the one style. Raises `SpecError` if it does not parse.
+
+    >>> fmt("[784]->FC(128)->Linear(10)")
+    '[784] → FC(128) → Linear(10)\\n'
+    """
+    from archdsl.syntax.formatter import formatted
+
+    try:
+        return formatted(Source("<text>", text), ascii)
+    except Fault as fault:
+        raise SpecError([fault.diagnostic]) from None

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ BOXES = 2_000
 NUMBER = 2**63 - 1
 
 _PYTHON_FRAMES = 12_000
+_LOCK = threading.RLock()
 
 
 def exceeded(what: str, limit: int, span: Span, help: str | None = None) -> Fault:
@@ -32,16 +34,16 @@ def deep_stack() -> Iterator[None]:
     """Give Python's stack room for specs that nest as deeply as the limits allow.
 
     The cycle collector rests meanwhile: it would search the growing trees again and again,
-    and make time grow faster than their size.
+    and make time grow faster than their size. Both settings belong to the whole process,
+    so threads take turns.
     """
-    frames, collecting = sys.getrecursionlimit(), gc.isenabled()
-    if frames < _PYTHON_FRAMES:
-        sys.setrecursionlimit(_PYTHON_FRAMES)
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-        if frames < _PYTHON_FRAMES:
+    with _LOCK:
+        frames, collecting = sys.getrecursionlimit(), gc.isenabled()
+        sys.setrecursionlimit(max(frames, _PYTHON_FRAMES))
+        gc.disable()
+        try:
+            yield
+        finally:
             sys.setrecursionlimit(frames)
+            if collecting:
+                gc.enable()

@@ -1,6 +1,7 @@
 """Each way of running a layer or a net, whether or not it would be chosen on this machine."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_winograd_gives_the_convolution_and_its_gradients(
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_winograd_divides_its_work_among_any_number_of_threads(threads, monkeypatch):
-    monkeypatch.setattr(native, "_threads", lambda: threads)
+    monkeypatch.setattr(native, "compiling", SimpleNamespace(threads=lambda: threads))
     for size, filters in [(4, 16), (9, 320), (45, 64)]:
         x, weight = (
             torch.randn(1, 32, size, size),
@@ -196,7 +197,7 @@ def test_slicing_the_batch_keeps_the_results(norm, sliced, monkeypatch):
 
 
 def test_a_choice_is_remembered_and_never_falls_on_a_wrong_way(tmp_path, monkeypatch):
-    monkeypatch.setattr(choices, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(choices.cache, "folder", lambda: tmp_path)
     runs = []
 
     def run(value):

@@ -108,7 +108,7 @@ def test_a_folders_own_parts_are_used(tmp_path):
 
 
 def test_a_torchvision_data_set_is_read_from_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(data.cache, "folder", lambda: tmp_path)
     raw = tmp_path / "data/MNIST/raw"
     raw.mkdir(parents=True)
     for part, count in [("train", 4), ("t10k", 2)]:

@@ -1,11 +1,13 @@
 """The largest value of a parameter that keeps a net within a budget."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from archdsl.advice.probing import Prober
+from archdsl.analysis.expectations import Quantity
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import SpecError, UsageError
+from archdsl.diagnostics.render import Paint, plain
 from archdsl.diagnostics.words import listed
 
 _STEPS_IN_ONE = 100
@@ -20,16 +22,45 @@ class Trial(NamedTuple):
 
 
 class Fitted(NamedTuple):
+    parameter: str
     best: Trial | None
     beyond: Trial | None
     """The next valid value, which is over the budget; None if no larger one is valid."""
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "parameter": self.parameter,
+            "best": self.best and self.best._asdict(),
+            "beyond": self.beyond and self.beyond._asdict(),
+        }
 
-def fit(report: Report, name: str, budget: Mapping[str, int]) -> Fitted:
-    """`budget` limits `params`, `macs` or both. They must not shrink as the parameter grows.
+    def text(self, paint: Paint = plain) -> str:
+        def described(trial: Trial) -> str:
+            return f"{self.parameter}={trial.value}: {trial.params:,} parameters, {trial.macs:,} MACs"
+
+        if self.best:
+            verdict, which = paint(described(self.best), "strong"), "next"
+        else:
+            verdict, which = (
+                f"No value of {self.parameter} is within the budget.",
+                "smallest",
+            )
+        if self.beyond is None:
+            return f"{verdict}\nNo larger value is valid."
+        return f"{verdict}\nThe {which} valid value is over the budget, {described(self.beyond)}."
+
+    def __repr__(self) -> str:
+        return self.text()
+
+
+def fit(report: Report, name: str, **most: float | str | None) -> Fitted:
+    """`most` limits `params`, `macs` or both. They must not shrink as the parameter grows.
 
     A parameter whose value is a float is varied in hundredths.
     """
+    budget = {what: _count(given) for what, given in most.items() if given is not None}
+    if not budget:
+        raise UsageError("give a budget of params, macs or both, such as 5M")
     if report.circuit is None:
         raise SpecError(report.errors)
     numbers = {
@@ -43,6 +74,13 @@ def fit(report: Report, name: str, budget: Mapping[str, int]) -> Fitted:
         )
     report.sound_circuit()
     return _Search(Prober(report), name, numbers[name], budget).run()
+
+
+def _count(given: float | str) -> int:
+    quantity = Quantity.read(given if isinstance(given, str) else f"{given:.0f}")
+    if quantity is None:
+        raise UsageError(f"write a budget such as 5000000, 5M or 1.2G, not {given!r}")
+    return quantity.value
 
 
 class _Search:
@@ -70,7 +108,7 @@ class _Search:
             low, high = (
                 (low, middle) if self._try(low, middle) == "over" else (middle, high)
             )
-        return Fitted(self._best, self._beyond)
+        return Fitted(self._name, self._best, self._beyond)
 
     def _try(self, low: int, high: int) -> str:
         """Judge the largest valid value in (low, high]. Groups and heads leave gaps between valid ones."""

@@ -10,6 +10,7 @@ from archdsl.advice.probing import Prober
 from archdsl.analysis.checker import ABOUT_SIZES
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import SpecError
+from archdsl.diagnostics.render import Paint, plain, printable
 from archdsl.diagnostics.words import listed
 from archdsl.layers import Tensor
 from archdsl.layers.tensor import AXIS_NAMES
@@ -34,6 +35,24 @@ class Axis(NamedTuple):
             "same_weights": runs(self.same_weights, self.tried),
             "verified": runs(self.tried),
         }
+
+
+class Sizes(NamedTuple):
+    report: Report
+    axes: list[Axis]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.report.name,
+            "axes": [axis.to_json() for axis in self.axes],
+        }
+
+    def text(self, paint: Paint = plain) -> str:
+        first, *rest = map(printable, _summary(self.report, self.axes))
+        return "\n".join([paint(first, "strong"), *rest])
+
+    def __repr__(self) -> str:
+        return self.text()
 
 
 def runs(sizes: Collection[int], tried: Collection[int] = ()) -> list[tuple[int, int]]:
@@ -87,7 +106,7 @@ def in_words(working: Collection[int], tried: Collection[int]) -> str:
     return f"any multiple of {period}{plus}{start}"
 
 
-def explore(report: Report) -> list[Axis]:
+def explore(report: Report) -> Sizes:
     """Raises `SpecError` if the net has a fault that no size of input cures."""
     if report.circuit is None or any(
         error.code not in (*ABOUT_SIZES, "expect") for error in report.errors
@@ -115,7 +134,7 @@ def explore(report: Report) -> list[Axis]:
     ]
     if not report.complete and not (axes and all(axis.working for axis in axes)):
         raise SpecError(report.errors)
-    return axes
+    return Sizes(report, axes)
 
 
 def _axis(
@@ -158,9 +177,9 @@ def _sizes_to_try(own: int, params: Callable[[int], int | None]) -> Iterator[int
         yield from range(max(edge - 16, 1), edge + 16)
 
 
-def summary(report: Report, axes: list[Axis]) -> str:
+def _summary(report: Report, axes: list[Axis]) -> list[str]:
     if not axes:
-        return f"The input of {report.name} is a vector, so only the batch can vary."
+        return [f"The input of {report.name} is a vector, so only the batch can vary."]
     lines = [
         f"{report.name}, written for {listed(source.tensor for source in report.flat.inputs)}"
     ]
@@ -183,7 +202,7 @@ def summary(report: Report, axes: list[Axis]) -> str:
             if report.complete
             else "The axes were varied together."
         )
-    return "\n".join(lines)
+    return lines
 
 
 def _same_weights(axis: Axis) -> str:

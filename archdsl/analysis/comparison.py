@@ -1,6 +1,7 @@
 """Align the layers of two nets, to see what changed and which weights still have a place."""
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,26 @@ from archdsl.diagnostics.words import abridged, listed
 
 Scores = NDArray[np.int32]
 
-# What makes two layers of one kind likelier to be the same layer, and by how much.
-_LIKENESS: list[tuple[Callable[[Node], Hashable], int]] = [
-    (lambda node: node.layer.arguments(), 4),
-    (lambda node: (node.x.shape, node.shape), 2),
-    (lambda node: tuple(node.weights.values()), 4),
-    (lambda node: node.labels, 1),
+
+class _Fact(NamedTuple):
+    """Something that makes two layers likelier to be the same layer, if they share it."""
+
+    weight: int
+    of: Callable[[Node], Hashable]
+    counts: Callable[[Node], bool] = lambda _: True
+    """Whether it says anything about this new layer."""
+
+
+_FACTS = [
+    _Fact(1, lambda node: node.kind),
+    _Fact(4, lambda node: node.layer.arguments()),
+    _Fact(2, lambda node: (node.x.shape, node.shape)),
+    _Fact(4, lambda node: tuple(node.weights.values())),
+    _Fact(1, lambda node: node.labels),
+    # A label pins a layer down: by the same labels, and more so by a path that only labels make up.
+    _Fact(8, lambda node: node.labels, lambda new: bool(new.labels)),
+    _Fact(32, lambda node: node.module, lambda new: ".".join(new.labels) == new.module),
 ]
-_ANCHOR = 32
 
 
 class Pair(NamedTuple):
@@ -31,11 +44,13 @@ class Pair(NamedTuple):
     def status(self) -> str:
         if self.old is None or self.new is None:
             return "added" if self.new else "removed"
-        facts = (
-            (node.layer.arguments(), node.shape, node.weights)
-            for node in (self.old, self.new)
+        old, new = self.old, self.new
+        alike = old.layer is new.layer or old.layer.arguments() == new.layer.arguments()
+        return (
+            "same"
+            if alike and (old.shape, old.weights) == (new.shape, new.weights)
+            else "changed"
         )
-        return "same" if next(facts) == next(facts) else "changed"
 
 
 class Comparison(NamedTuple):
@@ -85,38 +100,29 @@ def compare(old: Graph, new: Graph) -> Comparison:
 
 
 def _scorer(olds: list[Node], news: list[Node]) -> Callable[[int], Scores]:
-    def numbered(
-        describe: Callable[[Node], Hashable],
-    ) -> tuple[list[int], NDArray[np.int64]]:
-        numbers: dict[Hashable, int] = {}
-        first, second = (
-            [numbers.setdefault(describe(node), len(numbers)) for node in nodes]
-            for nodes in (olds, news)
-        )
-        return first, np.array(second, np.int64)
+    """Gives an old layer's likeness to each new one, or -1 where their kinds differ."""
+    numbers: dict[Hashable, int] = {}
 
-    kinds, paths, labels = (
-        numbered(lambda node: node.kind),
-        numbered(lambda node: node.module),
-        numbered(lambda node: node.labels),
-    )
-    facts = [(numbered(describe), weight) for describe, weight in _LIKENESS]
-    # A label pins a layer down: by the same path if only labels make it up, or else by the same labels.
-    named = np.array([".".join(node.labels) == node.module for node in news], bool)
-    inside_label = np.array([bool(node.labels) for node in news], bool)
-
-    def scores(i: int) -> Scores:
-        total = 1 + sum(
-            weight * (second == first[i]) for (first, second), weight in facts
+    def numbered(fact: _Fact, new: Node) -> int:
+        return (
+            numbers.setdefault((fact, fact.of(new)), len(numbers))
+            if fact.counts(new)
+            else -2
         )
-        total = (
-            total
-            + _ANCHOR * (named & (paths[1] == paths[0][i]))
-            + _ANCHOR // 4 * (inside_label & (labels[1] == labels[0][i]))
-        )
-        return np.where(kinds[1] == kinds[0][i], total, -1).astype(np.int32)
 
-    return scores
+    of_news = np.array([[numbered(fact, new) for new in news] for fact in _FACTS])
+    of_olds = [
+        tuple(numbers.get((fact, fact.of(old)), -1) for fact in _FACTS) for old in olds
+    ]
+    weights = np.array([fact.weight for fact in _FACTS])
+
+    # Large nets repeat a few layers, so few rows differ.
+    @lru_cache(maxsize=256)
+    def scores(old: tuple[int, ...]) -> Scores:
+        shared = of_news == np.array(old)[:, None]
+        return np.where(shared[0], weights @ shared, -1).astype(np.int32)
+
+    return lambda i: scores(of_olds[i])
 
 
 def _pairs(

@@ -1,5 +1,6 @@
 """Everything that checking finds out about one net."""
 
+from collections.abc import Callable
 from dataclasses import field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from archdsl.analysis.lints import warnings_for
 from archdsl.analysis.locate import Target
 from archdsl.analysis.memory import Memory, estimate
 from archdsl.analysis.receptive import receptive_fields
+from archdsl.analysis.table import table
 from archdsl.diagnostics import Diagnostic, SpecError, distinct
 from archdsl.evaluate import plan
 from archdsl.layers import Shape
@@ -37,6 +39,8 @@ class Report:
     overridden: tuple[str, ...] = ()
     """The names of the overridden parameters, and `input` if that is."""
     expectations: list[Outcome] = field(default_factory=list)
+    as_html: "Callable[[Report], str] | None" = None
+    """How Jupyter shows it. That takes a picture, which is a later stage's work."""
 
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
@@ -148,16 +152,12 @@ class Report:
         }
 
     def __str__(self) -> str:
-        from archdsl.analysis.table import table
-
         return "\n\n".join(
             [*([table(self)] if self.complete else []), *map(str, self.diagnostics)]
         )
 
-    def _repr_html_(self) -> str:
-        from archdsl.drawing.notebook import as_html
-
-        return as_html(self)
+    def _repr_html_(self) -> str | None:
+        return self.as_html(self) if self.as_html else None
 
     def __repr__(self) -> str:
         state = (

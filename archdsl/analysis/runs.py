@@ -7,7 +7,6 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from archdsl import files
-from archdsl.analysis.locate import is_run
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.diagnostics import Source, UsageError
 from archdsl.evaluate.files import SUFFIX, link
@@ -87,7 +86,7 @@ class Run(_Stored):
         """The run that a source of weights is, or lies in."""
         path = Path(weights).expanduser()
         folder = path.parent if path.name == WEIGHTS else path
-        return Run.read(folder) if is_run(folder) else None
+        return Run.read(folder) if (folder / RUN_RECORD).is_file() else None
 
     def create(self, folder: Path, specs: dict[str, str]) -> None:
         """The folder appears whole or not at all, and never in place of one that holds anything."""

@@ -5,6 +5,7 @@ import time
 import click
 
 from archdsl.cli import console, options
+from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
 
 
@@ -42,10 +43,7 @@ from archdsl.diagnostics import UsageError
     help="How long to time each model.",
 )
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     batch: int,
     device: str | None,
     dtype: str,
@@ -58,9 +56,7 @@ def command(
     \b
     archdsl bench resnet18 --batch 8 --profile
     """
-    report = options.sound_report(
-        options.one_target(specs, text), options.overrides(shape, settings)
-    )
+    report = nets.sound_report()
     if training and not report.params:
         raise UsageError(f"{report.name} has no parameters to train")
 

@@ -6,9 +6,9 @@ import click
 
 from archdsl import files
 from archdsl.advice.review import review
-from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.cli import console, options
+from archdsl.cli.selection import Selection, located
 from archdsl.diagnostics import SpecError, UsageError, distinct
 from archdsl.diagnostics.render import printable
 from archdsl.evaluate.files import SUFFIX
@@ -34,10 +34,7 @@ from archdsl.lower import generate
     "--weights", metavar="SOURCE", help="For ONNX: a checkpoint, or hf:owner/name."
 )
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     emit: str,
     output: Path | None,
     weights: str | None,
@@ -50,26 +47,19 @@ def command(
     archdsl build resnet50 --emit torch -o resnet50.py
     archdsl build resnet50 --emit onnx -o resnet50.onnx --weights hf:timm/resnet50.a1_in1k
     """
-    overrides = options.overrides(shape, settings)
     if output and output.suffix == SUFFIX:
         raise UsageError(
             f"{output} is the name of a spec; write to a .py or .onnx file"
         )
     if emit == "onnx":
-        _build_onnx(
-            options.sound_report(options.one_target(specs, text), overrides),
-            output,
-            weights,
-        )
+        _build_onnx(nets.sound_report(), output, weights)
         return
     if weights:
         raise UsageError("--weights goes with --emit onnx; source holds no weights")
-    if not specs and text is None:
-        _build_all(overrides, output or Path("generated"))
+    if not nets.is_given:
+        _build_all(nets, output or Path("generated"))
         return
-    source = generate(
-        options.sound_report(options.one_target(specs, text), overrides)
-    ).source
+    source = generate(nets.sound_report()).source
     if output is None or str(output) == "-":
         console.say_file(source)
     else:
@@ -98,10 +88,8 @@ def _build_onnx(report: Report, output: Path | None, weights: str | None) -> Non
     console.say(printable(f"Wrote {output}. {note}"), err=True)
 
 
-def _build_all(overrides: Overrides, folder: Path) -> None:
-    results = [
-        review(options.located(spec), overrides) for spec in options.expanded((), None)
-    ]
+def _build_all(nets: Selection, folder: Path) -> None:
+    results = [review(located(spec), nets.overrides) for spec in nets.each()]
     diagnostics = distinct(
         diagnostic for checked in results for diagnostic in checked.diagnostics
     )

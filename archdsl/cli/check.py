@@ -11,6 +11,7 @@ from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import table
 from archdsl.cli import console, options
+from archdsl.cli.selection import Selection, located
 from archdsl.diagnostics import Diagnostic, UsageError, distinct
 from archdsl.diagnostics.render import printable
 
@@ -36,10 +37,7 @@ from archdsl.diagnostics.render import printable
 )
 @options.json_option
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     verbose: bool,
     batch: int | None,
     fix: bool,
@@ -54,15 +52,15 @@ def command(
     archdsl check specs/alexnet.arch
     archdsl check resnet50 --input 3x256x256 --set classes=10
     """
-    overrides = options.overrides(shape, settings)
     reports: list[Report] = []
     diagnostics: list[Diagnostic] = []
     unusable: list[str] = []
-    for spec in options.expanded(specs, text):
+    for spec in nets.each():
         try:
-            target = options.located(spec)
+            target = located(spec)
             checked = review(
-                _mended(target, overrides, as_json) if fix else target, overrides
+                _mended(target, nets.overrides, as_json) if fix else target,
+                nets.overrides,
             )
         except UsageError as error:
             unusable.append(str(error))

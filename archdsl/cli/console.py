@@ -2,15 +2,17 @@
 
 import codecs
 import io
+import json
 import os
 import sys
 from collections.abc import Iterable
+from typing import Any, Protocol
 
 import click
 
 from archdsl.analysis.table import aligned
 from archdsl.diagnostics import Diagnostic
-from archdsl.diagnostics.render import printable, render
+from archdsl.diagnostics.render import Paint, printable, render
 
 _IN_ASCII = str.maketrans(
     {
@@ -51,6 +53,16 @@ def paint(text: str, role: str) -> str:
 
 def say(text: str, err: bool = False) -> None:
     click.echo(text, file=sys.stderr if err else sys.stdout)
+
+
+class Answer(Protocol):
+    def to_json(self) -> dict[str, Any]: ...
+
+    def text(self, paint: Paint) -> str: ...
+
+
+def say_answer(answer: Answer, as_json: bool) -> None:
+    say(json.dumps(answer.to_json()) if as_json else answer.text(paint))
 
 
 def say_table(rows: list[list[str]], numeric_from: int) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from archdsl import files
-from archdsl.advice.review import review_one
 from archdsl.cli import console, options
+from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
 from archdsl.drawing import Style, picture
 
@@ -32,10 +32,7 @@ from archdsl.drawing import Style, picture
     help="Open this many levels of blocks in place.",
 )
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     output: Path | None,
     style: Style,
     depth: int,
@@ -49,8 +46,7 @@ def command(
     suffix = output.suffix.lower() if output else ".svg"
     if suffix not in (".svg", ".png", ".pdf"):
         raise UsageError(f"{output} must end in .svg, .png or .pdf")
-    target = options.one_target(specs, text)
-    report = review_one(target, options.overrides(shape, settings))
+    report = nets.report()
     svg = picture(report, style, depth).svg()
     if output is None:
         console.say_file(svg)

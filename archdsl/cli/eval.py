@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from archdsl.cli import console, options, scoring
+from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
 
 
@@ -21,10 +22,7 @@ from archdsl.diagnostics import UsageError
 )
 @options.json_option
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     data: str | None,
     weights: str | None,
     mean: str | None,
@@ -39,7 +37,7 @@ def command(
     archdsl eval resnet18 --weights photos.safetensors --data photos/test
     """
     scoring.require_extra()
-    target = options.one_target(specs, text)
+    target = nets.target()
     weights = weights or (str(target.run) if target.run else None)
     if weights is None:
         raise UsageError(
@@ -57,7 +55,7 @@ def command(
         found = find(data)
     scores, part = evaluate(
         target,
-        options.overrides(shape, settings),
+        nets.overrides,
         weights,
         found,
         scoring.normalisation(mean, std),

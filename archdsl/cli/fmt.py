@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from archdsl import files
-from archdsl.cli import console, options
+from archdsl.cli import console
+from archdsl.cli.selection import Selection
 from archdsl.diagnostics import Fault
 from archdsl.diagnostics.render import printable
 from archdsl.evaluate.files import read
@@ -36,7 +37,7 @@ def command(paths: tuple[str, ...], check: bool, ascii: bool) -> None:
     archdsl fmt specs
     """
     failed = False
-    for spec in options.expanded(paths, None):
+    for spec in Selection(paths).each():
         source = read(Path(spec)) if isinstance(spec, str) else spec.source
         try:
             text = formatted(source, ascii)
@@ -44,7 +45,6 @@ def command(paths: tuple[str, ...], check: bool, ascii: bool) -> None:
             console.show_diagnostics([fault.diagnostic])
             failed = True
             continue
-        text = text.replace("\n", "\r\n") if "\r\n" in source.text else text
         if source.path is None and not check:
             console.say_file(text)
         elif text != source.text:

@@ -1,8 +1,8 @@
-"""The arguments that say which nets a command works on."""
+"""The arguments and options that commands share."""
 
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,19 +11,15 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from archdsl import limits
-from archdsl.advice.review import review_one
-from archdsl.analysis.locate import Target, bundled_nets, is_run, locate
+from archdsl.analysis.locate import bundled_nets
 from archdsl.analysis.overrides import Expression, Overrides
-from archdsl.analysis.report import Report
-from archdsl.cli import console
-from archdsl.diagnostics import Source, UsageError
-from archdsl.evaluate.files import SUFFIX, decode
+from archdsl.cli.selection import Selection
+from archdsl.diagnostics import UsageError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _complete_spec(
+def complete_spec(
     ctx: click.Context, parameter: click.Parameter, typed: str
 ) -> list[CompletionItem]:
     nets = [
@@ -63,32 +59,37 @@ json_option = click.option(
 )
 
 
-def net_options(command: Command) -> Command:
-    """Adds `specs`, `text`, `shape` and `settings` to a command's parameters."""
-    for decorate in (
-        plugin_option,
-        click.option(
-            "--set",
-            "settings",
-            multiple=True,
-            metavar="NAME=VALUE",
-            help="Override a parameter of the net.",
-        ),
-        click.option(
-            "--input",
-            "shape",
-            metavar="SHAPE",
-            help="Override the input, as in 3x256x256.",
-        ),
-        click.option(
-            "-e", "text", metavar="TEXT", help="The text of a spec, in place of SPEC."
-        ),
-        click.argument(
-            "specs", nargs=-1, metavar="[SPEC]...", shell_complete=_complete_spec
-        ),
-    ):
-        command = decorate(command)
-    return command
+def net_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the `Selection` that these options stand for, as its first argument."""
+
+    @click.argument(
+        "specs", nargs=-1, metavar="[SPEC]...", shell_complete=complete_spec
+    )
+    @click.option(
+        "-e", "text", metavar="TEXT", help="The text of a spec, in place of SPEC."
+    )
+    @click.option(
+        "--input", "shape", metavar="SHAPE", help="Override the input, as in 3x256x256."
+    )
+    @click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Override a parameter of the net.",
+    )
+    @plugin_option
+    @wraps(command)
+    def selecting(
+        specs: Sequence[str],
+        text: str | None,
+        shape: str | None,
+        settings: Sequence[str],
+        **others: Any,
+    ) -> None:
+        command(Selection(specs, text, _overrides(shape, settings)), **others)
+
+    return selecting
 
 
 def require_extra(extra: str, *packages: str) -> None:
@@ -98,7 +99,7 @@ def require_extra(extra: str, *packages: str) -> None:
         )
 
 
-def overrides(shape: str | None, settings: Sequence[str]) -> Overrides:
+def _overrides(shape: str | None, settings: Sequence[str]) -> Overrides:
     parameters = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
@@ -108,66 +109,3 @@ def overrides(shape: str | None, settings: Sequence[str]) -> Overrides:
             )
         parameters[name.strip()] = Expression(value)
     return Overrides(parameters, shape)
-
-
-def expanded(specs: Sequence[str], text: str | None) -> Iterator[str | Target]:
-    """Each spec that the arguments stand for. A folder stands for the specs under it."""
-    if text is not None:
-        yield Target(Source("<text>", text))
-    elif not specs:
-        specs = ["specs" if Path("specs").is_dir() else "."]
-    for spec in specs:
-        if spec == "-":
-            yield Target(
-                decode(sys.stdin.buffer.read(limits.FILE_BYTES + 1), "<stdin>")
-            )
-        elif is_run(spec):
-            yield spec
-        elif found := _specs_under(spec):
-            yield from found
-        elif spec in (".", "specs"):
-            raise UsageError(
-                f"there is no {SUFFIX} file here; name a spec, or a bundled net from `archdsl list`"
-            )
-        else:
-            yield spec
-
-
-def _specs_under(folder: str) -> list[str]:
-    found = []
-    for place, folders, files in os.walk(folder):
-        # Virtual environments hold the bundled specs, and runs hold copies to be left alone.
-        folders[:] = [
-            name
-            for name in folders
-            if name[0] != "."
-            and not Path(place, name, "pyvenv.cfg").exists()
-            and not is_run(Path(place, name))
-        ]
-        found += [
-            str(Path(place, name))
-            for name in files
-            if name.endswith(SUFFIX) and name[0] != "."
-        ]
-    return sorted(found)
-
-
-def located(spec: str | Target) -> Target:
-    return spec if isinstance(spec, Target) else locate(spec)
-
-
-def one_target(specs: Sequence[str], text: str | None) -> Target:
-    found = list(expanded(specs, text)) if specs or text is not None else []
-    if len(found) != 1:
-        raise UsageError(
-            "give one SPEC (a file, file:Net or a bundled net's name), or -e TEXT"
-        )
-    return located(found[0])
-
-
-def sound_report(target: Target, given: Overrides) -> Report:
-    """The report of one net, after showing its warnings. Raises `SpecError` if it has errors."""
-    report = review_one(target, given)
-    report.sound_circuit()
-    console.show_diagnostics(report.diagnostics)
-    return report

@@ -1,23 +1,17 @@
 """archdsl sizes"""
 
-import json
-
 import click
 
-from archdsl.advice import sizes
-from archdsl.analysis.checker import check_file, the_report
+from archdsl.advice.sizes import explore
 from archdsl.cli import console, options
-from archdsl.diagnostics.render import printable
+from archdsl.cli.selection import Selection
 
 
 @click.command("sizes")
 @options.net_options
 @options.json_option
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     as_json: bool,
 ) -> None:
     """Say which input sizes a net takes, and which of them fit the same weights.
@@ -25,14 +19,4 @@ def command(
     \b
     archdsl sizes unet
     """
-    target = options.one_target(specs, text)
-    report = the_report(
-        check_file(target, options.overrides(shape, settings), only_one=True), target
-    )
-    axes = sizes.explore(report)
-    if as_json:
-        console.say(
-            json.dumps({"name": report.name, "axes": [axis.to_json() for axis in axes]})
-        )
-    else:
-        console.say("\n".join(map(printable, sizes.summary(report, axes).splitlines())))
+    console.say_answer(explore(nets.report()), as_json)

@@ -8,6 +8,7 @@ import click
 
 from archdsl.analysis.locate import is_run
 from archdsl.cli import console, options, scoring
+from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
 
 
@@ -44,10 +45,7 @@ from archdsl.diagnostics import UsageError
     help="[default: float32]",
 )
 def command(
-    specs: tuple[str, ...],
-    text: str | None,
-    shape: str | None,
-    settings: tuple[str, ...],
+    nets: Selection,
     data: str | None,
     mean: str | None,
     std: str | None,
@@ -70,7 +68,7 @@ def command(
         raise UsageError(f"{folder} is not empty; {advice}give another --out")
     if math.isnan(chosen["lr"] or 0):
         raise UsageError("--lr must be a number")
-    target = options.one_target(specs, text) if specs or text is not None else None
+    target = nets.target() if nets.is_given else None
 
     from archdsl.analysis.runs import Run
     from archdsl.training import loop, planning, running
@@ -78,7 +76,7 @@ def command(
     request = planning.Request(
         folder,
         target,
-        options.overrides(shape, settings),
+        nets.overrides,
         data,
         scoring.normalisation(mean, std),
         {name: value for name, value in chosen.items() if value is not None},

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from archdsl.diagnostics.render import render
 from archdsl.diagnostics.source import Span
 
 
@@ -59,8 +60,6 @@ class Diagnostic:
         }
 
     def __str__(self) -> str:
-        from archdsl.diagnostics.render import render
-
         return render(self)
 
 

@@ -3,9 +3,12 @@
 import unicodedata
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from typing import TYPE_CHECKING
 
-from archdsl.diagnostics.record import Diagnostic
 from archdsl.diagnostics.source import Span
+
+if TYPE_CHECKING:
+    from archdsl.diagnostics.record import Diagnostic
 
 Paint = Callable[[str, str], str]
 """Colours a text by its role: error, warning, frame, strong or good."""
@@ -35,7 +38,7 @@ def width(text: str) -> int:
     return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)
 
 
-def render(diagnostic: Diagnostic, paint: Paint = plain) -> str:
+def render(diagnostic: "Diagnostic", paint: Paint = plain) -> str:
     severity = diagnostic.severity
     marks = [(diagnostic.span, diagnostic.label, severity)]
     related = [(span, label, "frame") for span, label in diagnostic.related]

@@ -1,10 +1,10 @@
 """Pictures of a checked net, as SVG."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from archdsl import limits
 from archdsl.analysis.report import Report
-from archdsl.diagnostics import SpecError
+from archdsl.diagnostics import SpecError, UsageError
 from archdsl.drawing import diagram, volumes
 from archdsl.drawing.canvas import Canvas
 
@@ -13,6 +13,8 @@ Style = Literal["blocks", "volumes"]
 
 def picture(report: Report, style: Style = "blocks", depth: int = 0) -> Canvas:
     """A faulty net is drawn as far as it goes. Raises `SpecError` if there is no net."""
+    if style not in get_args(Style):
+        raise UsageError(f'style must be "blocks" or "volumes", not {style!r}')
     if report.circuit is None:
         raise SpecError(report.errors)
     canvas = Canvas(report.name)

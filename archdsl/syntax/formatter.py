@@ -31,12 +31,13 @@ class _Line:
 
 
 def formatted(source: Source, ascii: bool = False) -> str:
-    """Raises `Fault` if the text does not parse."""
+    """Windows line ends are kept. Raises `Fault` if the text does not parse."""
     tokens = _tokens(source, ascii)
     _space(tokens, ascii)
     _move_breaks(tokens)
     text = "\n".join(_Layout().lines(tokens)).strip("\n")
-    return f"{text}\n" if text else ""
+    line_end = "\r\n" if "\r\n" in source.text else "\n"
+    return f"{text}\n".replace("\n", line_end) if text else ""
 
 
 def _tokens(source: Source, ascii: bool) -> list[_Token]:

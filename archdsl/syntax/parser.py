@@ -1,16 +1,16 @@
 """Parse a spec with Lark."""
 
-import os
 import re
 import sys
 import threading
 from functools import cache
 from pathlib import Path
 
+import lark
 from lark import Lark, Token, UnexpectedInput
-from platformdirs import user_cache_path
 
 from archdsl import limits
+from archdsl.cache import sealed
 from archdsl.diagnostics import Source, Span
 from archdsl.syntax import tree
 from archdsl.syntax.builder import TreeBuilder
@@ -58,18 +58,7 @@ def tokens(source: Source) -> list[Token]:
 @cache
 def _parser() -> Lark:
     grammar = _GRAMMAR.read_text("utf-8")
-    return Lark(grammar, parser="lalr", transformer=_BUILDER, cache=_cache_file())
-
-
-def _cache_file() -> str | bool:
-    """Lark's tables are a pickle, so they are kept only where no one else can write."""
-    folder = user_cache_path("archdsl")
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError:
-        return False
-    shared = os.name == "posix" and (
-        status.st_uid != os.getuid() or status.st_mode & 0o022
-    )
-    return not shared and str(folder / f"grammar-{sys.implementation.cache_tag}.pickle")
+    versions = grammar, lark.__version__, sys.implementation.cache_tag
+    with sealed("parser", *versions) as folder:
+        tables = str(folder / "tables.pickle") if folder else False
+        return Lark(grammar, parser="lalr", transformer=_BUILDER, cache=tables)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 
+from archdsl import cache
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import abridged, listed
 
@@ -110,7 +110,7 @@ def _digits() -> Data:
 def _from_torchvision(name: str) -> Data:
     from torchvision import datasets
 
-    root = user_cache_path("archdsl") / "data"
+    root = cache.folder() / "data"
     try:
         parts = [
             getattr(datasets, name)(root, train=train, download=True)

@@ -10,9 +10,8 @@ from importlib.metadata import version
 from typing import TypeVar
 
 import torch
-from platformdirs import user_cache_path
 
-from archdsl import files
+from archdsl import cache, files
 from archdsl.diagnostics import UsageError
 from archdsl.runtime import examples
 
@@ -34,7 +33,7 @@ class Choices:
             torch.get_num_threads(),
         )
         self._path = (
-            user_cache_path("archdsl")
+            cache.folder()
             / f"tuning-{_digest((machine, torch.__version__, version('archdsl')))}.json"
         )
         self._known = self._read()

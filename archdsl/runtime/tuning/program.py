@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -100,7 +100,7 @@ class FormulaLayer(nn.Module):
         return self.text
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _function(text: str, arity: int) -> Callable[..., Tensor]:
     # The text is a layer's own template, filled with validated numbers.
     parameters = ", ".join(f"x{number}" for number in range(arity))

@@ -1,6 +1,5 @@
 """Layers that run on our own Numba kernels. Importing this needs the `fast` extra."""
 
-import threading
 from math import ceil, inf, prod
 from typing import Any
 
@@ -13,22 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from archdsl.layers.window import Window
-from archdsl.runtime.tuning.cpu import winograd_gradient
+from archdsl.runtime.tuning.cpu import compiling, winograd_gradient
 from archdsl.runtime.tuning.cpu import winograd_kernels as winograd
 from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, maximum, store
 from archdsl.runtime.tuning.fused import Fused, Prepared
 
-# With OpenMP the kernels run on PyTorch's own threads. A second pool would fight them for the cores.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-# One call already uses every core, and Numba's simplest thread pool must not be entered twice.
-_ONE_AT_A_TIME = threading.Lock()
 _SMALL_WEIGHTS = 128 * 128
-
-
-def _threads() -> int:
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    return int(threads)
 
 
 def _buffer(*shape: int) -> NDArray[np.float32]:
@@ -77,11 +66,9 @@ def winograd_weights(weight: Tensor, flipped: bool = False) -> Tensor:
     by_panel = weight.unflatten(0, (-1, PANEL)).permute(0, 3, 4, 2, 1).contiguous()
     by_panel = by_panel.flip(1, 2) if flipped else by_panel
     transformed = _empty(len(by_panel), winograd.POINTS, channels, PANEL)
-    with _ONE_AT_A_TIME:
-        _threads()
-        winograd.transform_weights(
-            by_panel.data_ptr(), transformed.data_ptr(), len(by_panel), channels
-        )
+    winograd.transform_weights(
+        by_panel.data_ptr(), transformed.data_ptr(), len(by_panel), channels
+    )
     return transformed
 
 
@@ -98,7 +85,7 @@ def convolve(
     relu: bool = False,
 ) -> Tensor:
     """`weights` are from `winograd_weights`, and `residual` has the output's shape."""
-    x, filters, threads = _channels_last(x), len(bias), _threads()
+    x, filters, threads = _channels_last(x), len(bias), compiling.threads()
     batch, height, width, channels = x.shape
     # Not a view to PyTorch: autograd forbids changing a view that a custom function has returned.
     result = torch.from_numpy(
@@ -122,20 +109,23 @@ def convolve(
         0 if each is None else each.data_ptr()
         for each in (x, weights, bias, residual, y, scratch)
     )
-    with _ONE_AT_A_TIME:
-        winograd.convolve(
-            (threads, tiles, block, splits, scratch.size(1)),
-            pointers,
-            tuple(x.shape),
-            tuple(y.shape),
-            0.0 if relu else -inf,
-        )
+    winograd.convolve(
+        (threads, tiles, block, splits, scratch.size(1)),
+        pointers,
+        tuple(x.shape),
+        tuple(y.shape),
+        0.0 if relu else -inf,
+    )
     return result
 
 
 def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     """That of a 3×3 convolution's weight, from its input and its output's gradient."""
-    x, gradient, threads = _channels_last(x), _channels_last(gradient), _threads()
+    x, gradient, threads = (
+        _channels_last(x),
+        _channels_last(gradient),
+        compiling.threads(),
+    )
     (batch, height, width, filters), channels = gradient.shape, x.size(3)
     tiles = batch * ceil(height / 4) * ceil(width / 4)
     block = min(
@@ -149,13 +139,12 @@ def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     scratch = _empty(threads, winograd.POINTS * planes)
     totals = _empty(threads, ceil(filters / PANEL), 3, 3, channels, PANEL).zero_()
     pointers = tuple(each.data_ptr() for each in (x, gradient, totals, scratch))
-    with _ONE_AT_A_TIME:
-        winograd_gradient.weight_gradient(
-            (threads, tiles, block, scratch.size(1)),
-            pointers,
-            tuple(x.shape),
-            tuple(gradient.shape),
-        )
+    winograd_gradient.weight_gradient(
+        (threads, tiles, block, scratch.size(1)),
+        pointers,
+        tuple(x.shape),
+        tuple(gradient.shape),
+    )
     return totals.sum(0).permute(0, 4, 3, 1, 2).flatten(0, 1)[:filters]
 
 
@@ -197,7 +186,7 @@ class Winograd(Prepared):
         return y if relu else self.plain.activate(y)
 
 
-@winograd.kernel
+@compiling.Kernel
 def _max_pool(
     x: int, y: int, x_shape: Any, y_shape: Any, kernel: Any, stride: Any, padding: Any
 ) -> None:
@@ -250,13 +239,11 @@ class MaxPool(nn.Module):
             return pooled
         x = _channels_last(x)
         y = _empty(len(x), *sizes, self.channels)
-        with _ONE_AT_A_TIME:
-            _threads()
-            _max_pool(
-                x.data_ptr(),
-                y.data_ptr(),
-                tuple(x.shape),
-                tuple(y.shape),
-                *self.window[:3],
-            )
+        _max_pool(
+            x.data_ptr(),
+            y.data_ptr(),
+            tuple(x.shape),
+            tuple(y.shape),
+            *self.window[:3],
+        )
         return y.permute(0, 3, 1, 2)

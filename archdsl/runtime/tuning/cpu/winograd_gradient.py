@@ -8,17 +8,15 @@ from typing import Any
 
 from numba import int64, prange
 
+from archdsl.runtime.tuning.cpu.compiling import Kernel, inline, stage
 from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, store
 from archdsl.runtime.tuning.cpu.winograd_kernels import (
     POINTS,
     ROWS,
     cell,
     corner,
-    inline,
-    kernel,
     multiply,
     plane_size,
-    stage,
     transform_tile,
 )
 
@@ -155,7 +153,7 @@ def _gradient_share(
             )
 
 
-@kernel
+@Kernel
 def weight_gradient(plan: Any, pointers: Any, x_shape: Any, y_shape: Any) -> None:
     """Adds to totals[threads, panels, 9, channels, PANEL]."""
     for thread in prange(plan[0]):

@@ -8,8 +8,9 @@ so that what lies between them stays in its cache.
 
 from typing import Any
 
-from numba import int64, njit, prange
+from numba import int64, prange
 
+from archdsl.runtime.tuning.cpu.compiling import Kernel, inline, stage
 from archdsl.runtime.tuning.cpu.vectors import (
     LANES,
     PANEL,
@@ -26,10 +27,6 @@ from archdsl.runtime.tuning.cpu.vectors import (
 POINTS = 36
 ROWS = 6
 """The tiles that one pass of the matrix product takes."""
-
-inline = njit(error_model="numpy", forceinline=True)
-stage = njit(error_model="numpy")
-kernel = njit(error_model="numpy", parallel=True, nogil=True, cache=True)
 
 
 @inline
@@ -242,7 +239,7 @@ def _share(
                 )
 
 
-@kernel
+@Kernel
 def convolve(
     plan: Any, pointers: Any, x_shape: Any, y_shape: Any, floor: float
 ) -> None:
@@ -274,7 +271,7 @@ def _transform_panel(w: int, u: int, channels: int, step: int) -> None:
                 store(u, (6 * i + j) * step + offset, column[i])
 
 
-@kernel
+@Kernel
 def transform_weights(w: int, u: int, panels: int, channels: int) -> None:
     """From w[panels, 9, channels, PANEL] to u[panels, 36, channels, PANEL]."""
     step = channels * PANEL

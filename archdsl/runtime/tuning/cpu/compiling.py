@@ -1,0 +1,67 @@
+"""Compile kernels with Numba, keep them between processes, and run them one at a time."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numba
+import torch
+
+from archdsl import cache
+
+inline = numba.njit(error_model="numpy", forceinline=True)
+stage = numba.njit(error_model="numpy")
+
+# With OpenMP the kernels run on PyTorch's own threads. A second pool would fight them for the cores.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+# One call already uses every core, and Numba's simplest thread pool must not be entered twice.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def threads() -> int:
+    return int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+
+
+class Kernel:
+    """A function with parallel loops, compiled at its first call. Its arguments' types never change."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        with _ONE_AT_A_TIME:
+            numba.set_num_threads(threads())
+            self._compiled = self._compiled or self._compile(arguments)
+            self._compiled(*arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        # Numba alone would miss a change to a function that a kernel calls in another file.
+        sources = [
+            (path, path.read_bytes())
+            for path in sorted(Path(__file__).parent.glob("*.py"))
+        ]
+        processor = (
+            llvmlite.binding.get_host_cpu_name(),
+            llvmlite.binding.get_host_cpu_features().flatten(),
+        )
+        versions = sources, processor, numba.__version__, sys.implementation.cache_tag
+        signature = tuple(map(numba.typeof, arguments))
+        with cache.sealed(self._function.__name__.strip("_"), *versions) as folder:
+            # Numba falls back on folders of its own if it cannot write to this one.
+            usable = folder is not None and os.access(folder, os.W_OK)
+            theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+            try:
+                return numba.njit(
+                    [signature],
+                    error_model="numpy",
+                    parallel=True,
+                    nogil=True,
+                    cache=usable,
+                )(self._function)
+            finally:
+                numba.config.CACHE_DIR = theirs
