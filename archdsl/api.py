@@ -86,16 +86,17 @@ def load(
     report = check(spec, text=text, input=input, **overrides)
     report.sound_circuit()
 
-    from archdsl.runtime.building import build
-    from archdsl.runtime.examples import placement
-    from archdsl.runtime.weights import load_weights
+    from archdsl.runtime.building import build, usable_device
+    from archdsl.runtime.weights import build_with
 
-    model = build(report, device, dtype)
     run = report.target and report.target.run
-    if weights is not None:
-        load_weights(model, weights)
-    elif run and placement(model)[0].type != "meta":
-        load_weights(model, run)
+    if weights is None and run and usable_device(device).type != "meta":
+        weights = run
+    model = (
+        build(report, device, dtype)
+        if weights is None
+        else build_with(weights, report, device, dtype)
+    )
     return model.train(run is None)
 
 

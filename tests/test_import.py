@@ -254,3 +254,20 @@ def test_the_command(run):
     )
     assert run("import", "model.py:Other", "--input", "4").exit_code == 2
     assert "runs the model's Python" in " ".join(run("import", "--help").stdout.split())
+
+
+def test_a_net_whose_untrained_values_would_overflow():
+    units = [torchvision.models.resnet.BasicBlock(4, 4) for _ in range(12)]
+    model = nn.Sequential(*units)
+    for unit in units:
+        nn.init.constant_(unit.conv1.weight, 100)
+    assert not model.eval()(torch.ones(1, 4, 8, 8) * 1e10).isfinite().all()
+    assert "BasicBlock^12" in archdsl.from_module(model, (4, 8, 8))
+    assert model[5].bn1.running_var.eq(1).all()
+
+
+def test_overflow_without_a_norm_is_named_as_such():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    nn.init.constant_(model[1].weight, 1e30)
+    with pytest.raises(archdsl.ImportRefused, match="overflow at 1"):
+        archdsl.from_module(model, [4])

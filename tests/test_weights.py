@@ -8,6 +8,7 @@ from support.oracle import perturb
 from torch import nn
 
 import archdsl
+from archdsl.runtime.deferring import DeferredDraws
 
 SMALL = "net Small(classes = 3) = 2×8×8 → Conv(4, 3) → BN → ReLU → fc: Linear(classes)"
 
@@ -220,3 +221,27 @@ def test_a_live_module_with_a_layer_to_spare_is_refused():
     source = nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3))
     with pytest.raises(archdsl.WeightsError, match="not in the model"):
         archdsl.load(text="[2] → Linear(3)", weights=source)
+
+
+def test_only_the_weights_that_a_checkpoint_lacks_are_drawn():
+    text = "net N(classes = 2) = [64] → FC(64) → Linear(classes, init=normal(3))"
+    checkpoint = archdsl.load(text=text).state_dict()
+    with pytest.warns(UserWarning, match="Started anew"):
+        model = archdsl.load(text=text, weights=checkpoint, classes=100)
+    assert torch.equal(model.fc1.weight, checkpoint["fc1.weight"])
+    assert model.fc2.weight.std().item() == pytest.approx(3, rel=0.1)
+    assert not model.fc2.bias.any()
+
+
+def test_loading_a_whole_checkpoint_draws_nothing():
+    checkpoint, state = archdsl.load("lenet5").state_dict(), torch.get_rng_state()
+    archdsl.load("lenet5", weights=checkpoint)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_constructor_that_reads_its_random_weights_sees_them():
+    with DeferredDraws():
+        weight = torch.nn.Parameter(torch.zeros(100))
+        torch.nn.init.uniform_(weight, 1, 2)
+        doubled = 2 * weight.data
+    assert doubled.min() >= 2

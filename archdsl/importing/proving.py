@@ -11,6 +11,7 @@ from archdsl.runtime import examples
 from archdsl.runtime.building import build
 
 _TOLERANCE = 1e-3
+_LOUD = 1e4
 
 
 def stand_in(model: nn.Module) -> nn.Module:
@@ -36,6 +37,13 @@ def stand_in(model: nn.Module) -> nn.Module:
                     torch.randn(parameter.shape, generator=generator), alpha=0.05
                 )
     return twin.eval()
+
+
+def steady(norm: nn.Module, x: torch.Tensor) -> None:
+    """Untrained statistics let values grow at each block of a deep net, until they overflow."""
+    variance = getattr(norm, "running_var", None)
+    if variance is not None and (power := x.square().mean()) > _LOUD * variance.mean():
+        variance.mul_(power / variance.mean())
 
 
 def prove(
@@ -81,8 +89,12 @@ def prove(
     with examples.comparable():
         found = examples.results(model(*inputs))
     for layer, op in zip(layers, ops):
+        path = ".".join(frame.name for frame in op.frames)
+        if op.seen is not None and not op.seen.isfinite().all():
+            raise ImportRefused(
+                f"the model's values overflow at {path}, so no spec can be proved against it"
+            )
         if not examples.distance(seen[layer], op.seen) <= _TOLERANCE:
-            path = ".".join(frame.name for frame in op.frames)
             raise ImportRefused(
                 f"the recovered spec computes something else than the model, first at {path}"
             )

@@ -3,7 +3,7 @@
 import inspect
 import linecache
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from archdsl.importing import views
+from archdsl.importing.proving import steady
 from archdsl.importing.readers import READERS, read_module
 from archdsl.importing.trace import BATCH, Frame, ImportRefused, Lacking, Op, Value
 from archdsl.layers import Layout, Tensor
 from archdsl.layers.rearrange import WILDCARD
-from archdsl.runtime.examples import fingerprint, results
+from archdsl.runtime.examples import fingerprint, name_of, results
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent) + os.sep,
@@ -48,20 +50,23 @@ class Recorder(TorchFunctionMode):
         self._model = model
         self._paths = {module: path for path, module in model.named_modules()}
         self._frames: list[tuple[Frame, ...]] = [()]
-        # Each entry holds its tensor, so that no other tensor can get its id.
-        self._traced: dict[int, tuple[torch.Tensor, Value | views.Moved]] = {}
+        # Weak, so that a deep net's activations are freed as they are in a plain run.
+        self._traced: MutableMapping[torch.Tensor, Value | views.Moved] = (
+            WeakIdKeyDictionary()
+        )
         self._weights = {
             tensor.untyped_storage().data_ptr(): tensor
             for tensor in (*model.buffers(), *model.parameters())
         }
         self._whole: tuple[nn.Module, Op] | None = None
+        self._entered: set[nn.Module] = set()
         self._reading = False
 
     def run(
         self, inputs: Mapping[Value, torch.Tensor]
     ) -> tuple[dict[str, Value], list[torch.Tensor]]:
         """The model's outputs by name, and their tensors."""
-        self._traced = {id(tensor): (tensor, value) for value, tensor in inputs.items()}
+        self._traced.update((tensor, value) for value, tensor in inputs.items())
         with ExitStack() as stack:
             for module in list(self._paths)[1:]:
                 stack.enter_context(
@@ -109,6 +114,9 @@ class Recorder(TorchFunctionMode):
                 else Frame(owner, holder, called=False),
             )
         self._frames.append((*frames, Frame(module, name)))
+        if module not in self._entered and arguments:
+            self._entered.add(module)
+            self._read(type(module).__name__, lambda: steady(module, arguments[0]))
         if self._whole is None and any(
             map(self.is_traced, results([arguments, keywords]))
         ):
@@ -131,7 +139,7 @@ class Recorder(TorchFunctionMode):
 
     def _settle(self, output: torch.Tensor) -> None:
         """Name a rearrangement that ends a module, unless its layout is still in doubt."""
-        _, known = self._traced[id(output)]
+        known = self._traced[output]
         self._reading = True
         with suppress(Lacking):
             if isinstance(known, views.Moved) and all(
@@ -151,11 +159,7 @@ class Recorder(TorchFunctionMode):
             or not any(map(self.is_traced, results([args, kwargs])))
         ):
             return func(*args, **kwargs)
-        written = (
-            getattr(getattr(func, "__self__", None), "__name__", "")
-            if func.__name__ == "__get__"
-            else func.__name__
-        )
+        written = name_of(func)
         name = written.strip("_")
         if name in _READS_DATA and written != "float":
             raise ImportRefused(
@@ -175,7 +179,7 @@ class Recorder(TorchFunctionMode):
             else self._result(func, args, kwargs, read)
         )
         if isinstance(read, Value):
-            self._traced[id(result)] = result, read
+            self._traced[result] = read
         else:
             self._add(read, result)
         return result
@@ -225,7 +229,7 @@ class Recorder(TorchFunctionMode):
             self._frames[-1],
         )
         op.seen = fingerprint(result) if op.weights else None
-        self._traced[id(result)] = result, op.output
+        self._traced[result] = op.output
 
     def _append(self, op: Op, result: Tensor, frames: tuple[Frame, ...]) -> Value:
         op.frames, op.output = frames, Value(result, op)
@@ -238,10 +242,10 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "getitem" and results(rest):
             self._read(name, _lacking("indexing by a tensor"))
-        _, known = self._traced[id(x)]
+        known = self._traced[x]
         if name in _CHANGES_NOTHING:
             result = func(*args, **kwargs)
-            self._traced[id(result)] = result, known
+            self._traced[result] = known
             return result
         if (
             name in ("view", "reshape")
@@ -265,10 +269,7 @@ class Recorder(TorchFunctionMode):
         for tensor, moved in zip(
             results(result), results(replay(indices, *rest, **kwargs))
         ):
-            self._traced[id(tensor)] = (
-                tensor,
-                views.Moved(base, moved, self._frames[-1], _place()),
-            )
+            self._traced[tensor] = views.Moved(base, moved, self._frames[-1], _place())
         return result
 
     def _flattened_wrongly(
@@ -292,11 +293,11 @@ class Recorder(TorchFunctionMode):
         )
         result = torch.zeros(BATCH, sizes[1])
         claimed = self.claiming(flat, sizes[1])
-        self._traced[id(result)] = result, claimed
+        self._traced[result] = claimed
         return result
 
     def is_traced(self, tensor: Any) -> bool:
-        return id(tensor) in self._traced
+        return isinstance(tensor, torch.Tensor) and tensor in self._traced
 
     def weight_behind(self, tensor: Any) -> torch.Tensor | None:
         """The parameter or buffer that a tensor is, or is a view of."""
@@ -317,7 +318,7 @@ class Recorder(TorchFunctionMode):
             raise Lacking(
                 "tensor that does not come from the input, such as a constant or an RNN's state"
             )
-        _, known = self._traced[id(tensor)]
+        known = self._traced[tensor]
         if isinstance(known, Value):
             if wanted is Layout.FIRST and known.tensor.layout is Layout.LAST:
                 raise Lacking(
@@ -331,7 +332,7 @@ class Recorder(TorchFunctionMode):
             raise ImportRefused(f"the language has no {lack}:\n{known.place}") from None
         for kind, arguments, result in moves:
             value = self._append(Op(kind, arguments, [value]), result, known.frames)
-        self._traced[id(tensor)] = tensor, value
+        self._traced[tensor] = value
         return value
 
     def claiming(self, x: Value, features: int) -> Value:

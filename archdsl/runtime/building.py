@@ -18,6 +18,7 @@ from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
 from archdsl.lower import generate
 from archdsl.runtime import code
+from archdsl.runtime.deferring import DeferredDraws
 
 
 class DeviceError(UsageError, RuntimeError):
@@ -66,20 +67,29 @@ class _DefaultDtype(TorchFunctionMode):
 
 
 def build(
-    report: Report, device: torch.device | str | int | None, dtype: torch.dtype | None
+    report: Report,
+    device: torch.device | str | int | None,
+    dtype: torch.dtype | None,
+    draws: DeferredDraws | None = None,
 ) -> nn.Module:
+    """With `draws`, random weights are left for the caller to draw or replace."""
     if dtype is not None and not (
         isinstance(dtype, torch.dtype) and dtype.is_floating_point
     ):
         raise UsageError(
             f"dtype must be a floating-point torch.dtype such as torch.bfloat16, not {dtype!r}"
         )
-    place = None if device is None else usable_device(device)
-    _require_room(
-        report, place or torch.get_default_device(), dtype or torch.get_default_dtype()
-    )
+    place = usable_device(device)
+    _require_room(report, place, dtype or torch.get_default_dtype())
     program = generate(report)
-    with place or nullcontext(), _DefaultDtype(dtype) if dtype else nullcontext():
+    if place.type == "meta":
+        # There it draws nothing, but takes a second to import the means.
+        draws = DeferredDraws()
+    with (
+        nullcontext() if device is None else place,
+        _DefaultDtype(dtype) if dtype else nullcontext(),
+        draws or nullcontext(),
+    ):
         model = code.run(program.source).instantiate(program.class_name)
     vars(model)["_archdsl_origin"] = Origin(
         report.flat, classes_of(model), report.target if report.overridden else None
@@ -112,9 +122,9 @@ def _container_limit() -> float:
         return math.inf
 
 
-def usable_device(name: torch.device | str | int) -> torch.device:
+def usable_device(name: torch.device | str | int | None) -> torch.device:
     try:
-        device = torch.device(name)
+        device = torch.get_default_device() if name is None else torch.device(name)
     except RuntimeError:
         raise DeviceError(
             f'{name!r} is not a device here; try "cpu", "cuda" or "meta"'

@@ -51,6 +51,13 @@ def example_inputs(
     return tuple(inputs)
 
 
+def name_of(func: Any) -> str:
+    """That of a function which a mode is handed, or of the property that it gets."""
+    return getattr(
+        func.__self__ if func.__name__ == "__get__" else func, "__name__", ""
+    )
+
+
 class _SteadyNoise(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -97,12 +104,14 @@ def fingerprint(x: Any) -> Tensor | None:
     """A summary of a tensor that neither its layout nor padding with zeros changes."""
     if not isinstance(x, Tensor):
         return None
-    values = x.detach().flatten().float()
+    values = x.detach().float()
+    sizes = values.abs()
+    total, mass = values.sum(), sizes.sum()
     parts = [
-        values.clamp(min=0).sum(),
-        values.clamp(max=0).sum(),
-        values.square().sum().sqrt(),
-        values.abs().max(),
+        (total + mass) / 2,
+        (total - mass) / 2,
+        sizes.max(),
+        sizes.square_().sum().sqrt(),
     ]
     return torch.stack(parts).cpu()
 

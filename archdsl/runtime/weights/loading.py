@@ -18,6 +18,7 @@ from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.runtime import examples
 from archdsl.runtime.building import build, origin_of
+from archdsl.runtime.deferring import DeferredDraws
 from archdsl.runtime.weights import live
 from archdsl.runtime.weights.fitting import Fit, WeightsReport, fit, is_named
 from archdsl.runtime.weights.maps import Map, bundled_maps, read_map
@@ -103,6 +104,23 @@ def load_weights(
     if best.report.restarted or best.report.dropped:
         warnings.warn(str(best.report), stacklevel=2)
     return best.report
+
+
+def build_with(
+    source: Weights,
+    report: Report,
+    device: torch.device | str | int | None,
+    dtype: torch.dtype | None,
+) -> nn.Module:
+    """Build a net and load its weights, drawing at random only those that the source lacks."""
+    # A live module is matched by running the model, which then needs values.
+    draws = DeferredDraws()
+    model = build(
+        report, device, dtype, None if isinstance(source, nn.Module) else draws
+    )
+    loaded = set(load_weights(model, source).loaded)
+    draws.draw(each for name, each in model.named_parameters() if name not in loaded)
+    return model
 
 
 def _read(source: Weights) -> dict[str, Tensor]:
