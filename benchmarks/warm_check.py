@@ -8,7 +8,6 @@ import torchvision
 from common import machine, ms, race, show
 
 import archdsl
-from archdsl import memo
 
 RANDOM = Random(0)
 
@@ -29,39 +28,16 @@ def on_meta(net):
         )
 
 
-def checked(net, forget=False):
-    if forget:
-        memo.forget_all()
+def checked(net):
     classes, shape = overrides()
     assert archdsl.check(net, classes=classes, input=shape).params
 
 
 if __name__ == "__main__":
-    rows = [
-        [
-            "Net",
-            "Meta device, ms",
-            "check, ms",
-            "Speed-up",
-            "Nothing kept, ms",
-            "Speed-up",
-        ]
-    ]
+    rows = [["Net", "Meta device, ms", "check, ms", "Speed-up"]]
     for net in ("resnet50", "densenet201", "efficientnet_b0"):
         meta, warm = race(
             {"meta": partial(on_meta, net), "check": partial(checked, net)}, least=60
         ).values()
-        (alone,) = race(
-            {"check": partial(checked, net, forget=True)}, seconds=1
-        ).values()
-        rows.append(
-            [
-                net,
-                ms(meta),
-                ms(warm),
-                f"{meta / warm:.1f}×",
-                ms(alone),
-                f"{meta / alone:.1f}×",
-            ]
-        )
+        rows.append([net, ms(meta), ms(warm), f"{meta / warm:.1f}×"])
     show(f"A new input size and number of classes at each call ({machine()})", rows)

@@ -1,5 +1,7 @@
 import copy
+import doctest
 import gc
+import importlib
 import inspect
 import pickle
 import sys
@@ -157,3 +159,29 @@ def test_weights_are_created_on_the_gpu():
 def test_reserved_labels_cover_this_version_of_pytorch():
     public = {name for name in dir(nn.Sequential()) if not name.startswith("_")}
     assert public <= naming.MODULE_ATTRIBUTES | naming.SEQUENTIAL_ATTRIBUTES
+
+
+@pytest.mark.parametrize(
+    ("answer", "command"),
+    [
+        (lambda: archdsl.sizes("lenet5"), "sizes lenet5"),
+        (
+            lambda: archdsl.fit("unet", "width", params=5e6),
+            "fit unet --vary width --params 5M",
+        ),
+        (lambda: archdsl.diff("vgg11", archdsl.check("vgg13")), "diff vgg11 vgg13"),
+        (lambda: archdsl.draw("lenet5", "volumes"), "draw lenet5 --style volumes"),
+    ],
+)
+def test_each_function_answers_as_its_command_does(run, answer, command):
+    assert str(answer()).strip() == run(*command.split()).stdout.strip()
+
+
+def test_fmt_refuses_what_does_not_parse():
+    with pytest.raises(archdsl.SpecError, match="never closed"):
+        archdsl.fmt("[4] -> Linear(2")
+
+
+@pytest.mark.parametrize("module", ["archdsl", "archdsl.api", "archdsl.testing"])
+def test_the_examples_in_docstrings(module):
+    assert doctest.testmod(importlib.import_module(module))[0] == 0

@@ -4,6 +4,7 @@ import pytest
 from support.specs import error
 
 import archdsl
+from archdsl.advice import repair
 from archdsl.advice.repair import edited
 
 
@@ -85,3 +86,11 @@ def test_fix_leaves_a_choice_to_the_user(run):
     Path("net.arch").write_text(text)
     assert run("check", "--fix", "net.arch").exit_code == 1
     assert Path("net.arch").read_text() == text
+
+
+def test_fixes_are_sought_only_once_the_errors_are_read(monkeypatch):
+    searches = []
+    monkeypatch.setattr(repair, "add_fixes", lambda *given: searches.append(given))
+    report = archdsl.check("unet", input="3x250x250")
+    assert (report.ok, report.params, len(searches)) == (False, None, 0)
+    assert (report.diagnostics, len(searches)) == (report.errors, 1)

@@ -11,8 +11,9 @@ from archdsl.evaluate.plan import Argument
 from archdsl.layers import Tensor
 from archdsl.memo import Memo
 from archdsl.records import record
+from archdsl.symbols import opaque
 from archdsl.wiring.builder import Builder
-from archdsl.wiring.circuit import Instance, Nest, Wire
+from archdsl.wiring.circuit import Instance, Nest, Use, Wire, all_steps
 from archdsl.wiring.wirer import Wirer
 
 
@@ -59,6 +60,19 @@ class _TotallingWirer(Wirer):
     earlier = Memo(2_000)
 
 
+def _has_problem(instance: Instance, seen: set[Instance]) -> bool:
+    seen.add(instance)
+    return any(
+        step.problem
+        or (
+            isinstance(step, Use)
+            and step.instance not in seen
+            and _has_problem(step.instance, seen)
+        )
+        for step in all_steps(instance.steps)
+    )
+
+
 class Prober:
     """Blocks that get the same sizes as in an earlier run are not opened again."""
 
@@ -92,6 +106,13 @@ class Prober:
                 return self._wirer.net(net, evaluator.bind(net, arguments, span), given)
             except (Fault, RecursionError):
                 return None
+
+    def fails_at_any_size(self) -> bool:
+        """Whether a fault remains when the first input's spatial sizes are left unknown."""
+        unknown = {axis: opaque() for axis in range(self.inputs[0].rank)}
+        circuit = self.run(self.resized(unknown))
+        with limits.deep_stack():
+            return circuit is None or _has_problem(circuit, set())
 
     def _input_part(self, inputs: list[Tensor]) -> plan.Part:
         wires = self._circuit.inputs

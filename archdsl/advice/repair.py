@@ -135,7 +135,7 @@ class _Search:
         advice = [fix.description for fix in diagnostic.fixes]
         if (
             diagnostic.code in ABOUT_SIZES
-            and len(_faults(report.errors)) == 1
+            and len(_faults(report.faults)) == 1
             and not any(fix.certain for fix in diagnostic.fixes)
         ):
             advice += self._other_input(report)
@@ -162,7 +162,7 @@ class _Search:
             circuit = prober.run(prober.resized(new)) if self._work > 0 else None
             return bool(circuit and not circuit.failed)
 
-        if not x.is_map:
+        if not x.is_map or prober.fails_at_any_size():
             return []
         # The last two axes of a clip are alike, and its depth is not.
         for axes in dict.fromkeys(

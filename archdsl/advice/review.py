@@ -1,20 +1,30 @@
 """The whole check, as users get it."""
 
+from functools import partial
+
 from archdsl.analysis.checker import Checked, check_file, the_report
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 
 
-def review(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
-    checked = check_file(target, overrides, only_one)
-    if checked.errors:
-        from archdsl.advice.repair import add_fixes
-
-        add_fixes(checked, target, overrides)
+def review(target: Target, overrides: Overrides) -> Checked:
+    checked = check_file(target, overrides)
+    _add_fixes(checked, target, overrides)
     return checked
 
 
 def review_one(target: Target, overrides: Overrides) -> Report:
     """The report of the one net that `target` stands for."""
-    return the_report(review(target, overrides, only_one=True), target)
+    checked = check_file(target, overrides, only_one=True)
+    report = the_report(checked, target)
+    if not report.ok:
+        report.find_fixes = partial(_add_fixes, checked, target, overrides)
+    return report
+
+
+def _add_fixes(checked: Checked, target: Target, overrides: Overrides) -> None:
+    if checked.errors:
+        from archdsl.advice.repair import add_fixes
+
+        add_fixes(checked, target, overrides)

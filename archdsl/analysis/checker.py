@@ -27,7 +27,7 @@ class Checked(NamedTuple):
     @property
     def errors(self) -> list[Diagnostic]:
         return distinct(
-            [*self.shared, *(each for report in self.reports for each in report.errors)]
+            [*self.shared, *(each for report in self.reports for each in report.faults)]
         )
 
     @property
@@ -148,7 +148,7 @@ def _check_net(
         expectations.judge(node, actual if applies else None)
         for node in net.node.expectations
     ]
-    report.errors = distinct(
+    report.faults = distinct(
         found + [each.problem for each in report.expectations if each.problem]
     )
     return report

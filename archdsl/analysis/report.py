@@ -31,7 +31,8 @@ class Report:
     """
 
     name: str
-    errors: list[Diagnostic] = field(default_factory=list)
+    faults: list[Diagnostic] = field(default_factory=list)
+    """The errors, perhaps still without their fixes."""
     circuit: Instance | None = None
     """None if the spec could not be read as far as the net."""
     target: Target | None = None
@@ -39,8 +40,16 @@ class Report:
     overridden: tuple[str, ...] = ()
     """The names of the overridden parameters, and `input` if that is."""
     expectations: list[Outcome] = field(default_factory=list)
+    find_fixes: Callable[[], None] | None = None
     as_html: "Callable[[Report], str] | None" = None
     """How Jupyter shows it. That takes a picture, which is a later stage's work."""
+
+    @cached_property
+    def errors(self) -> list[Diagnostic]:
+        """Finding fixes takes many more checks, which a search that only asks `ok` is spared."""
+        if self.find_fixes:
+            self.find_fixes()
+        return self.faults
 
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
@@ -58,7 +67,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not self.errors
+        return not self.faults
 
     @property
     def complete(self) -> bool:
@@ -161,6 +170,6 @@ class Report:
 
     def __repr__(self) -> str:
         state = (
-            f"{self.params:,} parameters" if self.ok else f"{len(self.errors)} errors"
+            f"{self.params:,} parameters" if self.ok else f"{len(self.faults)} errors"
         )
         return f"<Report {self.name}: {state}>"

@@ -1,5 +1,7 @@
 """archdsl lsp"""
 
+import gc
+
 import click
 
 from archdsl.cli import options
@@ -22,4 +24,7 @@ def command() -> None:
     options.require_extra("lsp", "pygls")
     from archdsl.editor.server import server
 
+    # A server lives long, so it collects garbage in small amounts, and not among its libraries.
+    gc.freeze()
+    gc.set_threshold(10_000)
     server.start_io()

@@ -1,9 +1,9 @@
 """Read spec files and link their imports."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
-from archdsl import limits
+from archdsl import limits, memo
 from archdsl.diagnostics import Fault, Source, Span, UsageError
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.records import record
@@ -71,7 +71,10 @@ def decode(data: bytes, name: str, path: Path | None = None) -> Source:
         ) from None
 
 
-_parsed = lru_cache(maxsize=32)(parse)
+@memo.memoised
+def _parsed(source: Source) -> tree.File:
+    memo.make_room_for(source.text)
+    return parse(source)
 
 
 def link(source: Source) -> Namespace:
@@ -130,7 +133,7 @@ class _Linker:
         return self._linked[real]
 
 
-@lru_cache(maxsize=32)
+@memo.memoised
 def _namespace(file: tree.File, imported: tuple[Namespace, ...]) -> Namespace:
     """The same object for as long as no text has changed, so that results can be kept by it."""
     namespace = Namespace(file, {}, list(imported))

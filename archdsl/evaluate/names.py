@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import field
-from functools import lru_cache
 from typing import Any
 
 from archdsl import limits
@@ -10,6 +9,7 @@ from archdsl.diagnostics import Diagnostic, Fault
 from archdsl.evaluate.files import duplicate
 from archdsl.evaluate.functions import BUILT_INS, BY_LOWER_NAME
 from archdsl.layers import registry
+from archdsl.memo import memoised
 from archdsl.records import record
 from archdsl.syntax import tree
 
@@ -47,7 +47,7 @@ def _is_exact(name: str) -> bool:
     return name in BUILT_INS or name in registry.NAMES
 
 
-@lru_cache(maxsize=64)
+@memoised
 def survey(file: tree.File) -> Survey:
     """Raises `Fault` if the tree is nested too deeply to evaluate."""
     result = Survey()
