@@ -58,6 +58,21 @@ def test_deep_nets_fit_on_a_page(net, count):
     assert count in texts(canvas.svg())
 
 
+@pytest.mark.parametrize(
+    ("chain", "counts", "convolutions"),
+    [
+        ("(Res(CNN(4, 3, p=1)) → Conv(4, 1) → BN)^8", ["×8"], 2),
+        ("(Conv(4, 1) → AP(1))^3 → (Conv(8, 1) → MP(1))^5", ["×3", "×4"], 3),
+        ("(Conv(4, 1) → MP(2))^3", [], 3),
+        ("Add(Id, (Conv(4, 1) → AP(1))^2)", [], 2),
+    ],
+)
+def test_equal_rounds_are_drawn_once_with_their_count(chain, counts, convolutions):
+    found = texts(archdsl.draw(archdsl.check(text=f"4×8×8 → {chain}")))
+    assert [text for text in found if text.startswith("×")] == counts
+    assert sum(text.startswith("Conv") for text in found) == convolutions
+
+
 def test_volumes_name_sizes_kernels_and_strides():
     assert {"96×55×55", "11×11", "stride 4"} <= set(
         texts(picture(archdsl.check("alexnet"), "volumes").svg())

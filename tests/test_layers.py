@@ -332,3 +332,22 @@ def test_the_reference_page_is_that_of_the_registry():
         Path(__file__).parents[1].joinpath("docs/layers.md").read_text("utf-8")
         == reference.manual_page()
     )
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("k", [3, 4])
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_same_padding_is_the_same_when_the_kernel_is_a_parameter(k, mode):
+    layer = '[2, 9] → Conv(2, {}, p=same, pad_mode="{}")'
+    fixed = archdsl.load(text=layer.format(k, mode))
+    varying = archdsl.load(
+        text=f"net N(k = {k}) = {layer.format('k', mode)}", weights=fixed
+    )
+    x = torch.randn(1, 2, 9)
+    assert type(varying.conv1) is nn.Conv1d
+    torch.testing.assert_close(varying(x), fixed(x))
+
+
+def test_gsp_sums_over_positions():
+    x = torch.randn(2, 5, 3)
+    torch.testing.assert_close(archdsl.load(text="Seq(5, 3) → GSP")(x), x.sum(1))

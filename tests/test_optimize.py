@@ -49,9 +49,11 @@ def test_outputs_match_the_plain_model(net, device):
         "2×8×8 → a: Conv(2, 1) → BN → Reuse(a) → BN(affine=false) → ConvT(4, 2, g=2) → BN → ConvT(2, 2) → BN",
         "2×8×8 → Conv(4, 2, s=2, p=same) → BN(track_running_stats=false) → LRN(2, beta=0.5) → Linear(4) → BN",
         "Seq(4, 4) → Linear(4) → BN → Attention(2) → Outputs(all=DO, first=Select(0))",
+        "net N(k = 3) = 16×8×8 → Conv(16, k, p=same) → BN → Conv(16, k + 1, p=same) → GSP",
         "Inputs(a=[2, 9], b=[2, 9]) → Add(Conv(2, 1) → BN, b)",
     ],
 )
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_rewrites_apply_only_where_they_are_right(text):
     plain = perturb(archdsl.load(text=text)).eval()
     assert_same(

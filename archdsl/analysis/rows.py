@@ -49,12 +49,12 @@ class _Lister:
         signatures = [] if self._unfold else [_signature(item.step) for item in items]
         start = 0
         while start < len(items):
-            period, count = (1, 1) if self._unfold else _longest_run(signatures, start)
+            period, count = (1, 1) if self._unfold else longest_run(signatures, start)
             # A repeat reads better from its convolution than from the ReLU before it.
             if (
                 count > 1
                 and not items[start].step.params
-                and _longest_run(signatures, start + 1) == (period, count)
+                and longest_run(signatures, start + 1) == (period, count)
             ):
                 period = count = 1
             for first, last in zip(
@@ -150,7 +150,7 @@ def _signature(step: Step) -> Hashable:
     )
 
 
-def _longest_run(signatures: list[Hashable], start: int) -> tuple[int, int]:
+def longest_run(signatures: list[Hashable], start: int) -> tuple[int, int]:
     """The period and count of the repeat from `start` that covers the most items."""
     best = 1, 1
     for period in range(1, _LONGEST_PERIOD + 1):

@@ -1,17 +1,17 @@
 """What the block diagram shows of one definition: boxes, and what feeds each."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import field
+from collections.abc import Callable
 
 from archdsl.analysis.rows import block_arguments
 from archdsl.drawing import canvas
-from archdsl.layers import Layout, Tensor
+from archdsl.drawing.folding import folded
+from archdsl.drawing.node import SYMBOLS, Node, call_text
+from archdsl.layers import Layout
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
 from archdsl.layers.noise import DO, DropPath
 from archdsl.layers.normalisation import LRN, Norm
-from archdsl.records import record
 from archdsl.wiring.circuit import (
     Again,
     Apply,
@@ -23,38 +23,7 @@ from archdsl.wiring.circuit import (
     Wire,
 )
 
-_SYMBOLS = {"Add": "+", "Res": "+", "Sub": "−", "Mul": "×"}
 _FOLLOWERS = Activation | Norm | LRN | DO | DropPath
-_LONGEST_DETAIL = 44
-
-
-@record
-class Node:
-    title: str
-    fill: str
-    tensor: Tensor
-    sources: list["Node"] = field(default_factory=list)
-    details: list[str] = field(default_factory=list)
-    """What follows the layer within its box, such as a norm and an activation."""
-    name: str = ""
-    times: int = 1
-    faulty: bool = False
-    signature: Hashable = None
-    """Equal for neighbours that fold into one box."""
-    takes_followers: bool = False
-
-    @property
-    def caption(self) -> str:
-        text = " · ".join(filter(None, [self.name, " → ".join(self.details)]))
-        return _shortened(text)
-
-    @property
-    def is_symbol(self) -> bool:
-        return self.title in _SYMBOLS.values()
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_DETAIL else text[: _LONGEST_DETAIL - 1] + "…"
 
 
 class Panel:
@@ -89,6 +58,7 @@ class Panel:
                 )
         self._join(self._absorbs)
         self._join(self._repeats)
+        self.nodes, self.repeats = folded(self.nodes)
 
     def _add(
         self, steps: list[Step], made: dict[Wire, Node], depth: int, holder: str
@@ -151,7 +121,7 @@ class Panel:
         elif isinstance(step, Apply):
             layer = step.layer
             node.title, node.fill = (
-                _SYMBOLS.get(layer.kind)
+                SYMBOLS.get(layer.kind)
                 or call_text(layer.kind, layer.arguments().replace(", bias=false", "")),
                 canvas.fill_of(layer),
             )
@@ -211,7 +181,3 @@ class Panel:
 
 
 Joins = Callable[[Node, Node], bool]
-
-
-def call_text(name: str, arguments: str) -> str:
-    return _shortened(f"{name}({arguments})" if arguments else name)

@@ -13,7 +13,7 @@ from archdsl import limits
 from archdsl.analysis.report import Report
 from archdsl.analysis.rows import block_arguments
 from archdsl.diagnostics import UsageError
-from archdsl.drawing.boxes import Node, Panel, call_text
+from archdsl.drawing.boxes import Panel
 from archdsl.drawing.canvas import (
     ALARM,
     FAINT,
@@ -25,12 +25,13 @@ from archdsl.drawing.canvas import (
     Text,
     text_width,
 )
+from archdsl.drawing.node import Node, call_text
 from archdsl.layers import Layout
 from archdsl.records import record
 
 _PAGE_WIDTH = 1300
 _PADDING, _GAP, _HEADING = 14, 18, 34
-_LABEL_ROOM, _BEND_ROOM, _ARROW_ROOM = 15, 24, 9
+_LABEL_ROOM, _BEND_ROOM, _ARROW_ROOM, _BRACKET = 15, 24, 9, 17
 
 
 @record
@@ -110,11 +111,11 @@ def draw(canvas: Canvas, report: Report, depth: int) -> None:
     bottom = 0.0
     for panel in panels:
         rows = _rows(panel)
-        across, down = _extent(rows, panel.title)
+        across, down = _extent(rows, panel)
         if panel is not panels[0] and (y + down > bottom or panel is panels[1]):
             x, y = right + _GAP, MARGIN
         _draw_panel(
-            canvas, panel.title, rows, Box(x, y, across, down, "#fbfcfd", "#cbd2d9", 8)
+            canvas, panel, rows, Box(x, y, across, down, "#fbfcfd", "#cbd2d9", 8)
         )
         right, bottom = (
             max(right, x + across),
@@ -219,21 +220,31 @@ def _sides(rows: list[list[_Slot]]) -> tuple[float, float]:
     )
 
 
-def _extent(rows: list[list[_Slot]], title: str) -> tuple[float, float]:
+def _bracket_room(panel: Panel) -> float:
+    return max(
+        (_BRACKET + text_width(f"×{each.times}", 13) for each in panel.repeats),
+        default=0,
+    )
+
+
+def _extent(rows: list[list[_Slot]], panel: Panel) -> tuple[float, float]:
     left, right = _sides(rows)
-    return max(right - left, text_width(title, 13)) + 2 * _PADDING, _HEADING + sum(
-        map(sum, _heights(rows))
-    ) + 4
+    return max(
+        right - left + _bracket_room(panel), text_width(panel.title, 13)
+    ) + 2 * _PADDING, _HEADING + sum(map(sum, _heights(rows))) + 4
 
 
 def _draw_panel(
-    canvas: Canvas, title: str, rows: list[list[_Slot]], frame: Box
+    canvas: Canvas, panel: Panel, rows: list[list[_Slot]], frame: Box
 ) -> None:
     canvas.frames.append(frame)
-    canvas.write(Text(frame.x + _PADDING, frame.y + 21, title, 13, "start", bold=True))
+    canvas.write(
+        Text(frame.x + _PADDING, frame.y + 21, panel.title, 13, "start", bold=True)
+    )
     left, right = _sides(rows)
-    shift = frame.x + (frame.width - right - left) / 2
+    shift = frame.x + (frame.width - right - left - _bracket_room(panel)) / 2
     heights = _heights(rows)
+    boxes: dict[Node, Box] = {}
     ends: dict[_Slot, list[tuple[float, float]]] = {}
     for row, top, (tallest, labels, _) in zip(
         rows, accumulate(map(sum, heights), initial=frame.y + _HEADING), heights
@@ -250,11 +261,33 @@ def _draw_panel(
                 )
             ends[slot] = [(x, y + down), (x, top + tallest + labels)]
             if not slot.is_lane:
-                _draw_box(canvas, slot.node, Box(x - across / 2, y, across, down))
+                boxes[slot.node] = Box(x - across / 2, y, across, down)
+                _draw_box(canvas, slot.node, boxes[slot.node])
             if slot.label:
                 canvas.write(
                     Text(x + 5, top + tallest + 12, slot.label, 10, "start", FAINT)
                 )
+
+    for first, last, times in panel.repeats:
+        _draw_bracket(
+            canvas,
+            right + shift,
+            boxes[first].y,
+            boxes[last].y + boxes[last].height,
+            times,
+        )
+
+
+def _draw_bracket(
+    canvas: Canvas, x: float, top: float, bottom: float, times: int
+) -> None:
+    corners = [(x + 6, top), (x + 12, top), (x + 12, bottom), (x + 6, bottom)]
+    canvas.edges.append(Edge(corners, arrow=False))
+    canvas.write(
+        Text(
+            x + _BRACKET, (top + bottom) / 2 + 4.5, f"×{times}", 13, "start", bold=True
+        )
+    )
 
 
 def _draw_box(canvas: Canvas, node: Node, box: Box) -> None:

@@ -107,6 +107,11 @@ class Conv(Convolution):
     def module(self, x: Tensor) -> Module:
         window = self.window(x)
         mode = unless("zeros", self.pad_mode)
+        if window.padding is None and window.unstrided and not known(window.reach):
+            # PyTorch's own rule is the same, but warns about an even kernel and takes no stride.
+            return self._module(
+                f"nn.Conv{x.rank}d", x, padding="same", padding_mode=mode
+            )
         if window.padding is None and not window.centred:
             return self._module(f"SameConv{x.rank}d", x, padding_mode=mode)
         padding = unless(0, window.written_padding(self.p))

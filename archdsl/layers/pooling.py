@@ -152,4 +152,11 @@ class GMP(GlobalPool):
     method = "amax"
 
 
-LAYERS: tuple[type[Layer], ...] = (MP, AP, GAP, GMP, AdaptiveAP, AdaptiveMP)
+class GSP(GlobalPool):
+    """The sum over all positions or tokens, as attention pooling needs. It gives a vector."""
+
+    method = "sum"
+    keeps = "nothing"
+
+
+LAYERS: tuple[type[Layer], ...] = (MP, AP, GAP, GMP, GSP, AdaptiveAP, AdaptiveMP)

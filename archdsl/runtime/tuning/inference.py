@@ -43,6 +43,7 @@ def for_inference(
                 map(examples.relative_error, examples.results(fast(*inputs)), expected)
             )
 
+    snapshot.apply(rewrites.spell_out_padding)
     rewrites.drop_dropout(program)
     rewrites.fold_batch_norm(program)
     tuning = Tuning()
@@ -145,7 +146,7 @@ def _engine(
         model = engine.translate(program, inputs)
     except engine.Unsupported as error:
         tuning.left_out.append(
-            f"the OpenVINO engine, because it is not given this kind of layer: {error}"
+            f"the OpenVINO engine, as archdsl cannot translate {error} for it"
         )
         return None
     return partial(engine.Engine, model, list(program.outputs), inputs, dtype)

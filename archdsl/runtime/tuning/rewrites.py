@@ -18,6 +18,14 @@ def drop_dropout(program: Program) -> None:
             program.bypass(op)
 
 
+def spell_out_padding(layer: nn.Module) -> None:
+    """The faster kernels take numbers, which `same` has if each side gets as many cells."""
+    if isinstance(layer, nn.Conv2d) and layer.padding == "same":
+        totals = [d * (k - 1) for k, d in zip(layer.kernel_size, layer.dilation)]
+        if not any(total % 2 for total in totals):
+            layer.padding = tuple(total // 2 for total in totals)
+
+
 def fold_batch_norm(program: Program) -> None:
     """In inference a batch norm scales and shifts each feature, as the layer before it can do itself."""
     for op in program:

@@ -15,6 +15,7 @@ from archdsl.runtime.building import Origin, classes_of
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu import selection, trainable
 from archdsl.runtime.tuning.lrn import BandedLRN
+from archdsl.runtime.tuning.rewrites import spell_out_padding
 
 
 def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
@@ -30,6 +31,7 @@ def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
         model,
         {id(each): each for each in (*model.parameters(), *model.buffers(), *hooks)},
     )
+    fast.apply(spell_out_padding)
     device, dtype = examples.placement(model)
     modules, now, choices = dict(fast.named_modules()), classes_of(fast), Choices()
     for node in origin.graph.nodes:

@@ -52,20 +52,22 @@ def _along_features(values: Any, op: Op) -> Any:
     )
 
 
-def _convolution(op: Op, conv: Any, x: Any) -> Any:
+def _convolution(op: Any, conv: Any, x: Any) -> Any:
+    same = op.node.layer.p == "same" and not conv.transposed
     if (
-        type(conv).__module__ != nn.Conv2d.__module__
+        not (same or type(conv).__module__ == nn.Conv2d.__module__)
         or conv.padding_mode != "zeros"
         or (conv.transposed and conv.groups > 1)
     ):
         raise Unsupported(op.kind)
+    padding = [0] * len(conv.stride) if same else list(conv.padding)
     window = {
-        "strides": conv.stride,
-        "pads_begin": conv.padding,
-        "pads_end": conv.padding,
-        "dilations": conv.dilation,
+        "strides": list(conv.stride),
+        "pads_begin": padding,
+        "pads_end": padding,
+        "dilations": list(conv.dilation),
+        "auto_pad": "same_upper" if same else "explicit",
     }
-    window = {name: list(value) for name, value in window.items()}
     if conv.transposed:
         y = ops.convolution_backprop_data(
             x,
@@ -105,14 +107,14 @@ def _pool(op: Any, _: Any, x: Any) -> Any:
     return ops.max_pool(x, dilations=[1] * len(reach), **window)
 
 
-def _mean(op: Any, x: Any, keep: bool) -> Any:
+def _over_positions(reduction: Any, op: Any, x: Any, keep: bool = False) -> Any:
     first = 1 if op.node.x.layout is Layout.LAST else 2
-    return ops.reduce_mean(x, _integers(*range(first, first + op.node.x.rank)), keep)
+    return reduction(x, _integers(*range(first, first + op.node.x.rank)), keep)
 
 
 def _adaptive_mean(op: Any, _: Any, x: Any) -> Any:
     if op.node.tensor.positions == 1:
-        return _mean(op, x, keep=True)
+        return _over_positions(ops.reduce_mean, op, x, keep=True)
     return (
         x
         if op.node.tensor == op.node.x
@@ -215,7 +217,9 @@ _TRANSLATIONS: dict[str, Callable[..., Any]] = {
         list(branches), op.node.layer.position(op.node.x) + 1
     ),
     "Linear": lambda op, layer, x: _linear(layer, x),
-    "GAP": lambda op, _, x: _mean(op, x, keep=False),
+    "GAP": lambda op, _, x: _over_positions(ops.reduce_mean, op, x),
+    "GMP": lambda op, _, x: _over_positions(ops.reduce_max, op, x),
+    "GSP": lambda op, _, x: _over_positions(ops.reduce_sum, op, x),
     "AdaptiveAP": _adaptive_mean,
     "BN": _batch_norm,
     "LN": _layer_norm,

@@ -36,6 +36,7 @@ class Packed(Prepared):
         is_conv = (
             type(layer) in (nn.Conv2d, nn.ConvTranspose2d)
             and layer.padding_mode == "zeros"
+            and layer.padding != "same"
         )
         return torch.backends.mkldnn.is_available() and (
             is_conv or type(layer) is nn.Linear

@@ -1,0 +1,43 @@
+"""One box of the block diagram."""
+
+from collections.abc import Hashable
+from dataclasses import field
+
+from archdsl.layers import Tensor
+from archdsl.records import record
+
+SYMBOLS = {"Add": "+", "Res": "+", "Sub": "−", "Mul": "×"}
+_LONGEST_DETAIL = 44
+
+
+@record
+class Node:
+    title: str
+    fill: str
+    tensor: Tensor
+    sources: list["Node"] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)
+    """What follows the layer within its box, such as a norm and an activation."""
+    name: str = ""
+    times: int = 1
+    faulty: bool = False
+    signature: Hashable = None
+    """Equal for neighbours that fold into one box."""
+    takes_followers: bool = False
+
+    @property
+    def caption(self) -> str:
+        text = " · ".join(filter(None, [self.name, " → ".join(self.details)]))
+        return _shortened(text)
+
+    @property
+    def is_symbol(self) -> bool:
+        return self.title in SYMBOLS.values()
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_DETAIL else text[: _LONGEST_DETAIL - 1] + "…"
+
+
+def call_text(name: str, arguments: str) -> str:
+    return _shortened(f"{name}({arguments})" if arguments else name)
