@@ -297,3 +297,38 @@ def test_bfloat16_keeps_float32_weights(run, python):
     )
     assert history("run")[-1]["accuracy"] > 0.7
     assert weights("run")["conv1.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(("width", "rate"), [(16, 3e-3), (13_000, 1e-3)])
+def test_the_default_rate_is_lower_for_larger_nets(run, width, rate):
+    train(run, f"[64] → FC({width}) → Linear(10)", "--epochs", 1)
+    assert json.loads(Path("run/run.json").read_text())["settings"]["lr"] == rate
+
+
+def test_a_net_that_learns_nothing_is_told_so(run):
+    assert (
+        "no better than"
+        in train(run, "[64] → Affine(0) → Linear(10)", "--epochs", 1).stdout
+    )
+
+
+def test_images_that_were_trained_on_are_known_under_any_name(run):
+    data = Path(photos("data"))
+    train(run, TINY, "--epochs", 1, data=data)
+    held_out = scores(run, "run", "--data", data)["samples"]
+    images = sorted(data.glob("*/*"))
+    assert held_out < len(images) / 2
+    for image in images:
+        image.rename(image.with_stem(f"renamed {image.stem}"))
+    assert scores(run, "run", "--data", data)["samples"] == held_out
+    other = run("eval", "run", "--data", data.rename("other"))
+    assert f"{len(images) - held_out} were trained on" in other.stderr
+
+
+def test_a_link_back_into_the_data_is_refused(run):
+    data = Path(photos("data")).resolve()
+    (data / "red" / "again").symlink_to(data)
+    assert (
+        "links to a folder that holds it"
+        in run("train", "-e", TINY, "--data", data, "-o", "run").stderr
+    )

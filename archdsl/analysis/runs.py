@@ -1,6 +1,7 @@
 """The folder that a training run is kept in. docs/training.md describes the format."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -13,12 +14,11 @@ from archdsl.evaluate.files import SUFFIX, link
 from archdsl.resources import RUN_RECORD
 
 FORMAT = 1
-SPECS, WEIGHTS, HISTORY, CHECKPOINT = (
-    "spec",
-    "model.safetensors",
-    "history.json",
-    "checkpoint.pt",
-)
+SPECS = "spec"
+WEIGHTS = "model.safetensors"
+HISTORY = "history.json"
+CHECKPOINT = "checkpoint.pt"
+SEEN = "seen.txt"
 
 
 class _Stored(BaseModel):
@@ -40,7 +40,7 @@ class Preprocessing(Normalisation):
 class Settings(_Stored):
     epochs: PositiveInt = 20
     batch: PositiveInt = 32
-    lr: PositiveFloat = 3e-3
+    lr: PositiveFloat = 1e-3
     seed: int = 0
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     weights: str | None = None
@@ -84,17 +84,36 @@ class Run(_Stored):
     @staticmethod
     def behind(weights: str) -> "Run | None":
         """The run that a source of weights is, or lies in."""
-        path = Path(weights).expanduser()
-        folder = path.parent if path.name == WEIGHTS else path
+        folder = _folder_of(weights)
         return Run.read(folder) if (folder / RUN_RECORD).is_file() else None
 
-    def create(self, folder: Path, specs: dict[str, str]) -> None:
+    def create(
+        self, folder: Path, specs: dict[str, str], seen: Collection[str]
+    ) -> None:
         """The folder appears whole or not at all, and never in place of one that holds anything."""
         with files.replacing(folder) as scratch:
             (scratch / SPECS).mkdir(parents=True)
             for name, text in specs.items():
                 (scratch / SPECS / name).write_bytes(text.encode())
+            if seen:
+                (scratch / SEEN).write_bytes("\n".join(sorted(seen)).encode())
             (scratch / RUN_RECORD).write_bytes(self.model_dump_json(indent=2).encode())
+
+
+def _folder_of(weights: str) -> Path:
+    path = Path(weights).expanduser()
+    return path.parent if path.name == WEIGHTS else path
+
+
+def seen_by(weights: str | None) -> set[str]:
+    """The digests of the image files that a run's weights were trained on."""
+    path = weights and _folder_of(weights) / SEEN
+    return set(path.read_text("ascii").split()) if path and path.is_file() else set()
+
+
+def is_finished(folder: Path) -> bool:
+    """The checkpoint is the first file that an epoch writes, and is removed after the last."""
+    return (folder / HISTORY).exists() and not (folder / CHECKPOINT).exists()
 
 
 def self_contained(source: Source) -> dict[str, str]:

@@ -53,7 +53,7 @@ def command(
     accelerator = loop.accelerator_for("float32")
     with accelerator.local_main_process_first():
         found = find(data)
-    scores, part = evaluate(
+    scores, about = evaluate(
         target,
         nets.overrides,
         weights,
@@ -68,7 +68,7 @@ def command(
         console.say(json.dumps(scores.to_json(), indent=2))
     else:
         scoring.say_scores(scores)
-    console.say(f"Scored on {part} of {data}.", err=True)
+    console.say(about, err=True)
     if folder := folder or (target.run and target.run / "eval"):
         charts.draw_scores(scores, folder)
         console.say(f"The pictures are in {folder}.", err=True)

@@ -36,7 +36,7 @@ from archdsl.diagnostics import UsageError
 @click.option(
     "--lr",
     type=click.FloatRange(0, 1e6, min_open=True),
-    help="The highest learning rate.  [default: 0.003; with --weights 0.0003]",
+    help="The highest learning rate.  [default: lower for larger nets]",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: 0]")
 @click.option(
@@ -91,7 +91,7 @@ def command(
     # Only one process of a machine may download.
     with accelerator.local_main_process_first():
         plan = planning.resumed(request) if resuming else planning.new(request)
-    if running.is_finished(folder):
+    if plan is None:
         tell(f"{folder} has finished all its epochs.")
         return
     if accelerator.is_main_process:
@@ -99,7 +99,7 @@ def command(
     tell(
         f"Training {plan.report.name} ({plan.report.params:,} parameters) on {accelerator.device}: "
         f"{len(plan.run.classes)} classes, {len(plan.training):,} images, "
-        f"and {len(plan.validation):,} for validation."
+        f"and {len(plan.validation):,} for validation. The learning rate peaks at {plan.run.settings.lr:g}."
     )
     try:
         scores = running.train(plan, folder, accelerator, tell)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Normalisation, Preprocessing, Run
 from archdsl.diagnostics import UsageError
 from archdsl.layers import Layout
+from archdsl.runtime.weights.sources import hub_file
 from archdsl.training.images import ImageShape, image_shape
 
 _IMAGENET = Normalisation(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
@@ -51,36 +51,26 @@ def preprocessing(image: ImageShape, normalisation: Normalisation) -> Preprocess
 
 
 def normalisation_of(weights: str, image: ImageShape) -> Normalisation:
-    """What existing weights were trained with: as they record it, or else the custom for colour."""
+    """What existing weights were trained with: as they record it, or for a bare file the usual."""
     if run := Run.behind(weights):
         return run.preprocessing
-    if weights.startswith("hf:") and (
-        published := _published(weights.removeprefix("hf:"))
-    ):
-        return published
-    if image[0] == 3:
-        return _IMAGENET
-    raise UsageError(
-        f"{weights} does not say how its images were normalised; give --mean and --std (0 and 1 for none)"
-    )
+    if weights.startswith("hf:"):
+        found = _published(weights.removeprefix("hf:"))
+    else:
+        found = _IMAGENET if image[0] == 3 else None
+    if found is None:
+        raise UsageError(
+            f"found no record of how the images of {weights} were normalised; "
+            "give --mean and --std (0 and 1 for none)"
+        )
+    return found
 
 
 def _published(name: str) -> Normalisation | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    repo, _, revision = name.partition("@")
     # timm's way of recording it, then that of transformers.
     for file, prefix in [("config.json", ""), ("preprocessor_config.json", "image_")]:
-        try:
-            found = json.loads(
-                Path(
-                    hf_hub_download(repo, file, revision=revision or None)
-                ).read_bytes()
-            )
-        except errors.EntryNotFoundError:
-            continue
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot get {file} from hf:{name}: {error}") from None
+        path = hub_file(name, file)
+        found = json.loads(path.read_bytes()) if path else {}
         found = found.get("pretrained_cfg", found)
         if f"{prefix}mean" in found:
             return Normalisation(mean=found[f"{prefix}mean"], std=found[f"{prefix}std"])

@@ -25,6 +25,15 @@ class Sample(NamedTuple):
     image: Path | NDArray[np.uint8]
     label: str
 
+    def digest(self) -> str:
+        """It tells an image again under any name."""
+        content = (
+            self.image.read_bytes()
+            if isinstance(self.image, Path)
+            else self.image.tobytes()
+        )
+        return hashlib.sha256(content).hexdigest()[:16]
+
 
 @dataclass(frozen=True)
 class Data:
@@ -156,7 +165,7 @@ def _labelled(folder: Path) -> list[Sample]:
         Sample(image, _composed(each.name))
         for each in entries
         if each.is_dir()
-        for image in _images_under(each)
+        for image in _images_under(each, (folder.resolve(),))
     ]
     if not samples:
         raise UsageError(
@@ -165,12 +174,17 @@ def _labelled(folder: Path) -> list[Sample]:
     return samples
 
 
-def _images_under(folder: Path) -> list[Path]:
+def _images_under(folder: Path, holders: tuple[Path, ...]) -> list[Path]:
+    real = folder.resolve()
+    if any(holder.is_relative_to(real) for holder in holders):
+        raise UsageError(f"{folder} links to a folder that holds it; remove the link")
     return [
         image
         for each in _visible(folder)
         for image in (
-            _images_under(each) if each.is_dir() else filter(_is_image, [each])
+            _images_under(each, (*holders, real))
+            if each.is_dir()
+            else filter(_is_image, [each])
         )
     ]
 

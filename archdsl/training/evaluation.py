@@ -4,7 +4,7 @@ from accelerate import Accelerator
 
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
-from archdsl.analysis.runs import Normalisation, Run, Settings
+from archdsl.analysis.runs import Normalisation, Run, Settings, seen_by
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.building import build
 from archdsl.training import classifier
@@ -24,12 +24,12 @@ def evaluate(
     normalisation: Normalisation | None,
     accelerator: Accelerator,
 ) -> tuple[Scores, str]:
-    """The scores, and which part of the data they are for."""
+    """The scores, and a sentence on which images they are for and how those were prepared."""
     run = Run.behind(weights)
     classes, settings = (
         (run.classes, run.settings) if run else (data.classes, Settings())
     )
-    samples, part = _unseen(data, run, settings.seed)
+    samples, part = _to_score(data, run, seen_by(weights))
     require_known(samples, classes, weights)
     report, _ = for_classes(target, overrides, len(classes))
     image = classifier.image_for(report, len(classes))
@@ -45,14 +45,31 @@ def evaluate(
         )
     images = Images(samples, classes, image)
     model = classifier.Classifier(net, report, given).to(accelerator.device)
+    logits = predict(model, images, settings.batch, accelerator)
+    mean, std = (
+        ",".join(f"{each:.3g}" for each in values) for values in (given.mean, given.std)
+    )
     return Scores(
-        predict(model, images, settings.batch, accelerator), images.labels, classes
-    ), part
+        logits, images.labels, classes
+    ), f"Scored {part}, with --mean {mean} --std {std}."
 
 
-def _unseen(data: Data, run: Run | None, seed: int) -> tuple[list[Sample], str]:
+def _to_score(data: Data, run: Run | None, seen: set[str]) -> tuple[list[Sample], str]:
     if data.validation:
         return data.validation, "the validation part"
-    if not data.is_folder or (run and run.fingerprint == data.fingerprint()):
-        return data.split(seed)[1], "the held-out part"
-    return data.samples, "all"
+    if not data.is_folder:
+        return data.split(run.settings.seed if run else 0)[1], "the held-out part"
+    try:
+        new = [each for each in data.samples if not seen or each.digest() not in seen]
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the image {error.filename}: {error.strerror}"
+        ) from None
+    if len(new) == len(data.samples):
+        return new, "all the images"
+    if run and new and (data.name == run.data or data.fingerprint() == run.fingerprint):
+        return new, "the images that were not trained on"
+    return (
+        data.samples,
+        f"all the images, though {len(data.samples) - len(new):,} were trained on",
+    )

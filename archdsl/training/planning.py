@@ -1,5 +1,6 @@
 """Turn what a user asks for into a run, or hold it against the run that they resume."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from archdsl.training import classifier
 from archdsl.training.data import Data, find
 from archdsl.training.images import Images
 
-_FINE_TUNING_RATE = 3e-4
+_LOWEST_RATE, _FINE_TUNING_RATE, _HIGHEST_RATE = 1e-4, 3e-4, 3e-3
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Plan:
     validation: Images
     specs: dict[str, str] | None = None
     """The files for a new run's folder."""
+    seen: Collection[str] = ()
+    """For a new run, the digests of the image files that its weights will have been trained on."""
 
 
 def for_classes(
@@ -62,8 +65,15 @@ def new_settings(request: Request) -> Settings:
             if weights.startswith("hf:")
             else str(Path(weights).expanduser().resolve())
         )
-        given = {"lr": _FINE_TUNING_RATE} | given | {"weights": place}
+        given = given | {"weights": place}
     return Settings(**given)
+
+
+def _rate_for(report: Report, fine_tuning: bool) -> float:
+    """AdamW moves each weight by about the rate, so at a small net's rate a wide one stops learning."""
+    highest = _FINE_TUNING_RATE if fine_tuning else _HIGHEST_RATE
+    rate = min(max((report.params or 1) ** -0.5, _LOWEST_RATE), highest)
+    return float(f"{rate:.0e}")
 
 
 def new(request: Request) -> Plan:
@@ -76,9 +86,14 @@ def new(request: Request) -> Plan:
         )
     report, net, specs = _net(request.target, request.overrides, data)
     image = classifier.image_for(report, len(data.classes))
-    training, validation = (
-        Images(part, data.classes, image) for part in data.split(settings.seed)
-    )
+    if not report.params:
+        raise UsageError(f"{report.name} has no parameters to train")
+    if "lr" not in request.settings:
+        settings = settings.model_copy(
+            update={"lr": _rate_for(report, bool(settings.weights))}
+        )
+    parts = data.split(settings.seed)
+    training, validation = (Images(part, data.classes, image) for part in parts)
     normalisation = request.normalisation or (
         classifier.normalisation_of(settings.weights, image)
         if settings.weights
@@ -92,10 +107,14 @@ def new(request: Request) -> Plan:
         data=data.name,
         fingerprint=data.fingerprint(),
     )
-    return Plan(run, report, training, validation, specs)
+    seen = runs.seen_by(settings.weights) | {
+        each.digest() for each in parts[0] if data.is_folder
+    }
+    return Plan(run, report, training, validation, specs, seen)
 
 
-def resumed(request: Request) -> Plan:
+def resumed(request: Request) -> Plan | None:
+    """None if the run has finished."""
     run, target = Run.read(request.folder), locate(request.folder)
     data = find(request.data or run.data)
     asked, image = new_settings(request), run.preprocessing.image
@@ -115,6 +134,8 @@ def resumed(request: Request) -> Plan:
             f"the {changed[0]} is not what {request.folder} was started with; "
             "to change it, train to a new --out"
         )
+    if runs.is_finished(request.folder):
+        return None
     training, validation = (
         Images(part, run.classes, image) for part in data.split(run.settings.seed)
     )

@@ -28,11 +28,6 @@ from archdsl.training.scores import Scores
 History = list[dict[str, float]]
 
 
-def is_finished(folder: Path) -> bool:
-    """The checkpoint is the first file that an epoch writes, and is removed after the last."""
-    return (folder / runs.HISTORY).exists() and not (folder / runs.CHECKPOINT).exists()
-
-
 def train(
     plan: Plan, folder: Path, accelerator: Accelerator, tell: Callable[[str], None]
 ) -> Scores:
@@ -49,7 +44,7 @@ def train(
     history = _restore(checkpoint, net, trainer) if checkpoint.exists() else []
     accelerator.wait_for_everyone()
     if plan.specs and accelerator.is_main_process:
-        plan.run.create(folder, plan.specs)
+        plan.run.create(folder, plan.specs, plan.seen)
 
     def validate() -> Scores:
         logits = predict(model, plan.validation, share, accelerator)
@@ -105,6 +100,11 @@ def train(
         charts.draw_history(history, folder)
         charts.draw_scores(scores, folder)
         checkpoint.unlink()
+    if scores.is_no_better_than_guessing:
+        tell(
+            "It does no better than always giving one class. "
+            f"Try more --epochs, or an --lr below {settings.lr:g}."
+        )
     return scores
 
 

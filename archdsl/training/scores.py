@@ -79,6 +79,10 @@ class Scores:
     def accuracy(self) -> float:
         return int(self.confusion.trace()) / len(self.labels)
 
+    @property
+    def is_no_better_than_guessing(self) -> bool:
+        return bool(self.confusion.trace() <= self.confusion.sum(1).max())
+
     def curve(self, label: int) -> tuple[Tensor, Tensor]:
         """One class's recall and precision at each threshold."""
         precision, recall, _ = metrics.binary_precision_recall_curve(

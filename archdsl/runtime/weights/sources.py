@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from archdsl.diagnostics import UsageError
+from archdsl.diagnostics.words import listed
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _CHECKPOINTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
 
 
@@ -63,6 +65,8 @@ def read_file(path: Path) -> dict[str, Tensor]:
 
 
 def _shards(index: Path) -> list[str]:
+    if index.suffix != ".json":
+        return []
     return sorted(
         {
             Path(name).name
@@ -71,30 +75,29 @@ def _shards(index: Path) -> list[str]:
     )
 
 
-def read_hub(name: str) -> dict[str, Tensor]:
-    """`name` is `owner/model`, or `owner/model@revision`."""
+def hub_file(name: str, file: str) -> Path | None:
+    """`name` is `owner/model`, or `owner/model@revision`. None if the file is not to be had."""
     from huggingface_hub import errors, hf_hub_download
 
     repo, _, revision = name.partition("@")
-
-    def download(file: str) -> Path:
+    try:
         return Path(hf_hub_download(repo, file, revision=revision or None))
+    except errors.EntryNotFoundError:
+        return None
+    # A broken transfer raises the errors of whichever HTTP library the hub's client uses.
+    except Exception as error:
+        raise WeightsError(f"cannot get {file} from hf:{name}: {error}") from error
 
+
+def read_hub(name: str) -> dict[str, Tensor]:
     for file in _CHECKPOINTS:
-        try:
-            path = download(file)
-            for shard in _shards(path) if file.endswith(".json") else ():
-                download(shard)
+        path = hub_file(name, file)
+        if path and all(hub_file(name, shard) for shard in _shards(path)):
             return read_file(path)
-        except (errors.EntryNotFoundError, errors.HFValidationError, OSError) as error:
-            if (
-                not isinstance(error, errors.EntryNotFoundError)
-                or file == _CHECKPOINTS[-1]
-            ):
-                raise WeightsError(
-                    f"cannot get weights from hf:{name}: {error}"
-                ) from error
-    raise AssertionError
+    raise WeightsError(
+        f"cannot get weights from hf:{name}: the hub is out of reach, "
+        f"or the model has no {listed(_CHECKPOINTS, 'or')}"
+    )
 
 
 def tensors_of(saved: Any, name: str) -> dict[str, Tensor]:
