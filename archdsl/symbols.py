@@ -277,7 +277,7 @@ def assume(total: Any, term: Sym, value: int) -> Any:
     return total + terms[term.key][1] * (value - term) if term.key in terms else total
 
 
-_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -289,9 +289,9 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 
 def _combine(symbol: str, left: Any, right: Any) -> Any:
     kinds = kind_of(left), kind_of(right)
-    if symbol in _COMPARISONS:
+    if symbol in COMPARISONS:
         if kinds == (int, int) and known(difference := left - right):
-            return _COMPARISONS[symbol](difference, 0)
+            return COMPARISONS[symbol](difference, 0)
         if symbol in ("==", "!=") and (None in kinds or same(left, right)):
             return same(left, right) == (symbol == "==")
         return Sym(f"{{}} {symbol} {{}}", (left, right), bool, Binds.COMPARISON)

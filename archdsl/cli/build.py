@@ -39,9 +39,10 @@ def command(
     output: Path | None,
     weights: str | None,
 ) -> None:
-    """Write a net as Python source that needs only torch, or as an ONNX model.
+    """Write a net as PyTorch source, or as an ONNX model.
 
-    Without SPEC, each net under specs/, or else under the current folder, is written to generated/.
+    The source needs only torch. Without SPEC, each net under specs/, or else under the current
+    folder, is written to generated/.
 
     \b
     archdsl build resnet50 --emit torch -o resnet50.py

@@ -13,7 +13,7 @@ from archdsl.cli.selection import Selection
 @options.plugin_option
 @options.json_option
 def command(first: str, second: str, as_json: bool) -> None:
-    """Show the layers that differ between two nets, and which of A's weights still fit B.
+    """Show the layers that differ between two nets. Also, which of A's weights fit B.
 
     \b
     archdsl diff alexnet alexnet_two_gpu

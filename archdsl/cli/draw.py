@@ -24,6 +24,7 @@ from archdsl.drawing import Style, picture
     type=click.Choice(["blocks", "volumes"]),
     default="blocks",
     show_default=True,
+    help="A block diagram, or the feature maps to scale.",
 )
 @click.option(
     "--depth",

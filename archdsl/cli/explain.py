@@ -16,7 +16,13 @@ from archdsl.layers import reference, registry
 
 
 @click.command("explain")
-@click.argument("name", required=False)
+@click.argument(
+    "name",
+    required=False,
+    shell_complete=options.completing(
+        lambda: [*sorted(registry.NAMES), *all_codes()], files=False
+    ),
+)
 @options.plugin_option
 def command(name: str | None) -> None:
     """Describe a layer or an error code. Without NAME, list them.

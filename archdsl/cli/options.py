@@ -1,7 +1,7 @@
 """The arguments and options that commands share."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,15 +19,25 @@ from archdsl.diagnostics import UsageError
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def complete_spec(
-    ctx: click.Context, parameter: click.Parameter, typed: str
-) -> list[CompletionItem]:
-    nets = [
-        CompletionItem(name)
-        for name in bundled_nets()
-        if typed and name.startswith(typed)
-    ]
-    return nets or [CompletionItem(typed, type="file")]
+def completing(
+    names: Callable[[], Iterable[str]], files: bool = True
+) -> Callable[..., list[CompletionItem]]:
+    """Completes from `names`, and from the files that start alike."""
+
+    def complete(
+        ctx: click.Context, parameter: click.Parameter, typed: str
+    ) -> list[CompletionItem]:
+        found = [name for name in names() if name.lower().startswith(typed.lower())]
+        if files and not (typed and found):
+            return [CompletionItem(typed, type="file")]
+        # A shell is told either to offer files or to offer words, so here files go as words.
+        paths = Path().glob(f"{typed}*") if files else ()
+        return [CompletionItem(each) for each in (*found, *map(str, paths))]
+
+    return complete
+
+
+complete_spec = completing(bundled_nets)
 
 
 def _import_plugins(
@@ -95,7 +105,8 @@ def net_options(command: Callable[..., None]) -> Callable[..., None]:
 def require_extra(extra: str, *packages: str) -> None:
     if missing := [package for package in packages if not find_spec(package)]:
         raise UsageError(
-            f'this needs {missing[0]}, from the `{extra}` extra; in the clone, run: pip install ".[{extra}]"'
+            f"this needs {missing[0]}, from the `{extra}` extra; "
+            f'install archdsl again with it, as in: pip install ".[{extra}]"'
         )
 
 

@@ -30,6 +30,9 @@ def data_options(command: options.Command) -> options.Command:
         click.option(
             "--data",
             metavar="DATA",
+            shell_complete=options.completing(
+                lambda: ["digits", "MNIST", "Fashion-MNIST", "CIFAR-10"]
+            ),
             help="digits, MNIST, Fashion-MNIST, CIFAR-10, or a folder with one of images per class.",
         ),
     ):

@@ -14,7 +14,7 @@ def command(
     nets: Selection,
     as_json: bool,
 ) -> None:
-    """Say which input sizes a net takes, and which of them fit the same weights.
+    """Say which input sizes a net takes. Also, which of them fit the same weights.
 
     \b
     archdsl sizes unet

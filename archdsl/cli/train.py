@@ -27,7 +27,9 @@ from archdsl.diagnostics import UsageError
 @click.option(
     "--resume", is_flag=True, help="Continue RUN from its last finished epoch."
 )
-@click.option("--epochs", type=click.IntRange(1), help="[default: 20]")
+@click.option(
+    "--epochs", type=click.IntRange(1), help="Passes over the data.  [default: 20]"
+)
 @click.option(
     "--batch",
     type=click.IntRange(1),
@@ -38,11 +40,15 @@ from archdsl.diagnostics import UsageError
     type=click.FloatRange(0, 1e6, min_open=True),
     help="The highest learning rate.  [default: lower for larger nets]",
 )
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: 0]")
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    help="Fixes the weights, the order and the split.  [default: 0]",
+)
 @click.option(
     "--precision",
     type=click.Choice(["float32", "bfloat16", "float16"]),
-    help="[default: float32]",
+    help="The lower two use autocast.  [default: float32]",
 )
 def command(
     nets: Selection,

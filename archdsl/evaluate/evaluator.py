@@ -13,6 +13,7 @@ from archdsl.evaluate.functions import Form, Function
 from archdsl.evaluate.names import UNKNOWN
 from archdsl.evaluate.plan import Argument
 from archdsl.evaluate.scope import Scope
+from archdsl.evaluate.stems import block_stem, loop_stem
 from archdsl.evaluate.values import ForList
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
@@ -175,7 +176,7 @@ class Evaluator(Definitions):
             ):
                 self.refuse_labels(scope, labels, body_node.span)
                 part = self.as_part(body, body_node.span)
-                stem = self.block_stem(body_node, scope)
+                stem = block_stem(body_node, scope)
                 return self.sized(
                     _repeat(
                         node,
@@ -195,22 +196,6 @@ class Evaluator(Definitions):
                 span,
                 help="make the repeated part a block, or label the whole repeat",
             )
-
-    def block_stem(self, node: tree.Node | None, scope: Scope) -> str | None:
-        """The first block's name, if the text calls only blocks. Names must not depend on values."""
-        stems = []
-        for leaf in _leaves(node):
-            name = leaf.name if isinstance(leaf, tree.Name) else ""
-            found = (
-                scope.names[name]
-                if name in scope.names
-                else scope.namespace.members.get(name)
-            )
-            block = found.block if isinstance(found, plan.BlockCall) else found
-            if not isinstance(block, Defined) or block.node.keyword == "let":
-                return None
-            stems.append(block.name)
-        return stems[0] if stems else None
 
     def _comparison(self, node: tree.Comparison, scope: Scope) -> Any:
         result, left = True, self.value(node.operands[0], scope)
@@ -261,13 +246,8 @@ class Evaluator(Definitions):
             ]
         )
         self.refuse_labels(scope, labels, node.element.span)
-        result.stem = self.loop_stem(node, scope)
+        result.stem = loop_stem(node, scope)
         return result
-
-    def loop_stem(self, node: tree.Comprehension, scope: Scope) -> str | None:
-        inner = scope.nested()
-        inner.names |= {name.text: None for loop in node.loops for name in loop.names()}
-        return self.block_stem(node.element, inner)
 
     def _rounds(self, loops: tuple[tree.Loop, ...], scope: Scope) -> Iterator[Scope]:
         if not loops:
@@ -403,33 +383,6 @@ def _repeat(
             help="to scale it write → Affine(n); to run its layers again, Reuse(label)",
         )
     return plan.Repeat(node.span, part, count, stem=stem)
-
-
-def _leaves(node: tree.Node | None) -> Iterator[tree.Node]:
-    """What a chain calls, in any of its branches."""
-    match node:
-        case tree.Chain(items=items) | tree.List(items=items):
-            for item in items:
-                yield from _leaves(item)
-        case tree.Group(inner=inner) | tree.Call(callee=inner):
-            yield from _leaves(inner)
-        case tree.Binary(operator=tree.Word(text="^" | "×"), left=inner):
-            yield from _leaves(inner)
-        case tree.Comprehension(element=inner) if not _binds_callee(node):
-            yield from _leaves(inner)
-        case tree.Conditional():
-            yield from _leaves(node.if_true)
-            yield from _leaves(node.if_false)
-        case tree.Node():
-            yield node
-
-
-def _binds_callee(node: tree.Comprehension) -> bool:
-    names = {name.text for loop in node.loops for name in loop.names()}
-    return any(
-        isinstance(leaf, tree.Name) and leaf.name in names
-        for leaf in _leaves(node.element)
-    )
 
 
 def _unpack(target: tree.Target, item: Any, names: dict[str, Any], span: Span) -> None:

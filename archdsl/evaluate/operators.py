@@ -18,7 +18,16 @@ from archdsl.evaluate.values import (
     is_number,
 )
 from archdsl.layers.rearrange import WILDCARD
-from archdsl.symbols import Binds, Sym, Undecided, element, element_kind, kind_of, known
+from archdsl.symbols import (
+    COMPARISONS,
+    Binds,
+    Sym,
+    Undecided,
+    element,
+    element_kind,
+    kind_of,
+    known,
+)
 from archdsl.syntax import tree
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -29,12 +38,7 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "^": operator.pow,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
+    **COMPARISONS,
 }
 _FOR_LAYERS = {
     "+": "to sum two branches write Add(A, B), for a skip Res(A), and to run one after the other A → B",

@@ -17,8 +17,9 @@ from archdsl.lower import dataflow
 from archdsl.lower.drafts import Call, Draft, assignments, signature
 from archdsl.lower.expressions import Function, Printer
 from archdsl.lower.members import Members
+from archdsl.lower.rounds import form_of
 from archdsl.lower.staged_evaluator import StagedEvaluator
-from archdsl.lower.staged_wiring import StagedWirer, form_of
+from archdsl.lower.staged_wiring import StagedWirer
 from archdsl.lower.staging import Decisions, Parameter
 from archdsl.lower.writing import write_class
 from archdsl.records import record

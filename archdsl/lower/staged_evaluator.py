@@ -12,6 +12,7 @@ from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Argument, Arguments
 from archdsl.evaluate.scope import Scope
+from archdsl.evaluate.stems import loop_stem
 from archdsl.layers import Module, Tensor
 from archdsl.layers.activation import Activation
 from archdsl.layers.base import Pointwise
@@ -139,7 +140,7 @@ class StagedEvaluator(Evaluator):
                     else plan.Choice(node.span, condition, part, nothing)
                 )
             part = plan.Loop(
-                node.span, target, items, part, stem=self.loop_stem(node, scope)
+                node.span, target, items, part, stem=loop_stem(node, scope)
             )
         return part
 

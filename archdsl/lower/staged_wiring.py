@@ -11,6 +11,7 @@ from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
+from archdsl.lower.rounds import Rounds, form_of, length_of, own_index
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
 from archdsl.lower.staging import LoopAt
 from archdsl.symbols import (
@@ -20,7 +21,6 @@ from archdsl.symbols import (
     choose,
     known,
     opaque,
-    same,
     variables_of,
 )
 from archdsl.wiring import claims
@@ -43,11 +43,6 @@ from archdsl.wiring.wirer import Input, Wirer
 # the bar is higher, because a loop has to compute its layers' names.
 _UNROLL_IN_SEQUENCE = 6
 _UNROLL_BY_NAME = 16
-
-
-def form_of(x: Tensor) -> tuple[object, ...]:
-    """All that the choice of PyTorch classes depends on."""
-    return x.layout, x.rank, x.patches
 
 
 class StagedBuilder(Builder):
@@ -229,7 +224,7 @@ class StagedBuilder(Builder):
         self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None
     ) -> Wire:
         """`unrolled` is the same loop written out, if its length is known. It gives exact sizes."""
-        index = _own_index(part) if isinstance(part, plan.Loop) else None
+        index = own_index(part) if isinstance(part, plan.Loop) else None
         index = (
             Variable(
                 "index" if isinstance(part, plan.Loop) else "i",
@@ -242,9 +237,9 @@ class StagedBuilder(Builder):
             target, items, length = None, Sym("range({})", (part.count,)), part.count
         else:
             target, items = part.target, part.items
-            length = len(unrolled.parts) if unrolled else _length(items)
+            length = len(unrolled.parts) if unrolled else length_of(items)
         with self._evaluator.assuming(index):
-            rounds = _Rounds(
+            rounds = Rounds(
                 x.tensor,
                 index,
                 length,
@@ -294,94 +289,6 @@ class StagedBuilder(Builder):
                 running,
             )
         )
-
-
-def _own_index(loop: plan.Loop) -> Variable | None:
-    """The variable that already counts a loop's rounds from 0, if there is one."""
-    form = getattr(loop.items, "form", None)
-    index = (
-        loop.target[0]
-        if form == "enumerate({})" and isinstance(loop.target, tuple)
-        else loop.target
-    )
-    counts = (
-        form in ("enumerate({})", "range({})")
-        and isinstance(index, Variable)
-        and index.kind is int
-    )
-    return index if counts and index.name != "_" else None
-
-
-def _length(items: Any) -> Any:
-    if isinstance(items, tuple):
-        return len(items)
-    if items.form == "range({})":
-        return items.operands[0]
-    if items.form in ("enumerate({})", "enumerate({}, {})"):
-        return _length(items.operands[0])
-    is_iterator = (items.form or "").startswith(("zip(", "reversed("))
-    return Sym("len(tuple({}))" if is_iterator else "len({})", (items,))
-
-
-class _Rounds:
-    """The tensor that each round of a loop gets, and the one after the last."""
-
-    def __init__(
-        self,
-        x: Tensor,
-        index: Variable,
-        length: Any,
-        targets: frozenset[Variable],
-        run: Callable[[Tensor], Tensor],
-    ) -> None:
-        self._index, self._length = index, length
-        probes: dict[int, Any] = {}
-        while True:
-            given = x._replace(
-                shape=tuple(probes.get(axis, size) for axis, size in enumerate(x.shape))
-            )
-            result = run(given)
-            if form_of(result) != form_of(x):
-                raise Undecided(index)
-            changed = [
-                axis
-                for axis, size in enumerate(x.shape)
-                if axis not in probes and not same(size, result.shape[axis])
-            ]
-            if not changed:
-                break
-            probes |= {axis: Variable("size", origin=index.origin) for axis in changed}
-        self._changing = targets | {index, *probes.values()}
-        self._sources = (
-            x.shape,
-            length,
-            *(variables_of(result.shape) - self._changing),
-        )
-
-        formulas = {
-            axis: self._formulas(x.shape[axis], probe, result.shape[axis])
-            for axis, probe in probes.items()
-        }
-        features = x.rank if x.feature_axis == -1 else 0
-        self.features_change = features in probes
-        self.features_have_formula = formulas.get(features) is not None
-        sizes = [
-            (formulas[axis] or (opaque(index), opaque(*self._sources)))
-            if axis in probes
-            else (size, size)
-            for axis, size in enumerate(x.shape)
-        ]
-        self.inside, self.after = (x._replace(shape=shape) for shape in zip(*sizes))
-
-    def _formulas(self, first: Any, given: Any, result: Any) -> tuple[Any, Any] | None:
-        growth = result - given
-        if not variables_of(growth) & self._changing:
-            return first + self._index * growth, first + self._length * growth
-        if not variables_of(result) & self._changing:
-            return choose(self._index == 0, first, result), choose(
-                self._length > 0, result, first
-            )
-        return None
 
 
 class StagedWirer(Wirer):

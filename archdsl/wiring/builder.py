@@ -337,21 +337,9 @@ class Builder:
             )
         wire = labels.tensor_at(binding, ref.path, ref.span)
         wire.name = wire.name or (ref.path or (ref.label.name,))[-1]
-        self._note_taps(binding, ref)
+        for label, path in labels.opened_by(binding, ref):
+            self.tapped.setdefault(label, set()).add(path)
         return wire
-
-    def _note_taps(self, binding: Binding, ref: plan.Ref) -> None:
-        """Remember, for each finished item that holds it, that this label is used from outside."""
-        path, current = ref.path, binding
-        while (
-            current.parent
-            and (label := current.label)
-            and current.parent.inner.get(label.name) is current
-        ):
-            if path:
-                current.opened = current.opened or ref.span
-                self.tapped.setdefault(label, set()).add(path)
-            path, current = (label.name, *path), current.parent
 
     def _reuse(self, part: plan.Reuse, x: Wire) -> Wire:
         route, binding = labels.route_to(
@@ -423,28 +411,7 @@ class Builder:
             if binding.step
             for step in all_steps([binding.step])
         }
-        help = "a label's name replaces the current tensor; to keep both, merge them: Add(Id, label)"
-        return [
-            Fault(
-                "unused",
-                f"nothing uses the input `{wire.name}`",
-                wire.span,
-                help="use it by its name, or remove it",
-            )
-            for wire in inputs
-            if not wire.used
-        ] + [
-            Fault(
-                "unused",
-                f"nothing uses the output of `{step.span.brief}`",
-                step.span,
-                help=help,
-            )
-            for step in all_steps(self.steps)
-            if isinstance(step, Apply | Use)
-            and not step.output.used
-            and step not in spared
-        ]
+        return labels.unused(inputs, self.steps, spared)
 
     def _merge_missing_sizes(self) -> None:
         steps = [

@@ -1,5 +1,6 @@
 """Follow `body.layer2` into a labelled item, and cut a body short after its last label in use."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from archdsl.diagnostics import Fault, Span
@@ -7,7 +8,7 @@ from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan
 from archdsl.evaluate.plan import Path
 from archdsl.symbols import Undecided
-from archdsl.wiring.circuit import Binding, Step, Tap, Use, Wire
+from archdsl.wiring.circuit import Apply, Binding, Step, Tap, Use, Wire, all_steps
 
 
 def _inner(binding: Binding, name: str, span: Span) -> Binding:
@@ -54,6 +55,44 @@ def route_to(binding: Binding, path: Path, span: Span) -> tuple[list[Step], Bind
         route, found = route_to(binding.step.instance.labels, path, span)
         return [binding.step, *route], found
     return route_to(_inner(binding, path[0], span), path[1:], span)
+
+
+def opened_by(binding: Binding, ref: plan.Ref) -> Iterator[tuple[plan.Label, Path]]:
+    """Each finished item that holds a used label, with the path to that. The item is marked as opened."""
+    path, current = ref.path, binding
+    while (
+        current.parent
+        and (label := current.label)
+        and current.parent.inner.get(label.name) is current
+    ):
+        if path:
+            current.opened = current.opened or ref.span
+            yield label, path
+        path, current = (label.name, *path), current.parent
+
+
+def unused(inputs: list[Wire], steps: list[Step], spared: set[Step]) -> list[Fault]:
+    """The tensors that were passed over for a label's."""
+    help = "a label's name replaces the current tensor; to keep both, merge them: Add(Id, label)"
+    return [
+        Fault(
+            "unused",
+            f"nothing uses the input `{wire.name}`",
+            wire.span,
+            help="use it by its name, or remove it",
+        )
+        for wire in inputs
+        if not wire.used
+    ] + [
+        Fault(
+            "unused",
+            f"nothing uses the output of `{step.span.brief}`",
+            step.span,
+            help=help,
+        )
+        for step in all_steps(steps)
+        if isinstance(step, Apply | Use) and not step.output.used and step not in spared
+    ]
 
 
 def truncated(part: plan.Part, keep: frozenset[Path]) -> plan.Part:
