@@ -1,10 +1,10 @@
 - id: archdsl-check
   name: archdsl check
   entry: archdsl check
-  language: python
+  language: system
   files: \.arch$
 - id: archdsl-fmt
   name: archdsl fmt
   entry: archdsl fmt
-  language: python
+  language: system
   files: \.arch$
