@@ -139,6 +139,8 @@ if __name__ == "__main__":
         measure, heading = TABLES[title]
         rows, gains = [], []
         for net in given.nets:
+            # Nets share their classes, and a class is compiled only so many times.
+            torch.compiler.reset()
             models = peers.pair(net, given.device)
             for batch in given.batches or [1, 8 if given.device == "cpu" else 128]:
                 gain, cells = measure(net, batch, given.device, *models)

@@ -57,6 +57,7 @@ def crossed(m, x):
             {"conv1": conv(), "fc1": nn.Linear(64, 2)},
             "CNN(4, 3, p=1) → MP(2) → Flatten → Linear(2)",
         ),
+        (lambda m, x: x.sum((2, 3)), {"unused": nn.Identity()}, "GSP"),
         (in_place, {"a": conv()}, "Res(a: Conv(4, 3, p=1)) → ReLU"),
         (
             lambda m, x: m.a(x.mean((2, 3))) / 4 - 1,

@@ -9,8 +9,7 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
-from archdsl.advice.repair import add_fixes
-from archdsl.analysis.checker import check_file
+from archdsl.advice.review import review
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Diagnostic, Fault, Source, Span
@@ -160,8 +159,7 @@ def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
 
     if not any(map(is_here, _answers(source).checked.errors)):
         return []
-    checked = check_file(Target(source), Overrides())
-    add_fixes(checked, Target(source), Overrides())
+    checked = review(Target(source), Overrides())
     return [
         types.CodeAction(
             fix.description[0].upper() + fix.description[1:],

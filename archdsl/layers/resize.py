@@ -141,7 +141,7 @@ class Crop(Resize):
         return Formula("center_crop({0}, {size})", size=per_axis(self.size, x.rank))
 
 
-def _sides(value: Any) -> Any:
+def _one_or_both_sides(value: Any) -> Any:
     if isinstance(value, tuple) and len(value) == 2:
         return tuple(map(whole(0), value))
     return whole(0)(value)
@@ -153,7 +153,10 @@ class Pad(Layer):
     positional = ("n",)
     keeps = "nothing"
 
-    n: Annotated[int | tuple[int | Shape, ...], PlainValidator(one_or_several(_sides))]
+    n: Annotated[
+        int | tuple[int | Shape, ...],
+        PlainValidator(one_or_several(_one_or_both_sides)),
+    ]
     mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
 
     def _sides(self, x: Tensor) -> list[Shape]:

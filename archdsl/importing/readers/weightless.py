@@ -101,7 +101,7 @@ def _adaptive(kind: str) -> Reader:
     return read
 
 
-def _reduction(whole: str, keeping: str) -> Reader:
+def _reduction(whole: str, keeping: str | None = None) -> Reader:
     def read(c: Context, input: Any, dim: Any = None, keepdim: bool = False) -> Op:
         x = c.value(input)
         axes = {
@@ -113,10 +113,12 @@ def _reduction(whole: str, keeping: str) -> Reader:
         if (
             axes != set(range(1, input.dim())) - {features}
             or not axes
-            or (keepdim and not x.tensor.is_map)
+            or (keepdim and not (keeping and x.tensor.is_map))
         ):
             raise Lacking("reduction over other axes than all the positions")
-        return Op(keeping, {"size": 1}, [x]) if keepdim else Op(whole, {}, [x])
+        return (
+            Op(keeping, {"size": 1}, [x]) if keepdim and keeping else Op(whole, {}, [x])
+        )
 
     return read
 
@@ -129,6 +131,7 @@ for _rank in (1, 2, 3):
 READERS |= {
     "mean": _reduction("GAP", "AdaptiveAP"),
     "amax": _reduction("GMP", "AdaptiveMP"),
+    "sum": _reduction("GSP"),
 }
 
 
