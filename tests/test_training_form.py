@@ -8,9 +8,10 @@ from support.oracle import perturb
 import archdsl
 from archdsl.runtime.examples import relative_error
 from archdsl.runtime.tuning import choices
+from archdsl.runtime.tuning.cpu import trainable
 
 TEXT = """3×16×16 → Conv(16, 3, p=1) → LRN → Res(Conv(16, 3, p=1, bias=false) → BN → Tanh)
-    → ConvT(16, 2, s=2) → MP(4) → Tokens → Attention(2) → GAP → Linear(4)"""
+    → ConvT(16, 2, s=2) → MP(4) → Tokens → Attention(2) → GAP → FC(32) → Linear(4)"""
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -22,6 +23,7 @@ def always_the_last_way(monkeypatch):
         "fastest",
         lambda self, job, ways, *_: ("", list(ways.values())[-1]()),
     )
+    monkeypatch.setattr(trainable, "_MANY_WEIGHTS", 300)
 
 
 @pytest.fixture

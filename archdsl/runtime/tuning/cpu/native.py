@@ -1,18 +1,16 @@
 """Layers that run on our own Numba kernels. Importing this needs the `fast` extra."""
 
-from math import ceil, inf, prod
+from math import ceil, inf
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 import torch.nn.functional as F
 from numba import int64
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from archdsl.layers.window import Window
-from archdsl.runtime.tuning.cpu import compiling, winograd_gradient
+from archdsl.runtime.tuning.cpu import buffers, compiling, winograd_gradient
 from archdsl.runtime.tuning.cpu import winograd_kernels as winograd
 from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, maximum, store
 from archdsl.runtime.tuning.fused import Fused, Prepared
@@ -20,31 +18,10 @@ from archdsl.runtime.tuning.fused import Fused, Prepared
 _SMALL_WEIGHTS = 128 * 128
 
 
-def _buffer(*shape: int) -> NDArray[np.float32]:
-    """Memory that starts on a cache line. NumPy asks for huge pages, so a large one faults in far sooner."""
-    spare = np.empty(prod(shape) + LANES, np.float32)
-    start = -spare.ctypes.data // 4 % LANES
-    return spare[start : start + prod(shape)].reshape(shape)
-
-
-def _empty(*shape: int) -> Tensor:
-    return torch.from_numpy(_buffer(*shape))
-
-
 def takes(x: Tensor, channels: int) -> bool:
     """Whether the kernels may read a tensor through its pointer."""
-    plain = (
-        type(x) is Tensor
-        and not torch.compiler.is_compiling()
-        and not torch.is_autocast_enabled("cpu")
-    )
     return (
-        plain
-        and x.is_cpu
-        and x.dtype is torch.float32
-        and x.dim() == 4
-        and x.size(1) == channels
-        and x.numel() > 0
+        buffers.is_plain(x) and x.dim() == 4 and x.size(1) == channels and x.numel() > 0
     )
 
 
@@ -65,7 +42,7 @@ def winograd_weights(weight: Tensor, flipped: bool = False) -> Tensor:
         weight = F.pad(weight, (0,) * 7 + (-filters % PANEL,))
     by_panel = weight.unflatten(0, (-1, PANEL)).permute(0, 3, 4, 2, 1).contiguous()
     by_panel = by_panel.flip(1, 2) if flipped else by_panel
-    transformed = _empty(len(by_panel), winograd.POINTS, channels, PANEL)
+    transformed = buffers.empty(len(by_panel), winograd.POINTS, channels, PANEL)
     winograd.transform_weights(
         by_panel.data_ptr(), transformed.data_ptr(), len(by_panel), channels
     )
@@ -89,7 +66,7 @@ def convolve(
     batch, height, width, channels = x.shape
     # Not a view to PyTorch: autograd forbids changing a view that a custom function has returned.
     result = torch.from_numpy(
-        _buffer(
+        buffers.array(
             batch, height + 2 * padding - 2, width + 2 * padding - 2, filters
         ).transpose(0, 3, 1, 2)
     )
@@ -102,7 +79,7 @@ def convolve(
     splits = min(len(weights), max(threads // ceil(tiles / most), 1))
     blocks = ceil(ceil(tiles / most) * splits / threads) * threads // splits
     block = ceil(tiles / blocks / winograd.ROWS) * winograd.ROWS
-    scratch = _empty(
+    scratch = buffers.empty(
         threads, winograd.POINTS * (block * (channels + PANEL) + 2 * LANES)
     )
     pointers = tuple(
@@ -136,8 +113,10 @@ def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
         + (channels + winograd.ROWS) * PANEL
         + 3 * LANES
     )
-    scratch = _empty(threads, winograd.POINTS * planes)
-    totals = _empty(threads, ceil(filters / PANEL), 3, 3, channels, PANEL).zero_()
+    scratch = buffers.empty(threads, winograd.POINTS * planes)
+    totals = buffers.empty(
+        threads, ceil(filters / PANEL), 3, 3, channels, PANEL
+    ).zero_()
     pointers = tuple(each.data_ptr() for each in (x, gradient, totals, scratch))
     winograd_gradient.weight_gradient(
         (threads, tiles, block, scratch.size(1)),
@@ -238,7 +217,7 @@ class MaxPool(nn.Module):
             pooled: Tensor = self.plain(x)
             return pooled
         x = _channels_last(x)
-        y = _empty(len(x), *sizes, self.channels)
+        y = buffers.empty(len(x), *sizes, self.channels)
         _max_pool(
             x.data_ptr(),
             y.data_ptr(),

@@ -6,12 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from archdsl.runtime.tuning.cpu import buffers
 from archdsl.runtime.tuning.cpu.selection import optional
+
+_MANY_WEIGHTS = 1 << 21
 
 
 def forms_of(layer: nn.Module) -> list[type[nn.Module]]:
     if type(layer) is nn.Linear:
-        return [ConvolvingLinear]
+        return [ConvolvingLinear] + [WideLinear] * (
+            layer.weight.numel() >= _MANY_WEIGHTS
+        )
     if type(layer) is not nn.Conv2d or layer.kernel_size == (1, 1):
         return []
     native = optional("native")
@@ -37,6 +42,35 @@ class ConvolvingLinear(nn.Linear):
         rows = x.reshape(1, 1, -1, x.size(-1)).permute(0, 3, 1, 2)
         y = F.conv2d(rows, self.weight[:, :, None, None], self.bias)
         return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class WideLinear(nn.Linear):
+    """In a small batch, most of a wide layer's step goes to getting fresh pages for its weight's gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() != 2 or not buffers.is_plain(x):
+            return super().forward(x)
+        y: Tensor = _WideLinear.apply(x, self.weight, self.bias)
+        return y
+
+
+class _WideLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        # A gradient of the gradient cannot go through `out`.
+        fresh = needs[1] and buffers.is_plain(gradient) and not torch.is_grad_enabled()
+        out = buffers.empty(*weight.shape) if fresh else None
+        return (
+            gradient @ weight if needs[0] else None,
+            torch.mm(gradient.T, x, out=out) if needs[1] else None,
+            gradient.sum(0) if needs[2] else None,
+        )
 
 
 class WinogradConv2d(nn.Conv2d):

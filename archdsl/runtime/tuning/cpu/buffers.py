@@ -1,0 +1,31 @@
+"""Float32 memory from NumPy, which asks for huge pages, so that a large block faults in far sooner."""
+
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_LINE = 16
+
+
+def array(*shape: int) -> NDArray[np.float32]:
+    """It starts on a cache line."""
+    spare = np.empty(prod(shape) + _LINE, np.float32)
+    start = -spare.ctypes.data // 4 % _LINE
+    return spare[start : start + prod(shape)].reshape(shape)
+
+
+def empty(*shape: int) -> torch.Tensor:
+    return torch.from_numpy(array(*shape))
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether a tensor is float32 in the CPU's memory, and nothing is tracing or casting it."""
+    return (
+        type(x) is torch.Tensor
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and x.is_cpu
+        and x.dtype is torch.float32
+    )
