@@ -120,5 +120,7 @@ class _Winograd(torch.autograd.Function):
             for_x = native.convolve(
                 gradient, turned, weight.new_zeros(x.size(1)), 2 - padding
             )
+            # It is four times the weight, and the next step needs room of its own.
+            del turned
         for_weight = native.weight_gradient(x, gradient) if needs[1] else None
         return for_x, for_weight, gradient.sum((0, 2, 3)) if needs[2] else None, None
