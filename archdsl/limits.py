@@ -3,10 +3,15 @@
 import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from archdsl.diagnostics import Fault, Span
+
+Given = ParamSpec("Given")
+Result = TypeVar("Result")
 
 FILE_BYTES = 1_000_000
 TOKENS = 200_000
@@ -47,3 +52,19 @@ def deep_stack() -> Iterator[None]:
             sys.setrecursionlimit(frames)
             if collecting:
                 gc.enable()
+
+
+def deep(function: Callable[Given, Result]) -> Callable[Given, Result]:
+    """Runs a function within `deep_stack`, and below one very large frame.
+
+    CPython keeps frames in 16 KB blocks from the system, and a recursion that goes back and forth
+    over the end of one gets and returns a block each time, at a third of a check's time. A large
+    frame gets a larger block, with room to spare.
+    """
+
+    def roomy(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
+        with deep_stack():
+            return function(*arguments, **keywords)
+
+    roomy.__code__ = roomy.__code__.replace(co_stacksize=1 << 14)
+    return wraps(function)(roomy)

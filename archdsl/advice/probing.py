@@ -82,6 +82,7 @@ class Prober:
         self._wirer = _TotallingWirer(Evaluator())
         self.inputs = [wire.tensor for wire in report.circuit.inputs]
 
+    @limits.deep
     def run(
         self,
         inputs: list[Tensor] | None = None,
@@ -101,18 +102,17 @@ class Prober:
         }
         given = self._report.given_input if inputs is None else self._input_part(inputs)
         evaluator.steps = 0
-        with limits.deep_stack():
-            try:
-                return self._wirer.net(net, evaluator.bind(net, arguments, span), given)
-            except (Fault, RecursionError):
-                return None
+        try:
+            return self._wirer.net(net, evaluator.bind(net, arguments, span), given)
+        except (Fault, RecursionError):
+            return None
 
+    @limits.deep
     def fails_at_any_size(self) -> bool:
         """Whether a fault remains when the first input's spatial sizes are left unknown."""
         unknown = {axis: opaque() for axis in range(self.inputs[0].rank)}
         circuit = self.run(self.resized(unknown))
-        with limits.deep_stack():
-            return circuit is None or _has_problem(circuit, set())
+        return circuit is None or _has_problem(circuit, set())
 
     def _input_part(self, inputs: list[Tensor]) -> plan.Part:
         wires = self._circuit.inputs

@@ -40,28 +40,28 @@ class Checked(NamedTuple):
         )
 
 
+@limits.deep
 def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
     """With `only_one`, a file of several nets is a `UsageError` unless `target` names one."""
     overrides = overrides.over(target.saved)
-    with limits.deep_stack():
-        try:
-            namespace = link(target.source)
-            shared = [
-                problem
-                for each in namespace.with_imports()
-                for problem in check_names(each.file)
-            ]
-            # A file of blocks alone is a library, unless a net is asked for.
-            if not namespace.nets and (only_one or not namespace.members):
-                help = "write one as `3×224×224 → …`, or as `net Name = 3×224×224 → …`"
-                raise Fault(
-                    "input", "the spec has no net", Span(target.source, 0, 0), help=help
-                )
-        except Fault as fault:
-            return Checked([], [fault.diagnostic])
-        nets = _chosen(namespace, target, only_one)
-        _require_parameters(nets, overrides)
-        reports = [_check_net(net, target, overrides, shared) for net in nets]
+    try:
+        namespace = link(target.source)
+        shared = [
+            problem
+            for each in namespace.with_imports()
+            for problem in check_names(each.file)
+        ]
+        # A file of blocks alone is a library, unless a net is asked for.
+        if not namespace.nets and (only_one or not namespace.members):
+            help = "write one as `3×224×224 → …`, or as `net Name = 3×224×224 → …`"
+            raise Fault(
+                "input", "the spec has no net", Span(target.source, 0, 0), help=help
+            )
+    except Fault as fault:
+        return Checked([], [fault.diagnostic])
+    nets = _chosen(namespace, target, only_one)
+    _require_parameters(nets, overrides)
+    reports = [_check_net(net, target, overrides, shared) for net in nets]
     return Checked(reports, shared)
 
 
