@@ -102,6 +102,14 @@ def test_processes_that_start_together_leave_one_sound_cache(root, python):
     assert python("-c", CHECK) == "62378344\n"
 
 
+def test_the_parser_is_built_only_once(python):
+    python("-c", CHECK)
+    assert (
+        python("-c", f"import lark; lark.lark.load_grammar = None; {CHECK}")
+        == "62378344\n"
+    )
+
+
 def test_kernels_are_kept_and_compiled_again_if_damaged(root, python):
     assert [python("-c", POOL).split() for _ in range(2)] == [
         ["True", "0"],

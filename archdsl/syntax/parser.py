@@ -3,7 +3,9 @@
 import re
 import sys
 import threading
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from io import BytesIO
 from pathlib import Path
 
 import lark
@@ -19,7 +21,6 @@ from archdsl.syntax.typed import normalise
 _GRAMMAR = Path(__file__).with_name("grammar.lark")
 _TOKEN = re.compile(r"\w+|\S")
 # Lark binds its transformer once, and ours holds the source being parsed.
-_BUILDER = TreeBuilder()
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -36,9 +37,8 @@ def parse(source: Source) -> tree.File:
             "the spec has too many words and symbols", limits.TOKENS, Span(source, 0, 1)
         )
     with _ONE_AT_A_TIME:
-        _BUILDER.source, _BUILDER.text = source, text
         try:
-            file = _parser().parse(text)
+            file = _reading(source, text).parse(text)
         except UnexpectedInput as error:
             from archdsl.syntax.errors import explain
 
@@ -51,14 +51,27 @@ def tokens(source: Source) -> list[Token]:
     """The tokens of a spec as the parser reads them. Raises `Fault` like `parse`."""
     parse(source)
     with _ONE_AT_A_TIME:
-        _BUILDER.source, _BUILDER.text = source, normalise(source.text)
-        return _parser().parse_interactive(_BUILDER.text).exhaust_lexer()
+        text = normalise(source.text)
+        return _reading(source, text).parse_interactive(text).exhaust_lexer()
+
+
+def _reading(source: Source, text: str) -> Lark:
+    parser = _parser()
+    builder = parser.options.transformer
+    builder.source, builder.text = source, text
+    return parser
 
 
 @cache
 def _parser() -> Lark:
     grammar = _GRAMMAR.read_text("utf-8")
+    build = cache(partial(Lark, grammar, parser="lalr", transformer=TreeBuilder()))
     versions = grammar, lark.__version__, sys.implementation.cache_tag
-    with sealed("parser", *versions) as folder:
-        tables = str(folder / "tables.pickle") if folder else False
-        return Lark(grammar, parser="lalr", transformer=_BUILDER, cache=tables)
+    # Lark's own `cache` option would take a folder that has been moved for a stale one.
+    with suppress(OSError), sealed("parser", *versions) as folder:
+        if folder and (tables := folder / "tables.pickle").exists():
+            return Lark.load(BytesIO(tables.read_bytes()))
+        if folder:
+            with tables.open("wb") as file:
+                build().save(file)
+    return build()

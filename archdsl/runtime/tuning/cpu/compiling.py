@@ -4,6 +4,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,18 +52,22 @@ class Kernel:
             llvmlite.binding.get_host_cpu_features().flatten(),
         )
         versions = sources, processor, numba.__version__, sys.implementation.cache_tag
-        signature = tuple(map(numba.typeof, arguments))
-        with cache.sealed(self._function.__name__.strip("_"), *versions) as folder:
+        jit = partial(
+            numba.njit,
+            [tuple(map(numba.typeof, arguments))],
+            error_model="numpy",
+            parallel=True,
+            nogil=True,
+        )
+        with (
+            suppress(OSError),
+            cache.sealed(self._function.__name__.strip("_"), *versions) as folder,
+        ):
             # Numba falls back on folders of its own if it cannot write to this one.
-            usable = folder is not None and os.access(folder, os.W_OK)
-            theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-            try:
-                return numba.njit(
-                    [signature],
-                    error_model="numpy",
-                    parallel=True,
-                    nogil=True,
-                    cache=usable,
-                )(self._function)
-            finally:
-                numba.config.CACHE_DIR = theirs
+            if folder and os.access(folder, os.W_OK):
+                theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+                try:
+                    return jit(cache=True)(self._function)
+                finally:
+                    numba.config.CACHE_DIR = theirs
+        return jit()(self._function)
