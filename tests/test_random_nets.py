@@ -11,6 +11,7 @@ from support.random_nets import RandomNet
 from support.refusals import assert_pytorch_refuses_too
 
 import archdsl
+from archdsl.advice.probing import Prober
 from archdsl.symbols import known
 
 EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
@@ -49,3 +50,16 @@ def test_the_checker_and_the_module_agree(random):
     changed = archdsl.check(text=text, **others)
     if changed.ok and is_small(changed):
         assert_agrees(type(model)(**others), changed)
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.randoms(use_true_random=True))
+def test_a_probe_gives_the_totals_of_a_check(random):
+    report = archdsl.check(text=RandomNet(random).text())
+    if report.circuit:
+        prober = Prober(report)
+        probe = prober.run()
+        assert probe.failed != report.complete
+        if report.complete:
+            assert (probe.params, probe.macs) == (report.params, report.macs)
+            assert not prober.fails_at_any_size()

@@ -1,6 +1,7 @@
 """The command line. Each command is a module, imported only when it runs or is listed."""
 
 import gc
+import os
 from importlib import import_module
 from keyword import iskeyword
 from typing import Any
@@ -65,6 +66,8 @@ def cli() -> None:
 def main() -> None:
     # Start-up makes many objects that all live on; searching them for cycles is wasted time.
     gc.set_threshold(200_000)
+    # Pydantic would search every installed package for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     console.survive_any_encoding()
     try:
         cli(prog_name="archdsl")

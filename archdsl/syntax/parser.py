@@ -58,6 +58,7 @@ def tokens(source: Source) -> list[Token]:
 def _reading(source: Source, text: str) -> Lark:
     parser = _parser()
     builder = parser.options.transformer
+    assert isinstance(builder, TreeBuilder)
     builder.source, builder.text = source, text
     return parser
 
