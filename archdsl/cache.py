@@ -18,17 +18,13 @@ from platformdirs import user_cache_path
 _SEAL = "checksum"
 
 
-def folder() -> Path:
-    return user_cache_path("archdsl")
-
-
 @contextmanager
 def sealed(kind: str, *versions: object) -> Iterator[Path | None]:
     """A folder as an earlier block left it, or else an empty one; None if none would be safe.
 
     `versions` is all that its content depends on.
     """
-    root = _private_root()
+    root = folder()
     kept = root and root / f"{kind}-{zlib.crc32(repr(versions).encode()):08x}"
     if kept is None or _is_intact(kept):
         yield kept
@@ -64,11 +60,11 @@ def _checksum(place: Path) -> bytes:
     return b"%08x" % checksum
 
 
-def _private_root() -> Path | None:
-    """The cache, unless another user could put something in it, or something else in its place."""
+def folder() -> Path | None:
+    """The cache; None if it cannot be made, or another user could write to it or replace it."""
     try:
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        root = folder().resolve()
+        root = user_cache_path("archdsl").resolve()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
         # In a sticky folder such as /tmp, others can add entries but not replace ours.
         private = os.name != "posix" or all(
             _only_we_write(place.stat(), sticky_will_do=place != root)

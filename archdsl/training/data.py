@@ -119,7 +119,12 @@ def _digits() -> Data:
 def _from_torchvision(name: str) -> Data:
     from torchvision import datasets
 
-    root = cache.folder() / "data"
+    # CIFAR-10's files are pickles.
+    if (folder := cache.folder()) is None:
+        raise UsageError(
+            f"{name} needs a cache folder that only you can write to; set XDG_CACHE_HOME to one"
+        )
+    root = folder / "data"
     try:
         parts = [
             getattr(datasets, name)(root, train=train, download=True)

@@ -99,7 +99,7 @@ def train(
     if accelerator.is_main_process:
         charts.draw_history(history, folder)
         charts.draw_scores(scores, folder)
-        checkpoint.unlink()
+        checkpoint.unlink(missing_ok=True)
     if scores.is_no_better_than_guessing:
         tell(
             "It does no better than always giving one class. "

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import TypeVar
 
 import torch
+from pydantic import TypeAdapter
 
 from archdsl import cache, files
 from archdsl.diagnostics import UsageError
@@ -17,6 +18,7 @@ from archdsl.runtime import examples
 
 Way = TypeVar("Way")
 
+_STORED = TypeAdapter(dict[str, str])
 _ROUNDS = 3
 _ROUND_SECONDS = 0.01
 # Thread pools spin for a while after their work, and would slow a rival with a pool of its own.
@@ -32,24 +34,23 @@ class Choices:
             torch.backends.cpu.get_cpu_capability(),
             torch.get_num_threads(),
         )
-        self._path = (
-            cache.folder()
-            / f"tuning-{_digest((machine, torch.__version__, version('archdsl')))}.json"
+        name = (
+            f"tuning-{_digest((machine, torch.__version__, version('archdsl')))}.json"
         )
+        folder = cache.folder()
+        self._path = folder / name if folder else None
         self._known = self._read()
         self._new: dict[str, str] = {}
 
     def _read(self) -> dict[str, str]:
-        with suppress(OSError, ValueError, TypeError, AttributeError):
-            return {
-                job: name
-                for job, name in json.loads(self._path.read_bytes()).items()
-                if isinstance(name, str)
-            }
+        with suppress(OSError, ValueError):
+            return _STORED.validate_json(
+                self._path.read_bytes() if self._path else "{}"
+            )
         return {}
 
     def save(self) -> None:
-        if self._new:
+        if self._new and self._path:
             with suppress(UsageError):
                 files.write_text(self._path, json.dumps(self._read() | self._new))
 
