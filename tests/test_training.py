@@ -55,6 +55,7 @@ def test_lenet_trains_unchanged(run):
         == 0
     )
     assert history("run")[-1]["accuracy"] > 0.85
+    assert len({path.stat().st_mode for path in Path("run").glob("*.*")}) == 1
 
 
 @pytest.mark.parametrize(

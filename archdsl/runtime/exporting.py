@@ -16,7 +16,7 @@ from archdsl.runtime import examples
 def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
     """Inputs and outputs have the spec's names, and the batch axis is dynamic.
 
-    Weights beyond ONNX's limit of 2 GB go to a second file, named like the first plus `.data`.
+    Weights beyond 1.5 GiB go to a second file, named like the first plus `.data`.
     """
     # The exporter takes a batch of 1 to be fixed.
     inputs = examples.example_inputs(graph, 2, *examples.placement(model))

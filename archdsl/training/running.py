@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 from archdsl import files
 from archdsl.analysis import runs
 from archdsl.diagnostics import UsageError
+from archdsl.resources import RUN_RECORD
 from archdsl.runtime.building import build
 from archdsl.runtime.weights import WeightsReport, load_weights
 from archdsl.training import charts
@@ -150,4 +152,6 @@ def _publish(folder: Path, net: nn.Module, history: History) -> None:
     }
     with files.replacing(folder / runs.WEIGHTS) as scratch:
         safetensors.torch.save_file(weights, scratch)
+        # The library would leave it readable by its owner alone.
+        shutil.copymode(folder / RUN_RECORD, scratch)
     files.write_text(folder / runs.HISTORY, json.dumps(history, indent=2))
