@@ -162,6 +162,11 @@ def completed(callee: plan.Call, bound: Arguments, span: Span) -> Arguments:
     return callee.arguments | bound
 
 
+def looks_like_a_width(kernel: int, out: int) -> bool:
+    """Whether a kernel given by position would be taken for PyTorch's `out_channels`."""
+    return kernel > max(out, _LARGEST_USUAL_KERNEL)
+
+
 def _gives_input_size(layer: type[Layer], given: Given) -> bool:
     """Whether a call is in PyTorch's order, in which the input size comes first."""
     sizes = [argument.value for argument in given.positional]
@@ -170,9 +175,7 @@ def _gives_input_size(layer: type[Layer], given: Given) -> bool:
     if len(sizes) != 2 or layer is Linear:
         return len(sizes) >= 2
     out, kernel = sizes
-    is_wide = type(out) is type(kernel) is int and kernel > max(
-        out, _LARGEST_USUAL_KERNEL
-    )
+    is_wide = type(out) is type(kernel) is int and looks_like_a_width(kernel, out)
     return is_wide or any(word.text in ("k", "kernel_size") for word, _ in given.named)
 
 

@@ -1,8 +1,9 @@
 """Make one block with parameters out of all the uses of a module class."""
 
 import copy
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import field, replace
 from typing import Any
 
@@ -68,11 +69,15 @@ def _free_name(class_name: str, taken: set[str]) -> str:
     )
     base = base[0].upper() + base[1:]
     base += "Block" if registry.find(base) or base in BUILT_INS else ""
-    return next(
-        name
-        for n in range(len(taken) + 1)
-        if (name := f"{base}{n + 1 if n else ''}") not in taken
+    return _numbered(base, taken)
+
+
+def _numbered(stem: str, taken: Container[str]) -> str:
+    """The first of `c`, `c2`, `c3` and so on that is free."""
+    names = itertools.chain(
+        [stem], (f"{stem}{number}" for number in itertools.count(2))
     )
+    return next(name for name in names if name not in taken)
 
 
 def is_activation(item: Item) -> bool:
@@ -240,11 +245,7 @@ class _Unifier:
                 return Name(text)
         stem = _PARAMETER_NAMES.get(argument, argument.rstrip("0123456789"))
         taken = self._taken | self._block.parameters.keys() | BUILT_INS.keys()
-        name = next(
-            name
-            for n in range(len(taken) + 1)
-            if (name := f"{stem}{n + 1 if n else ''}") not in taken
-        )
+        name = _numbered(stem, taken)
         self._block.parameters[name] = column
         return Name(name)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from archdsl.evaluate.calls import looks_like_a_width
 from archdsl.importing.structure import Name
 from archdsl.layers import Layout, Tensor, registry
 from archdsl.layers.base import spec_text
@@ -15,7 +16,7 @@ def value_text(value: Any) -> str:
             return f"{'Seq' if value.layout is Layout.LAST else 'Ids'}({', '.join(map(str, value.shape))})"
         return (
             shape_text(value.shape)
-            if value.rank > 1 and min(value.spatial) > 4 and value.rank < 3
+            if value.rank == 2 and min(value.spatial) > 4
             else str(list(value.shape))
         )
     if (
@@ -39,12 +40,11 @@ def arguments_text(
         field = fields[name]
         if value != (defaults or {}).get(name, field.default):
             first = entry.layer.positional[len(texts) : len(texts) + 1] == (name,)
-            # A kernel above the width would be taken for PyTorch's order of arguments.
             out = arguments.get("out")
             is_large = (
                 name == "k"
                 and isinstance(value, int)
-                and value > max(11, out if isinstance(out, int) else 0)
+                and looks_like_a_width(value, out if isinstance(out, int) else 0)
             )
             by_position = (
                 first

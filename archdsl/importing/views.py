@@ -13,6 +13,7 @@ import torch
 from archdsl.helpers.simple import center_crop
 from archdsl.importing.trace import BATCH, Frame, Lacking, Value
 from archdsl.layers import Layout, Tensor
+from archdsl.layers.tensor import shape_text
 
 MOVES = frozenset(
     """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim swapaxes
@@ -71,9 +72,7 @@ def recognise(x: Tensor, moved: torch.Tensor, wanted: Layout | None) -> list[Mov
                 Move("ChannelsFirst", {}, first),
                 Move("Reshape", {"shape": Tensor(shape)}, Tensor(shape)),
             ]
-    raise Lacking(
-        f"layer that rearranges {x} into {'×'.join(map(str, shape))} in this way"
-    )
+    raise Lacking(f"layer that rearranges {x} into {shape_text(shape)} in this way")
 
 
 def _candidates(

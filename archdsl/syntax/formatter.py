@@ -141,11 +141,7 @@ def _move_breaks(tokens: list[_Token]) -> None:
     """An arrow starts its line, and `×` ends its line, as `x` must."""
     for position in range(1, len(tokens)):
         token = tokens[position]
-        if (
-            token.kind in (*_OPENS_STATEMENT, "EXPECT")
-            and not token.breaks
-            and token.kind != "EXPECT"
-        ):
+        if token.kind in _OPENS_STATEMENT and not token.breaks:
             token.breaks = 1
         if token.kind == "TIMES" and token.breaks:
             last = max(at for at in range(position) if tokens[at].kind != "COMMENT")

@@ -14,6 +14,7 @@ from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Normalisation, Preprocessing, Run
 from archdsl.diagnostics import UsageError
 from archdsl.layers import Layout
+from archdsl.layers.tensor import shape_text
 from archdsl.runtime.weights.sources import hub_file
 from archdsl.training.images import ImageShape, image_shape
 
@@ -36,7 +37,7 @@ def image_for(report: Report, classes: int) -> ImageShape:
     (shape,) = report.outputs
     if not prod(shape) == max(shape) == classes:
         raise UsageError(
-            f"{report.name} gives {'×'.join(map(str, shape))} outputs, but the data has {classes} classes; "
+            f"{report.name} gives {shape_text(shape)} outputs, but the data has {classes} classes; "
             f"end it in Linear({classes}), or in Linear(classes) with `classes` as a parameter of the net"
         )
     return image
