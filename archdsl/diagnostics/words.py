@@ -1,10 +1,17 @@
 """Small pieces of English that messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import count
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def numbered(base: str, taken: Callable[[str], bool]) -> str:
+    """The first of `c`, `c2`, `c3` and so on that is free."""
+    names = (base if number == 1 else f"{base}{number}" for number in count(1))
+    return next(name for name in names if not taken(name))
 
 
 def listed(items: Iterable[object], conjunction: str = "and") -> str:

@@ -1,12 +1,12 @@
 """Make one block with parameters out of all the uses of a module class."""
 
 import copy
-import itertools
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any
 
+from archdsl.diagnostics.words import numbered
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.importing.spelling import layer_text
 from archdsl.importing.structure import Item, Name, walk
@@ -69,15 +69,7 @@ def _free_name(class_name: str, taken: set[str]) -> str:
     )
     base = base[0].upper() + base[1:]
     base += "Block" if registry.find(base) or base in BUILT_INS else ""
-    return _numbered(base, taken)
-
-
-def _numbered(stem: str, taken: Container[str]) -> str:
-    """The first of `c`, `c2`, `c3` and so on that is free."""
-    names = itertools.chain(
-        [stem], (f"{stem}{number}" for number in itertools.count(2))
-    )
-    return next(name for name in names if name not in taken)
+    return numbered(base, taken.__contains__)
 
 
 def is_activation(item: Item) -> bool:
@@ -245,7 +237,7 @@ class _Unifier:
                 return Name(text)
         stem = _PARAMETER_NAMES.get(argument, argument.rstrip("0123456789"))
         taken = self._taken | self._block.parameters.keys() | BUILT_INS.keys()
-        name = _numbered(stem, taken)
+        name = numbered(stem, taken.__contains__)
         self._block.parameters[name] = column
         return Name(name)
 

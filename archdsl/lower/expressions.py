@@ -6,9 +6,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
+from archdsl.diagnostics.words import numbered
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.layers import Module, Tensor
@@ -84,7 +84,7 @@ def unique(wanted: str, taken: Callable[[str], bool]) -> str:
         base += "_"
     if base == "i":
         base = next((letter for letter in "ijk" if not taken(letter)), base)
-    return _numbered(base, taken)
+    return numbered(base, taken)
 
 
 def class_name(name: str, taken: Collection[str], suffix: str) -> str:
@@ -97,12 +97,7 @@ def class_name(name: str, taken: Collection[str], suffix: str) -> str:
     base = unicodedata.normalize("NFKC", base)
     if base in taken or base in RESERVED or hasattr(builtins, base):
         base += suffix
-    return _numbered(base, taken.__contains__)
-
-
-def _numbered(base: str, taken: Callable[[str], bool]) -> str:
-    names = (base if number == 1 else f"{base}{number}" for number in count(1))
-    return next(name for name in names if not taken(name))
+    return numbered(base, taken.__contains__)
 
 
 class Printer:
