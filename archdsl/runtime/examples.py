@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from archdsl.analysis.graph import Graph
 from archdsl.layers import Layout
 from archdsl.layers.embedding import Embed
+from archdsl.runtime import precision
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -69,13 +70,8 @@ class _SteadyNoise(TorchFunctionMode):
 
 @contextmanager
 def comparable() -> Iterator[None]:
-    """Run models so that equal ones give equal results: without noise, and without TF32's rounding."""
-    cudnn = torch.backends.cudnn
-    with (
-        torch.no_grad(),
-        _SteadyNoise(),
-        cudnn.flags(enabled=cudnn.enabled, allow_tf32=False),
-    ):
+    """Run models so that equal ones give equal results: without noise, and at full precision."""
+    with torch.no_grad(), _SteadyNoise(), precision.full():
         yield
 
 
