@@ -131,8 +131,12 @@ CALLS = {
         "anything",
         lambda draw: draw.pick("2", "-2, 0.5", "[1, 2, 3, 4], 1", "2, [1, 2]"),
     ),
-    **dict.fromkeys(
-        ["MP", "AP"], on("map", lambda draw: f"{draw.window()}, ceil={draw.flag()}")
+    "MP": on("map", lambda draw: f"{draw.window()}, ceil={draw.flag()}"),
+    "AP": on(
+        "map",
+        lambda draw: (
+            f"{draw.window()}, ceil={draw.flag()}, count_include_pad={draw.flag()}"
+        ),
     ),
     **dict.fromkeys(
         ["AdaptiveAP", "AdaptiveMP"], on("map", lambda draw: draw.axes(1, 7))
@@ -157,9 +161,12 @@ CALLS = {
     "Transpose": on("tokens"),
     "Up": lambda draw: like_or(
         draw,
-        f"{draw.pick(2, 1.5, 0.4, draw.axes(1, 3))}, mode={draw.pick('nearest', 'linear', 'bicubic')!r}",
+        f"{draw.pick(2, 1.5, 0.4, draw.axes(1, 3), f'size={draw.axes(1, 9)}')}, "
+        f"mode={draw.pick('nearest', 'linear', 'bicubic')!r}",
     ),
-    "Crop": lambda draw: like_or(draw, draw.axes(1, 4)),
+    "Crop": lambda draw: like_or(
+        draw, draw.pick(draw.axes(1, 4), f"margin={draw.axes(0, 2)}")
+    ),
     "Pad": on(
         "map",
         lambda draw: (
@@ -168,7 +175,7 @@ CALLS = {
     ),
     "Embed": lambda draw: (
         draw.pick("Ids(5)", "Ids(2, 3)", "[5]"),
-        f"{draw.number(1, 9)}, {draw.width()}",
+        f"{draw.number(1, 9)}, {draw.width()}, padding_idx={draw.pick('none', 0, 4)}",
     ),
     "PosEmbed": lambda draw: (
         draw.pick(draw.tokens(), "[3, 2, 2] → Tokens"),

@@ -1,8 +1,8 @@
 """Layers that make tokens, mark their places, or pick one."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from archdsl.layers.arguments import Count, Integer, MaybeCount, Start
+from archdsl.layers.arguments import Count, Integer, MaybeCount, Start, optional, whole
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor, differ
@@ -10,19 +10,31 @@ from archdsl.symbols import known
 
 
 class Embed(Layer):
-    """A learned vector of `dim` features for each of `vocab` token ids."""
+    """A learned vector of `dim` features for each of `vocab` token ids.
+
+    The vector of the id `padding_idx` starts as zeros, and looking it up does not train it.
+    """
 
     positional = ("vocab", "dim")
     takes_ids = True
 
     vocab: Count
     dim: Count
+    padding_idx: Annotated[int | None, optional(whole(0))] = None
     init: Start = None
 
     def check(self, x: Tensor) -> None:
         if x.layout is not Layout.IDS:
             message = f"Embed needs token ids, but gets {x.describe()}"
             raise Misfit("layout", message, "start the net with Ids(length=…)")
+        if self.padding_idx is None:
+            return
+        if known(self.padding_idx, self.vocab) and self.padding_idx >= self.vocab:
+            message = f"padding_idx={self.padding_idx} is outside the {self.vocab} ids, which count from 0"
+            raise Misfit("value", message, result=self.output(x))
+        if self.init:
+            message = "`init` would overwrite the zeros of `padding_idx`"
+            raise Misfit("value", message, "leave out one of them", self.output(x))
 
     def output(self, x: Tensor) -> Tensor:
         return Tensor((*x.shape, self.dim), Layout.LAST)
@@ -31,7 +43,12 @@ class Embed(Layer):
         return {"weight": (self.vocab, self.dim)}
 
     def module(self, x: Tensor) -> Module:
-        return Module("nn.Embedding", self.vocab, self.dim).starting(self.init)
+        return Module(
+            "nn.Embedding",
+            self.vocab,
+            self.dim,
+            padding_idx=unless(None, self.padding_idx),
+        ).starting(self.init)
 
 
 class PosEmbed(Layer):

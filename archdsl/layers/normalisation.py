@@ -102,7 +102,7 @@ class RunningNorm(Norm):
 
 
 class BN(RunningNorm):
-    """Batch normalisation, with PyTorch's options."""
+    """Batch normalisation, with PyTorch's options. `momentum=none` weighs all batches equally."""
 
     aliases = ("BatchNorm",)
 

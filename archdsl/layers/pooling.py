@@ -1,7 +1,7 @@
 """Pools over a window, to a given size, or over everything."""
 
 from math import ceil, prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from archdsl.layers.arguments import Flag, MaybeSizes, Padding, Sizes, per_axis
 from archdsl.layers.base import Footprint, Layer, Misfit
@@ -50,7 +50,11 @@ class Pool(Layer):
             stride=unless(None, self.s),
             padding=unless(0, window.written_padding(self.p)),
             ceil_mode=unless(False, self.ceil),
+            **self._options(),
         )
+
+    def _options(self) -> dict[str, Any]:
+        return {}
 
 
 class MP(Pool):
@@ -68,10 +72,18 @@ class MP(Pool):
 
 
 class AP(Pool):
-    """The mean of each window, sized like `MP`. Padding counts as zeros, except with `p=same`."""
+    """The mean of each window, sized like `MP`.
+
+    Padding counts as zeros, except with `count_include_pad=false` or `p=same`.
+    """
 
     aliases = ("AvgPool",)
     reduction = "Avg"
+
+    count_include_pad: Flag = True
+
+    def _options(self) -> dict[str, Any]:
+        return {"count_include_pad": unless(True, self.count_include_pad)}
 
     def check(self, x: Tensor) -> None:
         super().check(x)

@@ -1,9 +1,10 @@
 """Layers that grow or trim a map."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import PlainValidator
 
+from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import (
     Flag,
     Labelled,
@@ -18,25 +19,29 @@ from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Shape, Tensor, shape_text
-from archdsl.symbols import Sym, kind_of, known
+from archdsl.symbols import Sym, choose, kind_of, known
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 class Resize(Layer):
-    """A layer whose output size is its first argument's doing, or that of another tensor."""
+    """A layer whose output size is set by an argument in `sized_by`, or is that of another tensor."""
 
     keeps = "nothing"
+    sized_by: ClassVar[tuple[str, ...]]
 
     like: Labelled = None
 
     def check(self, x: Tensor) -> None:
         self.require_map(x)
-        argument = self.positional[0]
-        if (getattr(self, argument) is None) == (self.like is None):
-            raise Misfit(
-                "value", f"{self.kind} takes either `{argument}` or `like=label`"
+        if (
+            sum(getattr(self, name) is not None for name in (*self.sized_by, "like"))
+            != 1
+        ):
+            ways = listed(
+                [f"`{name}`" for name in (*self.sized_by, "like=label")], "or"
             )
+            raise Misfit("value", f"{self.kind} takes one of {ways}")
         if self.like and not (self.like.is_map and self.like.rank == x.rank):
             raise Misfit(
                 "layout",
@@ -45,13 +50,15 @@ class Resize(Layer):
 
 
 class Up(Resize):
-    """Resizes a map by `scale`, or to the size of `like`. `mode="linear"` suits every rank."""
+    """Resizes a map by `scale`, to `size`, or to the size of `like`. `mode="linear"` suits every rank."""
 
     positional = ("scale",)
+    sized_by = ("scale", "size")
 
     scale: Annotated[
         float | tuple[float, ...] | None, optional(one_or_several(positive))
     ] = None
+    size: MaybeSizes = None
     mode: Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"] = "nearest"
     align_corners: Flag = False
 
@@ -75,6 +82,8 @@ class Up(Resize):
     def output(self, x: Tensor) -> Tensor:
         if self.like:
             return x.resized(spatial=self.like.spatial)
+        if self.size is not None:
+            return x.resized(spatial=per_axis(self.size, x.rank))
         return x.resized(spatial=map(_scaled, x.spatial, per_axis(self.scale, x.rank)))
 
     def footprint(self, x: Tensor) -> Footprint:
@@ -92,7 +101,12 @@ class Up(Resize):
         return (
             None
             if self.like
-            else Module("nn.Upsample", scale_factor=self.scale, **self._options(x))
+            else Module(
+                "nn.Upsample",
+                size=unless(None, self.size),
+                scale_factor=unless(None, self.scale),
+                **self._options(x),
+            )
         )
 
     def formula(self, x: Tensor) -> Formula | None:
@@ -111,16 +125,21 @@ def _scaled(size: int, scale: Any) -> Any:
 
 
 class Crop(Resize):
-    """Keeps the centre of a map: `size` cells of it, or as many as `like` has."""
+    """Keeps the centre of a map: `size` cells, as many as `like` has, or all but `margin` on each side."""
 
     positional = ("size",)
+    sized_by = ("size", "margin")
     is_view = True
 
     size: MaybeSizes = None
+    margin: Annotated[int | Shape | None, optional(one_or_several(whole(0)))] = None
 
     def check(self, x: Tensor) -> None:
         super().check(x)
         result = self.output(x)
+        if any(known(size) and size < 1 for size in result.spatial):
+            message = f"the margin of Crop leaves nothing of {shape_text(x.spatial)}"
+            raise Misfit("too-small", message, result=x.blurred())
         if any(
             known(new, old) and new > old for new, old in zip(result.spatial, x.spatial)
         ):
@@ -128,6 +147,9 @@ class Crop(Resize):
             raise Misfit("too-small", message, result=result)
 
     def output(self, x: Tensor) -> Tensor:
+        if self.margin is not None:
+            margins = per_axis(self.margin, x.rank)
+            return x.resized(spatial=(n - 2 * m for n, m in zip(x.spatial, margins)))
         return x.resized(
             spatial=self.like.spatial if self.like else per_axis(self.size, x.rank)
         )
@@ -138,6 +160,13 @@ class Crop(Resize):
     def formula(self, x: Tensor) -> Formula:
         if self.like:
             return Formula("center_crop({0}, {1}.shape[2:])")
+        if self.margin is not None:
+            bounds, slices = {}, ""
+            for axis, cells in enumerate(per_axis(self.margin, x.rank)):
+                bounds[f"start{axis}"] = cells
+                bounds[f"stop{axis}"] = choose(cells > 0, -cells, None)
+                slices += f", {{start{axis}}}:{{stop{axis}}}"
+            return Formula(f"{{0}}[:, :{slices}]", **bounds)
         return Formula("center_crop({0}, {size})", size=per_axis(self.size, x.rank))
 
 
