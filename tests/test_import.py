@@ -4,35 +4,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from support.importing import Custom, chain_of, conv
 from support.oracle import perturb
 from torch import nn
 
 import archdsl
 
 
-class Custom(nn.Module):
-    def __init__(self, forward, **members):
-        super().__init__()
-        self.run = forward
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *inputs):
-        return self.run(self, *inputs)
-
-
-def chain_of(text):
-    return " ".join(text.partition("net Custom =")[2].partition("expect")[0].split())
-
-
-def conv(cin=4, out=4):
-    return nn.Conv2d(cin, out, 3, padding=1)
-
-
 def in_place(m, x):
     y = m.a(x)
     y += x
     return y.relu_()
+
+
+def halves_in_place(m, x):
+    y = m.a(x)
+    left, right = y[:, :2], y[:, 2:]
+    return left.relu_() * right
 
 
 def shuffled(m, x):
@@ -58,6 +46,11 @@ def crossed(m, x):
             "CNN(4, 3, p=1) → MP(2) → Flatten → Linear(2)",
         ),
         (lambda m, x: x.sum((2, 3)), {"unused": nn.Identity()}, "GSP"),
+        (
+            halves_in_place,
+            {"a": conv()},
+            "a: Conv(4, 3, p=1) → Mul(Slice(0, 2) → ReLU, Slice(2))",
+        ),
         (in_place, {"a": conv()}, "Res(a: Conv(4, 3, p=1)) → ReLU"),
         (
             lambda m, x: m.a(x.mean((2, 3))) / 4 - 1,
@@ -196,13 +189,9 @@ def test_a_refusal_names_the_operation_and_its_line(forward, words):
 
 
 def test_the_proof_catches_what_the_trace_misreads():
-    def through_an_alias(m, x):
-        y = m.a(x)
-        y.view(-1).relu_()
-        return y
-
-    with pytest.raises(archdsl.ImportRefused):
-        archdsl.from_module(Custom(through_an_alias, a=conv()), input=(4, 8, 8))
+    model = Custom(lambda m, x: m.a(x).to(torch.int32).float(), a=conv())
+    with pytest.raises(archdsl.ImportRefused, match="other outputs"):
+        archdsl.from_module(model, input=(4, 8, 8))
 
 
 @pytest.mark.parametrize(

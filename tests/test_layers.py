@@ -263,6 +263,22 @@ def test_same_pools_ignore_their_padding():
     ]
 
 
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        ("Up(size=[3, 9])", lambda x: F.interpolate(x, (3, 9))),
+        ("Crop(margin=[0, 2])", lambda x: x[..., 2:-2]),
+        (
+            "AP(3, 2, p=1, count_include_pad=false)",
+            nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+        ),
+    ],
+)
+def test_an_argument_keeps_its_meaning_at_another_size(layer, expected):
+    x = torch.randn(2, 1, 8, 11)
+    torch.testing.assert_close(archdsl.load(text=f"1×7×7 → {layer}")(x), expected(x))
+
+
 def test_masked_causal_attention_is_pytorchs():
     model = archdsl.load(
         text="Inputs(x=Seq(5, 8), m=Ids(5)) → a: Attention(2, causal=true, mask=m)"

@@ -14,7 +14,7 @@ from archdsl.analysis.overrides import Overrides, input_text
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import Source, UsageError
 from archdsl.diagnostics.words import listed
-from archdsl.importing import printing, proving
+from archdsl.importing import printing, proving, sizes, training
 from archdsl.importing.generalising import folded, generalise
 from archdsl.importing.recording import Recorder
 from archdsl.importing.spelling import value_text
@@ -26,11 +26,13 @@ from archdsl.runtime import examples
 __all__ = ["ImportRefused", "from_module"]
 
 
+@torch.inference_mode(False)
 def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> str:
-    """The text of a spec for a model, which is run once in inference and left unchanged.
+    """The text of a spec for a model, which is left unchanged.
 
-    The spec has been built and seen to compute what the model does. If the model is broken,
-    what its layers expect is written as shape claims instead, for `check` to explain.
+    The spec has been built and seen to compute what the model does, and the model seen to do the
+    same in training and at another size. If the model is broken, what its layers expect is
+    written as shape claims instead, for `check` to explain.
     Raises `ImportRefused`, with the source line, for what the language cannot say.
     """
     if not isinstance(module, nn.Module):
@@ -38,6 +40,7 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
             f"only an nn.Module can be imported, not a {type(module).__name__}"
         )
     name = re.sub(r"\W|^(?=\d)", "_", name or type(module).__name__, flags=re.ASCII)
+    training.refuse_gradient_hooks(module)
     model = proving.stand_in(module)
     # A layer alone has no forward of its own to be read in.
     model = (
@@ -52,7 +55,7 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
     recorder = Recorder(model)
     try:
         with examples.comparable():
-            outputs, expected = recorder.run(
+            trace, expected = recorder.run(
                 {value: x.clone() for value, x in zip(values, inputs)}
             )
     except (RuntimeError, TypeError, IndexError, AssertionError, ValueError) as error:
@@ -61,14 +64,17 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
         raise ImportRefused(
             f"the model fails on an input of {listed(each.tensor for each in values)}: {error}"
         ) from error
-    if not outputs:
+    if not trace.outputs:
         raise ImportRefused("the model returns no tensor")
+    unexplained = []
+    if not recorder.broken:
+        trace = training.with_dropout(model, trace, inputs, recorder.entered)
+        unexplained = sizes.generalise(model, trace, inputs)
 
     with limits.deep_stack():
-        structurer = Structurer(
-            tidied(recorder.ops, outputs), outputs, recorder.weight_behind
-        )
-        net = structurer.net(values)
+        ops = tidied(trace.ops, trace.outputs)
+        structurer = Structurer(ops, trace.outputs, recorder.weight_behind)
+        net = structurer.net(trace.inputs)
         blocks = generalise(net, name)
         shapes = [f"{each.name}={value_text(each.tensor)}" for each in values]
         head = (
@@ -86,7 +92,9 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
     report = _checked(text)
     if not report.ok:
         raise ImportRefused(f"the recovered spec has a fault:\n{report.errors[0]}")
-    proving.prove(report, structurer.in_order, inputs, expected)
+    built = proving.prove(report, structurer.in_order, inputs, expected)
+    proving.prove_dropout(report, ops)
+    sizes.refuse_silent_differences(model, built, unexplained)
     return f"{text}  expect params {report.params:_}\n"
 
 

@@ -1,12 +1,13 @@
 """Build the recovered spec, give it the model's weights, and compare what the two compute."""
 
 import copy
+from collections import Counter
 
 import torch
 from torch import nn
 
 from archdsl.analysis.report import Report
-from archdsl.importing.trace import ImportRefused, Op
+from archdsl.importing.trace import DROPOUTS, ImportRefused, Op
 from archdsl.runtime import examples
 from archdsl.runtime.building import build
 
@@ -19,24 +20,44 @@ def stand_in(model: nn.Module) -> nn.Module:
 
     It shares the model's large matrices where it can.
     """
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ImportRefused(
+            "the model has lazy layers without weights; run it once first"
+        )
     usable = [
         each
         for each in model.parameters()
-        if each.dim() > 1 and each.is_cpu and each.dtype is torch.float32 and each.any()
+        if each.dim() > 1
+        and each.is_cpu
+        and each.dtype is torch.float32
+        and not each.is_inference()
+        and each.any()
     ]
-    twin = copy.deepcopy(model, {id(each): each for each in usable})
+    # New parameters on the same memory, so that the model's own code cannot freeze or replace the originals.
+    aliases = {
+        id(each): nn.Parameter(each.detach(), each.requires_grad) for each in usable
+    }
+    # The old weight_norm and pruning keep a computed weight, which cannot be copied as it is.
+    computed = {
+        id(each): each.detach()
+        for module in model.modules()
+        for each in vars(module).values()
+        if isinstance(each, torch.Tensor) and not each.is_leaf
+    }
+    twin = copy.deepcopy(model, {**aliases, **computed})
     if any(each.is_meta for each in twin.parameters()):
         raise ImportRefused(
             "a model on the meta device has no weights to prove a spec with"
         )
-    shared, generator = {id(each) for each in usable}, torch.Generator().manual_seed(0)
+    shared, generator = set(map(id, aliases.values())), torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in twin.to("cpu", torch.float32).parameters():
             if id(parameter) not in shared:
                 parameter.add_(
                     torch.randn(parameter.shape, generator=generator), alpha=0.05
                 )
-    return twin.eval()
+    twin.eval()
+    return twin
 
 
 def steady(norm: nn.Module, x: torch.Tensor) -> None:
@@ -46,13 +67,30 @@ def steady(norm: nn.Module, x: torch.Tensor) -> None:
         variance.mul_(power / variance.mean())
 
 
+def prove_dropout(report: Report, ops: list[Op]) -> None:
+    """Dropout does not show in inference, so it is counted."""
+    in_spec = Counter(
+        (node.kind, vars(node.layer)["p"])
+        for node in report.layers
+        if node.kind in DROPOUTS
+    )
+    in_model = Counter(
+        (op.kind, op.arguments["p"]) for op in ops if op.kind in DROPOUTS
+    )
+    if any(p for _, p in (in_spec - in_model) + (in_model - in_spec)):
+        raise ImportRefused(
+            "the recovered spec has other dropout than the model.\n"
+            "Let a module that runs twice have the same dropout both times."
+        )
+
+
 def prove(
     report: Report,
     ops: list[Op],
     inputs: tuple[torch.Tensor, ...],
     expected: list[torch.Tensor],
-) -> None:
-    """`ops` are the model's operations with weights, in the spec's order."""
+) -> nn.Module:
+    """Returns the built spec. `ops` are the model's operations with weights, in the spec's order."""
     nodes = [
         node
         for node in report.layers
@@ -89,14 +127,14 @@ def prove(
     with examples.comparable():
         found = examples.results(model(*inputs))
     for layer, op in zip(layers, ops):
-        path = ".".join(frame.name for frame in op.frames)
         if op.seen is not None and not op.seen.isfinite().all():
             raise ImportRefused(
-                f"the model's values overflow at {path}, so no spec can be proved against it"
+                f"the model's values overflow at {op.path}, so no spec can be proved against it"
             )
         if not examples.distance(seen[layer], op.seen) <= _TOLERANCE:
             raise ImportRefused(
-                f"the recovered spec computes something else than the model, first at {path}"
+                f"the recovered spec computes something else than the model, first at {op.path}"
             )
     if not max(map(examples.relative_error, found, expected)) <= _TOLERANCE:
         raise ImportRefused("the recovered spec gives other outputs than the model")
+    return model

@@ -7,6 +7,7 @@ from archdsl.evaluate.calls import looks_like_a_width
 from archdsl.importing.structure import Name
 from archdsl.layers import Layout, Tensor, registry
 from archdsl.layers.base import spec_text
+from archdsl.layers.rearrange import WILDCARD
 from archdsl.layers.tensor import shape_text
 
 
@@ -16,7 +17,9 @@ def value_text(value: Any) -> str:
             return f"{'Seq' if value.layout is Layout.LAST else 'Ids'}({', '.join(map(str, value.shape))})"
         return (
             shape_text(value.shape)
-            if value.rank == 2 and min(value.spatial) > 4
+            if value.rank == 2
+            and WILDCARD not in value.shape
+            and min(value.spatial) > 4
             else str(list(value.shape))
         )
     if (

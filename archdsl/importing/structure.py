@@ -64,7 +64,7 @@ class Structurer:
         """The operations with weights, in the order that the spec has them."""
         self._ops, self._outputs, self._weight_behind = ops, outputs, weight_behind
         self._uses = Counter(
-            [*(value for op in ops for value in op.inputs), *outputs.values()]
+            [*(value for op in ops for value in op.operands), *outputs.values()]
         )
         self._placed: set[int] = set()
 
@@ -98,7 +98,7 @@ class Structurer:
             if isinstance(frame, Op):
                 units.append(_Unit(frame.inputs, frame.output, inside, None, depth))
                 continue
-            inner_uses = Counter(value for op in inside for value in op.inputs)
+            inner_uses = Counter(value for op in inside for value in op.operands)
             made = [op.output for op in inside]
             inputs = [value for value in inner_uses if value not in made]
             outputs = [value for value in made if self._uses[value] > inner_uses[value]]
@@ -167,9 +167,8 @@ class Structurer:
 
     def _place(self, op: Op, weights: tuple[int, ...]) -> None:
         if self._placed.intersection(weights):
-            path = ".".join(frame.name for frame in op.frames)
             raise ImportRefused(
-                f"the weights of {path} are shared between different modules, which the language cannot say"
+                f"the weights of {op.path} are shared between modules, which the language cannot say"
             )
         self._placed.update(weights)
         self.in_order.append(op)
@@ -301,6 +300,8 @@ class _Chains:
         if weights in self._by_weights:
             return [Item("Reuse", {"label": self._label_of(self._by_weights[weights])})]
         items = self._owner.items(unit)
+        if unit.frame is None and op.like:
+            items[0].arguments["like"] = Name(self._label_of(self._written[op.like]))
         if weights:
             items = (
                 [Item("group", chains=[items])]

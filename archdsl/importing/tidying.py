@@ -4,14 +4,17 @@ from collections import Counter
 
 from torch import nn
 
-from archdsl.importing.trace import Op, Value
+from archdsl.importing.trace import DROPOUTS, Op, Value
 
 
 def tidied(ops: list[Op], outputs: dict[str, Value]) -> list[Op]:
-    """The operations that the outputs need, in order. The outputs' values stay the same objects."""
+    """The operations that the outputs need, in order."""
     _nest_growing_concatenations(ops)
+    outputs.update({name: _past_idle_padding(value) for name, value in outputs.items()})
+    for op in ops:
+        op.inputs = [_past_idle_padding(value) for value in op.inputs]
     ops = _needed(ops, outputs)
-    uses = Counter([*(value for op in ops for value in op.inputs), *outputs.values()])
+    uses = Counter([*(value for op in ops for value in op.operands), *outputs.values()])
 
     def before(op: Op | None, *kinds: str) -> Op | None:
         """The operation that feeds only this one."""
@@ -42,10 +45,16 @@ def tidied(ops: list[Op], outputs: dict[str, Value]) -> list[Op]:
     return _needed(ops, outputs)
 
 
+def _past_idle_padding(value: Value) -> Value:
+    while (op := value.op) and op.kind == "Pad" and op.arguments["n"] == 0:
+        value = op.inputs[0]
+    return value
+
+
 def _past_idle_dropout(value: Value) -> Value:
     """Dropout of 0 matters only where it holds a place in a Sequential."""
     op = value.op
-    if op is None or op.kind not in ("DO", "DropPath") or op.arguments["p"]:
+    if op is None or op.kind not in DROPOUTS or op.arguments["p"]:
         return value
     holds_place = len(op.frames) > 1 and isinstance(op.frames[-2].module, nn.Sequential)
     return value if holds_place or op.kind == "DropPath" else op.inputs[0]

@@ -11,6 +11,7 @@ from archdsl.layers import Tensor
 from archdsl.records import record
 
 BATCH = 2
+DROPOUTS = ("DO", "DropPath")
 
 
 class ImportRefused(UsageError):
@@ -19,6 +20,10 @@ class ImportRefused(UsageError):
 
 class Lacking(Exception):
     """An operation has no layer. The message finishes "the language has no …"."""
+
+
+def refusal(what: str, place: str, cure: str) -> ImportRefused:
+    return ImportRefused(f"{what}:\n{place}\n{cure}")
 
 
 @record
@@ -46,6 +51,27 @@ class Op:
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     """By their names in the layer that will hold them."""
     frames: tuple[Frame, ...] = ()
+    place: str = ""
+    """The line of the model that ran it, for messages."""
+    like: Value | None = None
+    """The earlier value whose size it resizes to."""
     output: Value = field(init=False)
     seen: torch.Tensor | None = None
     """A fingerprint of the output, for the proof."""
+
+    @property
+    def path(self) -> str:
+        return ".".join(frame.name for frame in self.frames)
+
+    @property
+    def operands(self) -> list[Value]:
+        return [*self.inputs, self.like] if self.like else self.inputs
+
+
+@record
+class Trace:
+    """One run of a model."""
+
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: dict[str, Value]

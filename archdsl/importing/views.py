@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from archdsl.helpers.simple import center_crop
-from archdsl.importing.trace import BATCH, Frame, Lacking, Value
+from archdsl.importing.trace import Frame, Lacking, Value
 from archdsl.layers import Layout, Tensor
 from archdsl.layers.tensor import shape_text
 
@@ -36,15 +36,17 @@ class Move(NamedTuple):
     result: Tensor
 
 
-def indices_of(x: Tensor) -> torch.Tensor:
-    return torch.arange(BATCH * prod(x.shape), dtype=torch.int32, device="cpu").view(
-        BATCH, *x.shape
+def indices_of(x: Tensor, batch: int) -> torch.Tensor:
+    return torch.arange(batch * prod(x.shape), dtype=torch.int32, device="cpu").view(
+        batch, *x.shape
     )
 
 
-def recognise(x: Tensor, moved: torch.Tensor, wanted: Layout | None) -> list[Move]:
+def recognise(
+    x: Tensor, batch: int, moved: torch.Tensor, wanted: Layout | None
+) -> list[Move]:
     """The layers that turn `x` into `moved`. `wanted` is the layout that its user needs, if it needs one."""
-    start = indices_of(x)
+    start = indices_of(x, batch)
     if (
         moved.shape == start.shape
         and torch.equal(moved, start)
@@ -78,7 +80,7 @@ def recognise(x: Tensor, moved: torch.Tensor, wanted: Layout | None) -> list[Mov
 def _candidates(
     x: Tensor, start: torch.Tensor, moved: torch.Tensor, wanted: Layout | None
 ) -> Iterator[tuple[str, dict[str, Any], Layout, torch.Tensor]]:
-    if moved.dim() < 2 or len(moved) != BATCH or not moved.numel():
+    if moved.dim() < 2 or len(moved) != len(start) or not moved.numel():
         return
     axis, shape = x.feature_axis, tuple(moved.shape[1:])
     first = [

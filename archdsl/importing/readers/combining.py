@@ -62,6 +62,11 @@ def _arithmetic(symbol: str, reflected: bool = False) -> Reader:
         x, constant = (c.value(left), right) if traced_first else (c.value(right), left)
         if c.is_learned(constant):
             return _learned(symbol, x, constant)
+        if isinstance(constant, torch.Tensor) and constant.requires_grad:
+            c.refuse(
+                "this value is computed from a parameter, and a spec would hold it as a constant",
+                "Use the parameter as it is, or make the value a buffer.",
+            )
         if symbol == "/" and not traced_first:
             raise Lacking("division by a tensor")
         constant = (
@@ -96,7 +101,10 @@ def _merge(symbol: str, left: Value, right: Value) -> Op:
 
 
 def _learned(symbol: str, x: Value, weight: torch.Tensor) -> Op:
-    if symbol == "*" and weight.numel() == x.tensor.features:
+    is_expanded = any(
+        step == 0 and n > 1 for step, n in zip(weight.stride(), weight.shape)
+    )
+    if symbol == "*" and weight.numel() == x.tensor.features and not is_expanded:
         return Op("Scale", {"value": 1}, [x], {"weight": weight.reshape(-1)})
     if (
         symbol == "+"

@@ -1,5 +1,7 @@
 """Layers with weights."""
 
+from functools import reduce
+from math import comb, sqrt
 from typing import Any
 
 import torch
@@ -9,13 +11,16 @@ from archdsl.importing.readers.table import (
     READERS,
     Context,
     Reader,
+    dropout_rate,
     features_last,
     reads,
     sizes_of,
     weights_of,
 )
-from archdsl.importing.trace import Lacking, Op
+from archdsl.importing.trace import Lacking, Op, Value
 from archdsl.layers import Layout
+
+_TRIALS = 20_000
 
 
 @reads("conv1d conv2d conv3d")
@@ -36,8 +41,34 @@ def _conv(
         "p": sizes_of(padding),
         "d": sizes_of(dilation),
     }
+    is_plain = bias is None and (window["p"], window["d"], *weight.shape[:2]) == (
+        0,
+        1,
+        groups,
+        1,
+    )
+    if is_plain and not c.is_learned(weight) and _is_binomial(weight):
+        return _blur(c, x, weight.size(2), window["s"])
     arguments = {"out": len(weight), **window, "g": groups, "bias": bias is not None}
     return Op("Conv", arguments, [x], weights_of(c, weight=weight, bias=bias))
+
+
+def _is_binomial(weight: torch.Tensor) -> bool:
+    n = weight.size(2) - 1
+    if n == 0 or len(set(weight.shape[2:])) > 1:
+        return False
+    row = weight.new_tensor([comb(n, i) / 2**n for i in range(n + 1)])
+    return torch.allclose(
+        weight, reduce(lambda grid, _: grid[..., None] * row, weight.shape[3:], row)
+    )
+
+
+def _blur(c: Context, x: Value, k: int, stride: Any) -> Op:
+    """A blur pool's fixed filter, which a Conv would train, averages neighbours k - 1 times."""
+    for _ in range(k - 2):
+        smaller = x.tensor.resized(spatial=[n - 1 for n in x.tensor.spatial])
+        x = c.inserted(Op("AP", {"k": 2, "s": 1}, [x]), smaller)
+    return Op("AP", {"k": 2, "s": None if stride == 2 else stride}, [x])
 
 
 @reads("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -87,14 +118,16 @@ def _embedding(
     weight: Any,
     padding_idx: Any = None,
     max_norm: Any = None,
-    *_: Any,
-    **__: Any,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Op:
-    if max_norm is not None:
-        raise Lacking("embedding with max_norm")
+    if max_norm is not None or scale_grad_by_freq:
+        raise Lacking("embedding with max_norm or scale_grad_by_freq")
+    padding = None if padding_idx is None else padding_idx % len(weight)
     return Op(
         "Embed",
-        {"vocab": len(weight), "dim": weight.size(1)},
+        {"vocab": len(weight), "dim": weight.size(1), "padding_idx": padding},
         [c.value(input)],
         weights_of(c, weight=weight),
     )
@@ -113,6 +146,16 @@ def _running_norm(kind: str) -> Reader:
         eps: float = 1e-5,
         use_input_stats: bool = True,
     ) -> Op:
+        uses_batch = training if kind == "BN" else use_input_stats
+        if running_mean is not None and uses_batch != c.training:
+            c.refuse(
+                "this norm keeps its running statistics fixed in training"
+                if c.training
+                else "this norm updates its running statistics in inference",
+                "Let it follow the model's mode for the import, and set its mode in the loaded model.",
+            )
+        # A module with momentum=None passes a factor that changes with each batch.
+        is_cumulative = getattr(c.module, "momentum", momentum) is None
         weights = weights_of(
             c,
             weight=weight,
@@ -124,7 +167,7 @@ def _running_norm(kind: str) -> Reader:
         x = c.claiming(x, len(next(iter(weights.values())))) if weights else x
         arguments = {
             "eps": eps,
-            "momentum": round(momentum, 12),
+            "momentum": None if is_cumulative else round(momentum, 12),
             "affine": weight is not None,
             "track_running_stats": running_mean is not None,
         }
@@ -191,16 +234,30 @@ def _group_norm(
     )
 
 
+def _drop_path(c: Context, module: Any, input: Any) -> Op:
+    rate = getattr(module, "p", getattr(module, "drop_prob", 0)) or 0
+    p = dropout_rate(c, rate, module.training)
+    if c.training:
+        # Only its name says what it is, so see that it drops single samples and scales up the rest.
+        factors = module.forward(torch.ones(_TRIALS, *[1] * (input.dim() - 1)))
+        kept = factors[factors != 0]
+        spread = sqrt(_TRIALS * p * (1 - p))
+        if abs(len(kept) - _TRIALS * (1 - p)) > 6 * spread + 1 or not torch.allclose(
+            kept * (1 - p), torch.ones(())
+        ):
+            c.refuse(
+                f"{type(module).__name__} does something else in training than the language's DropPath",
+                'Use torchvision.ops.StochasticDepth(p, "row").',
+            )
+    return Op("DropPath", {"p": round(p, 4)}, [c.value(input)])
+
+
 def read_module(
     c: Context, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Op | None:
     """The modules that are read whole: their insides are one kernel, or run only in training."""
     if type(module).__name__ in ("StochasticDepth", "DropPath"):
-        return Op(
-            "DropPath",
-            {"p": round(getattr(module, "p", getattr(module, "drop_prob", 0)), 4)},
-            [c.value(arguments[0])],
-        )
+        return _drop_path(c, module, arguments[0])
     if not isinstance(module, nn.MultiheadAttention | nn.LSTM | nn.GRU):
         return None
     tensors = [
@@ -216,7 +273,7 @@ def read_module(
     if not isinstance(module, nn.MultiheadAttention):
         if module.dropout:
             raise Lacking("dropout between the layers of an RNN")
-        options = {
+        options: dict[str, Any] = {
             "hidden": module.hidden_size,
             "layers": module.num_layers,
             "bidirectional": module.bidirectional,
@@ -238,6 +295,6 @@ def read_module(
     options = {
         "heads": module.num_heads,
         "bias": module.in_proj_bias is not None,
-        "dropout": module.dropout,
+        "dropout": dropout_rate(c, module.dropout, module.training),
     }
     return Op("Attention", options, [c.claiming(x, module.embed_dim)], weights)

@@ -6,11 +6,12 @@ from archdsl.importing.readers.table import (
     READERS,
     Context,
     Reader,
+    dropout_rate,
     reads,
     sizes_of,
     weights_of,
 )
-from archdsl.importing.trace import Lacking, Op, Value
+from archdsl.importing.trace import Lacking, Op
 from archdsl.layers import Layout
 from archdsl.layers.arguments import per_axis
 from archdsl.layers.lowering import compact
@@ -75,20 +76,7 @@ def _avg_pool(
     if divisor_override is not None:
         raise Lacking("average pool with divisor_override")
     if not count_include_pad and arguments["p"] != 0:
-        axes = zip(
-            *(
-                per_axis(sizes_of(each), x.tensor.rank)
-                for each in (kernel_size, stride or kernel_size, padding)
-            ),
-            x.tensor.spatial,
-        )
-        if ceil_mode or any(
-            (-(-n // s) - 1) * s + k - n != 2 * p for k, s, p, n in axes
-        ):
-            raise Lacking(
-                "average pool that leaves out its padding, except with p=same"
-            )
-        arguments["p"] = "same"
+        arguments["count_include_pad"] = False
     return Op("AP", arguments, [x])
 
 
@@ -177,7 +165,7 @@ def _gelu(c: Context, input: Any, approximate: str = "none") -> Op:
 def _dropout(
     c: Context, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Op:
-    return Op("DO", {"p": p}, [c.value(input)])
+    return Op("DO", {"p": dropout_rate(c, p, training)}, [c.value(input)])
 
 
 @reads("neg")
@@ -230,12 +218,10 @@ READERS |= {"softmax": _softmax("Softmax"), "log_softmax": _softmax("LogSoftmax"
 @reads("pad")
 def _pad(
     c: Context, input: Any, pad: Any, mode: str = "constant", value: Any = None
-) -> Op | Value:
+) -> Op:
     x = c.value(input, Layout.FIRST)
     pairs = list(zip(pad[::2], pad[1::2]))
-    if not any(pad):
-        return x
-    if value or min(pad) < 0 or any(map(any, pairs[x.tensor.rank :])):
+    if (value and any(pad)) or min(pad) < 0 or any(map(any, pairs[x.tensor.rank :])):
         raise Lacking(
             "padding of the channels, by a negative amount, or with another value than 0"
         )
