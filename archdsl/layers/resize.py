@@ -19,7 +19,7 @@ from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Shape, Tensor, shape_text
-from archdsl.symbols import Sym, choose, kind_of, known
+from archdsl.symbols import Sym, choose, kind_of, known, same
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
@@ -165,7 +165,9 @@ class Crop(Resize):
             for axis, cells in enumerate(per_axis(self.margin, x.rank)):
                 bounds[f"start{axis}"] = cells
                 bounds[f"stop{axis}"] = choose(cells > 0, -cells, None)
-                slices += f", {{start{axis}}}:{{stop{axis}}}"
+                slices += (
+                    ", :" if same(cells, 0) else f", {{start{axis}}}:{{stop{axis}}}"
+                )
             return Formula(f"{{0}}[:, :{slices}]", **bounds)
         return Formula("center_crop({0}, {size})", size=per_axis(self.size, x.rank))
 

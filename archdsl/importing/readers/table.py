@@ -55,7 +55,8 @@ def weights_of(
     if not all(map(context.is_weight, given.values())):
         context.refuse(
             "the language has no layer whose weights are computed",
-            "Remove weight_norm, spectral_norm or pruning for the import, and apply it to the loaded model.",
+            "If the layer is in a plain list, use nn.ModuleList. "
+            "If it has weight_norm, spectral_norm or pruning, apply that to the loaded model instead.",
         )
     return given
 
