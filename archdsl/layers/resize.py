@@ -19,7 +19,7 @@ from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Shape, Tensor, shape_text
-from archdsl.symbols import Sym, choose, kind_of, known, same
+from archdsl.symbols import Sym, choose, known, same
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
@@ -119,7 +119,8 @@ class Up(Resize):
 
 def _scaled(size: int, scale: Any) -> Any:
     product = size * scale
-    if kind_of(product) is int:
+    # A scale that is not known yet may be a fraction, even if its default is whole.
+    if type(scale) is int:
         return product
     return int(product) if known(product) else Sym("int({})", (product,))
 
@@ -216,7 +217,9 @@ class Pad(Layer):
         last_axis_first = tuple(
             cells for sides in reversed(self._sides(x)) for cells in sides
         )
-        return Module(f"nn.{names[self.mode]}Pad{x.rank}d", compact(last_axis_first))
+        # PyTorch would read a list passed for an unknown `n` as sides, not as axes.
+        sides = compact(last_axis_first) if known(self.n) else last_axis_first
+        return Module(f"nn.{names[self.mode]}Pad{x.rank}d", sides)
 
 
 LAYERS: tuple[type[Layer], ...] = (Up, Crop, Pad)
