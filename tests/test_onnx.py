@@ -12,6 +12,7 @@ from support.oracle import inputs_for, perturb
 import archdsl
 from archdsl.analysis.locate import bundled_nets
 from archdsl.runtime.examples import relative_error, results
+from archdsl.runtime.exporting import export_onnx
 
 # Smaller than written, with the same layers.
 SMALLER = {
@@ -90,3 +91,60 @@ def test_it_says_when_the_weights_are_random(run):
         ).stderr
     )
     assert "add -o" in run("build", "lenet5", "--emit", "onnx").stderr
+
+
+def exported(text, path, inputs=None):
+    """The names in a net's ONNX file, once it has proved valid and to compute the net."""
+    report, model = archdsl.check(text=text), perturb(archdsl.load(text=text))
+    export_onnx(model, report.flat, path)
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    names = [
+        [each.name for each in values]
+        for values in (session.get_inputs(), session.get_outputs())
+    ]
+    inputs = inputs or inputs_for(report, batch=3)
+    found = session.run(None, {name: x.numpy() for name, x in zip(names[0], inputs)})
+    with torch.no_grad():
+        expected = results(model(*inputs))
+    torch.testing.assert_close(list(map(torch.from_numpy, found)), expected)
+    return " → ".join(map(" ".join, names))
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (
+            "2×7×7 → GAP → FC(2) → Outputs(mean=Linear(2), relu=Tanh, linear=Abs, val_0=Exp)",
+            "input → mean relu linear val_0",
+        ),
+        (
+            "Inputs(linear=[2], p_fc1_weight=[2], relu=[2]) → FC(2) → Add(Id, p_fc1_weight, relu)",
+            "linear p_fc1_weight relu → output",
+        ),
+        (
+            "[2] → Linear(2) → Outputs(a=Id, b=Id, a_alias_1=DO, node_linear=Tanh)",
+            "input → a b a_alias_1 node_linear",
+        ),
+        (
+            "Inputs(a=[2], b=[2]) → Outputs(a=b, a_out=Id, b=Add(a, b), c=b)",
+            "a b → a_out2 a_out b_out c",
+        ),
+        ("Inputs(output=[2]) → Tanh", "output → output_out"),
+        ("[2] → Id", "input → output"),
+        ("[2] → Outputs(input=Tanh, x=Abs)", "input → input_out x"),
+        (
+            "Inputs(self=[2], batch=[2], größe=[2]) → Outputs(class=Add(Id, batch), 出力=größe)",
+            "self batch größe → class 出力",
+        ),
+    ],
+)
+def test_any_names_give_a_valid_file(text, names, tmp_path):
+    assert exported(text, tmp_path / "net.onnx") == names
+
+
+@pytest.mark.parametrize("options", ["", ", causal=true", ", kv_heads=1"])
+def test_queries_whose_keys_are_all_masked(options, tmp_path):
+    text = f"Inputs(x=Seq(3, 4), m=Ids(3)) → Attention(2, mask=m{options})"
+    mask = torch.tensor([[0, 0, 0], [0, 1, 1], [1, 1, 0]])
+    exported(text, tmp_path / "net.onnx", (torch.randn(3, 3, 4), mask))

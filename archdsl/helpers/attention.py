@@ -64,4 +64,7 @@ class Attention(nn.Module):
             is_causal=self.causal and mask is None,
             enable_gqa=self.grouped,
         )
+        if mask is not None:
+            # Kernels and ONNX differ on a query with no key to attend to.
+            y = y.masked_fill(~mask.any(dim=-1, keepdim=True), 0)
         return self.o_proj(y.transpose(1, 2).reshape_as(x))

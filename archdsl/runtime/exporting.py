@@ -5,11 +5,14 @@ import warnings
 from pathlib import Path
 
 import torch
+from onnx_ir import Model
+from onnx_ir.passes.common import NameFixPass, OutputFixPass
 from torch import nn
 
 from archdsl import files
 from archdsl.analysis.graph import Graph
 from archdsl.diagnostics import UsageError
+from archdsl.diagnostics.words import numbered
 from archdsl.runtime import examples
 
 
@@ -20,11 +23,6 @@ def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
     """
     # The exporter takes a batch of 1 to be fixed.
     inputs = examples.example_inputs(graph, 2, *examples.placement(model))
-    input_names = [source.name for source in graph.inputs]
-    output_names = [
-        f"{name}_out" if name in input_names else name or "output"
-        for name in graph.outputs
-    ]
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -35,8 +33,6 @@ def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
                 inputs,
                 dynamo=True,
                 verbose=False,
-                input_names=input_names,
-                output_names=output_names,
                 dynamic_shapes=tuple({0: "batch"} for _ in inputs),
             )
     except torch.onnx.OnnxExporterError as error:
@@ -46,7 +42,30 @@ def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
     finally:
         logger.setLevel(level)
     assert program is not None
+    _name_inputs_and_outputs(program.model, graph)
     with files.replacing(path) as scratch:
         program.save(scratch)
         for data in scratch.parent.glob("*.data"):
             data.replace(path.resolve().with_name(data.name))
+
+
+def _name_inputs_and_outputs(model: Model, graph: Graph) -> None:
+    """The exporter's own naming does not check that a name is free, as ONNX requires."""
+    inputs = [source.name for source in graph.inputs]
+    names = [*inputs, *_output_names(graph, inputs)]
+    OutputFixPass()(model)
+    for value, name in zip(
+        [*model.graph.inputs, *model.graph.outputs], names, strict=True
+    ):
+        value.name = name
+    NameFixPass()(model)
+
+
+def _output_names(graph: Graph, inputs: list[str]) -> list[str]:
+    """An output that is called like an input gets `_out`, and a number if that is taken too."""
+    wanted = [name or "output" for name in graph.outputs]
+    taken = {*inputs, *wanted}
+    return [
+        numbered(f"{name}_out", taken.__contains__) if name in inputs else name
+        for name in wanted
+    ]
