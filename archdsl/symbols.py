@@ -13,12 +13,14 @@ import operator
 from collections.abc import Callable, Hashable, Iterator
 from enum import IntEnum
 from functools import reduce
+from itertools import product
 from typing import Any, NoReturn
 
 Kind = type | tuple["Kind", ...]
 """The type of a `Sym`: `int`, `float`, `bool`, a class of layer, or a row of kinds."""
 
 _LARGEST_EXPRESSION = 400
+_MOST_TERMS = 16
 
 
 class Binds(IntEnum):
@@ -119,7 +121,7 @@ class Sym:
 class Variable(Sym):
     """A name in generated code. Fixing its `origin` gives it an actual value."""
 
-    __slots__ = ("name", "origin", "value")
+    __slots__ = ("is_counter", "name", "origin", "value")
 
     def __init__(
         self, name: str, kind: Kind = int, origin: Hashable = None, value: Any = None
@@ -127,6 +129,8 @@ class Variable(Sym):
         super().__init__(None, kind=kind)
         self.name, self.origin, self.value = name, origin, value
         self.variables = variables_of(value) | {self}
+        self.is_counter = False
+        """Whether it counts the rounds of a loop from 0."""
 
 
 def opaque(*depends_on: object) -> Any:
@@ -196,6 +200,14 @@ def common_kind(first: Kind | None, second: Kind | None) -> Kind | None:
             else None
         )
     return None
+
+
+def covers(kind: Kind, other: Kind | None) -> bool:
+    """Whether code written for values of `kind` is right for those of `other` too."""
+    if isinstance(kind, tuple) and isinstance(other, tuple):
+        pairs = zip(kind, other) if len(kind) == len(other) else product(kind, other)
+        return all(covers(*pair) for pair in pairs)
+    return common_kind(kind, other) is kind
 
 
 def element_kind(row: Any) -> Any:
@@ -303,12 +315,20 @@ def _combine(symbol: str, left: Any, right: Any) -> Any:
     ):
         return simpler
     whole = kinds == (int, int) and symbol != "/"
-    if symbol == "**" and known(right) and right < 0:
+    if symbol == "**" and not _is_never_negative(right):
         whole = False
     binds = {"+": Binds.SUM, "-": Binds.SUM, "**": Binds.POWER}.get(
         symbol, Binds.PRODUCT
     )
     return Sym(f"{{}} {symbol} {{}}", (left, right), int if whole else float, binds)
+
+
+def _is_never_negative(value: Any) -> bool:
+    return all(
+        factor >= 0
+        and (known(term) or (isinstance(term, Variable) and term.is_counter))
+        for term, factor in _terms(value).values()
+    )
 
 
 def _simplified(symbol: str, left: Any, right: Any) -> Any:
@@ -340,6 +360,9 @@ def _sum(terms: dict[Hashable, tuple[Any, int]]) -> Any:
     terms = {key: term for key, term in terms.items() if term[1]}
     if all(known(term) for term, _ in terms.values()):
         return sum(factor for _, factor in terms.values())
+    if len(terms) > _MOST_TERMS:
+        # Each addition writes the sum anew, so a long one would take quadratic time.
+        return opaque(*(term for term, _ in terms.values()))
     total, *rest = _summands(terms)
     for sign, summand in zip(rest[::2], rest[1::2]):
         total = Sym(f"{{}} {sign} {{}}", (total, summand), int, Binds.SUM)

@@ -1,29 +1,15 @@
 """Random nets in every form of the language, against the modules that are built from them."""
 
 import inspect
-import os
-from math import prod
 
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from support.oracle import assert_agrees, assert_ruff_clean
-from support.random_nets import RandomNet
+from support.random_nets import EXAMPLES, RandomNet, is_small
 from support.refusals import assert_pytorch_refuses_too
 
 import archdsl
 from archdsl.advice.probing import Prober
-from archdsl.symbols import known
-
-EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
-
-
-def is_small(report):
-    return (
-        all(error.code != "limit" for error in report.errors)
-        and len(report.layers) < 400
-        and (report.params or 0) < 1e6
-        and all(prod(node.shape) < 1e5 for node in report.layers if known(node.shape))
-    )
 
 
 @settings(max_examples=EXAMPLES)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from archdsl.evaluate import operators
 from archdsl.lower.expressions import Function, Printer, annotation
 from archdsl.records import record
-from archdsl.symbols import Binds, Kind, Sym, Variable
+from archdsl.symbols import Binds, Kind, Sym, Variable, covers, kind_of, known
 from archdsl.wiring.circuit import Instance, Step, Use, Wire
 
 
@@ -16,11 +16,14 @@ class Parameter:
     name: str
     kinds: list[Kind]
     default: str | None = None
+    required: bool = True
+    """True despite a default if the class was written for another kind of value."""
 
     def __str__(self) -> str:
-        return f"{self.name}: {annotation(self.kinds)}" + (
-            f" = {self.default}" if self.default else ""
-        )
+        declared = f"{self.name}: {annotation(self.kinds)}"
+        if self.required:
+            return declared
+        return f"{declared}{' | None' * (self.default == 'None')} = {self.default}"
 
 
 @record
@@ -105,20 +108,34 @@ def if_statement(
 def signature(
     variables: list[Variable], defaults: dict[Variable, Any], printer: Printer
 ) -> list[Parameter]:
-    """Python lets only the last parameters have defaults, and a call in a default is frowned on."""
+    """Python lets only the last parameters have defaults, and a call in a default is frowned on.
+
+    A default that depends on other parameters is `None` here; see `derived_defaults`.
+    """
     parameters: list[Parameter] = []
-    trailing = True
+    trailing = optional = True
     for variable in reversed(variables):
-        default = (
-            printer(defaults[variable]) if trailing and variable in defaults else None
-        )
+        default, value = None, defaults.get(variable)
+        if trailing and value is not None:
+            default = printer(value if known(value) else None)
         trailing = default is not None and "partial(" not in default
-        parameters.insert(
-            0,
+        optional = optional and trailing and covers(variable.kind, kind_of(value))
+        parameters.append(
             Parameter(
                 printer.declare(variable),
                 [variable.kind],
                 default if trailing else None,
-            ),
+                required=not optional,
+            )
         )
-    return parameters
+    return parameters[::-1]
+
+
+def derived_defaults(defaults: dict[Variable, Any], printer: Printer) -> list[str]:
+    """The statements that compute each default which depends on other parameters."""
+    lines = []
+    for variable, value in defaults.items():
+        if not known(value):
+            name = printer.declare(variable)
+            lines += [f"if {name} is None:", *indented([f"{name} = {printer(value)}"])]
+    return lines

@@ -1,30 +1,27 @@
 """The classes and functions of one generated file: one for each block, unless its uses differ too much."""
 
-import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import field, replace
 from typing import Any
 
 from archdsl import limits
 from archdsl.analysis.report import Report
-from archdsl.diagnostics import Fault
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Argument, Path
-from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.lower import dataflow
+from archdsl.lower.defaults import block_defaults, net_parameters
 from archdsl.lower.drafts import Call, Draft, assignments, signature
 from archdsl.lower.expressions import Function, Printer
 from archdsl.lower.members import Members
 from archdsl.lower.rounds import form_of
 from archdsl.lower.staged_evaluator import StagedEvaluator
 from archdsl.lower.staged_wiring import StagedWirer
-from archdsl.lower.staging import Decisions, Parameter
+from archdsl.lower.staging import Decisions, Parameter, is_open, open_values
 from archdsl.lower.writing import write_class
 from archdsl.records import record
 from archdsl.symbols import (
-    Sym,
     Undecided,
     Variable,
     key_of,
@@ -75,13 +72,9 @@ class Library:
 
     def _staged(self, owner: Defined, name: str, value: Any) -> Any:
         """A variable for a parameter, or its value if the class must be made for that value."""
-        kind = kind_of(value)
-        if (
-            kind is not None
-            and kind != ()
-            and not self._decisions.is_fixed(Parameter(owner, name))
-        ):
-            return Variable(name, kind, Parameter(owner, name))
+        variable = self._decisions.variable(Parameter(owner, name), kind_of(value))
+        if variable is not None:
+            return variable
         _require_known(value)
         return value
 
@@ -89,26 +82,19 @@ class Library:
         """The net's class, and the parameters that it could not keep."""
         example = report.sound_circuit()
         net = example.defined
-        staged = {
-            name: self._staged(net, name, value)
-            for name, value in example.arguments.items()
-        }
-        variables = [value for value in staged.values() if isinstance(value, Variable)]
-        scope = self._scope(net, staged)
+        scope, defaults, fixed = net_parameters(report, self._evaluator)
+        variables = list(defaults)
         local_names = self._evaluator.name_locals(scope)
         with self._evaluator.assuming(opaque(*variables)):
             instance = self._wirer.net(net, scope, report.given_input)
 
         draft, outputs = self._draft(net.name), list(instance.outputs.values())
         members = Members(self, net.name, instance.steps, outputs, example=example)
-        defaults = {
-            variable: example.arguments[variable.name] for variable in variables
-        }
         draft.parameters = signature(variables, defaults, members.printer)
         if undefaulted := [
             variable
             for variable, each in zip(variables, draft.parameters)
-            if each.default is None
+            if each.required
         ]:
             raise Undecided(undefaulted[-1])
         write_class(
@@ -118,24 +104,10 @@ class Library:
             outputs,
             instance=instance,
             local_names=local_names,
+            defaults=defaults,
         )
         self.drafts.append(draft)
-        return draft, {
-            name: value
-            for name, value in staged.items()
-            if not isinstance(value, Variable)
-        }
-
-    def _scope(
-        self, defined: Defined, staged: dict[str, Any], cin: Any = None
-    ) -> Scope:
-        span = defined.node.name.span
-        return self._evaluator.bind(
-            defined,
-            {name: Argument(staged[name], span) for name in defined.parameters},
-            span,
-            cin,
-        )
+        return draft, fixed
 
     def block(self, use: Use, wants_output: bool, example: Instance | None) -> Call:
         call, defined = use.call, use.call.block
@@ -166,14 +138,14 @@ class Library:
         )
         if key not in self._blocks:
             # Recursion on a fixed value, stopped only by an open one, would need classes without end.
-            open_values = [
+            undecided = [
                 given[name] for name in defined.parameters if not known(given[name])
             ]
             if (
                 sum(other.writing for other in self._blocks.values())
                 > limits.CALL_DEPTH
             ):
-                raise Undecided(*open_values)
+                raise Undecided(*undecided)
             size = Variable(_SIZE, origin=Parameter(defined, _SIZE))
             inputs = [
                 x.resized(
@@ -213,7 +185,9 @@ class Library:
         block = self._blocks[key] = _Block(
             self._draft(defined.name, _variant(fixed)), variables
         )
-        scope = self._scope(defined, staged, inputs[0].features)
+        span = defined.node.name.span
+        arguments = {name: Argument(staged[name], span) for name in defined.parameters}
+        scope = self._evaluator.bind(defined, arguments, span, inputs[0].features)
         local_names = self._evaluator.name_locals(scope)
         with self._evaluator.assuming(opaque(*variables.values())):
             body = self._wirer.plan_of(defined, scope)
@@ -229,7 +203,7 @@ class Library:
         block.inputs = [wire.used or wire in outputs for wire in instance.inputs]
 
         members = Members(self, defined.name, instance.steps, outputs, example=example)
-        defaults = _constant_defaults(defined, variables, self._evaluator)
+        defaults = block_defaults(defined, variables, self._evaluator)
         block.draft.parameters = signature(
             list(variables.values()), defaults, members.printer
         )
@@ -327,52 +301,8 @@ def _feature_names(use: Use) -> list[str]:
 
 def _require_known(value: Any) -> None:
     """Raise `Undecided` if a value, or a plan within it, still depends on a variable."""
-    open_values = list(_open_values(value))
-    if open_values:
-        raise Undecided(*open_values)
-
-
-def _open_values(value: Any) -> Iterator[Sym]:
-    if isinstance(value, Sym):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _open_values(item)
-    elif isinstance(value, plan.Part):
-        held = (
-            value.effective()
-            if isinstance(value, plan.LayerCall)
-            else getattr(value, "arguments", {})
-        )
-        yield from _open_values(tuple(argument.value for argument in held.values()))
-        yield from _open_values(
-            tuple(
-                item
-                for name, item in vars(value).items()
-                if name not in ("span", "name", "loop")
-            )
-        )
-
-
-def _constant_defaults(
-    defined: Defined, variables: dict[str, Variable], evaluator: StagedEvaluator
-) -> dict[Variable, Any]:
-    """The defaults that depend on no other parameter. The rest are passed by each caller."""
-    defaults = {}
-    own = {"cin", *defined.parameters}
-    for name, parameter in defined.parameters.items():
-        if name not in variables or parameter.default is None:
-            continue
-        if not any(
-            getattr(node, "name", None) in own for node in parameter.default.walk()
-        ):
-            with contextlib.suppress(Fault):
-                value = evaluator.value(
-                    parameter.default, evaluator.scope(defined.namespace)
-                )
-                if kind_of(value) is not None:
-                    defaults[variables[name]] = value
-    return defaults
+    if is_open(value):
+        raise Undecided(*open_values(value))
 
 
 def _variant(fixed: list[Any]) -> str:
@@ -390,7 +320,7 @@ def _construction(
     arguments, by_name = [], False
     for name, parameter in zip(block.variables, block.draft.parameters):
         value = given[name]
-        if parameter.default is not None and same(value, block.defaults[name]):
+        if not parameter.required and same(value, block.defaults[name]):
             by_name = True
             continue
         by_name |= (

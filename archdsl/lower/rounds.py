@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from archdsl.evaluate import plan
 from archdsl.layers import Tensor
 from archdsl.symbols import (
     Sym,
@@ -21,13 +20,11 @@ def form_of(x: Tensor) -> tuple[object, ...]:
     return x.layout, x.rank, x.patches
 
 
-def own_index(loop: plan.Loop) -> Variable | None:
-    """The variable that already counts a loop's rounds from 0, if there is one."""
-    form = getattr(loop.items, "form", None)
+def counter_of(target: Any, items: Any) -> Variable | None:
+    """The variable in a `for` that counts its rounds from 0, if there is one."""
+    form = getattr(items, "form", None)
     index = (
-        loop.target[0]
-        if form == "enumerate({})" and isinstance(loop.target, tuple)
-        else loop.target
+        target[0] if form == "enumerate({})" and isinstance(target, tuple) else target
     )
     counts = (
         form in ("enumerate({})", "range({})")

@@ -88,6 +88,7 @@ def _merged(drafts: list[Draft]) -> tuple[list[Draft], dict[str, Draft]]:
         )
         for kept, parameter in zip(first.parameters, draft.parameters):
             kept.kinds = [*kept.kinds, *parameter.kinds]
+            kept.required &= parameter.required
 
     ordered: dict[Draft, None] = {}
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from archdsl.diagnostics import Fault, Span
-from archdsl.evaluate import functions, plan, values
+from archdsl.evaluate import functions, operators, plan, values
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Argument, Arguments
@@ -18,8 +18,10 @@ from archdsl.layers.activation import Activation
 from archdsl.layers.base import Pointwise
 from archdsl.layers.registry import Entry
 from archdsl.lower.expressions import Comprehension, Function
+from archdsl.lower.rounds import counter_of
 from archdsl.lower.staging import Decisions, Guards, LoopAt, Parameter
 from archdsl.symbols import (
+    Binds,
     Sym,
     Undecided,
     Variable,
@@ -32,6 +34,7 @@ from archdsl.syntax import tree
 
 # Loops are tried several times over, on values that the checker has already been through.
 _STEPS_PER_CHECKED_STEP = 50
+_ROUNDING = ("round", "floor", "ceil", "int")
 
 
 class GivenActivation(Pointwise):
@@ -87,6 +90,33 @@ class StagedEvaluator(Evaluator):
             )
         return super().as_part(value, span)
 
+    def _call(self, node: tree.Call, scope: Scope) -> Any:
+        """Rounding stays as written, since a caller may pass a fraction where the default is whole."""
+        match node:
+            case tree.Call(callee=tree.Name() as name, arguments=(argument,)) if (
+                not isinstance(argument, tree.Keyword | tree.Spread)
+                and isinstance(callee := self.value(name, scope), functions.Function)
+                and callee.name in _ROUNDING
+            ):
+                given = [(self.value(argument, scope), argument.span)]
+                (value,) = callee.checked(given, node.span)
+                if known(value):
+                    return callee(given, node.span)
+                return Sym(f"{callee.python}({{}})", (value,))
+        return super()._call(node, scope)
+
+    def _binary(self, node: tree.Binary, scope: Scope) -> Any:
+        """`//` rounds too, so `16 * m // 8` must not become `2 * m`."""
+        if node.operator.text != "//":
+            return super()._binary(node, scope)
+        left, right = self.value(node.left, scope), self.value(node.right, scope)
+        result = operators.binary(node, left, right)
+        # A name for an expression is a parameter of a block that is opened only for its sizes.
+        only_sizes = isinstance(node.left, tree.Name) and not isinstance(left, Variable)
+        if known(result) or only_sizes:
+            return result
+        return Sym("{} // {}", (left, right), result.kind, Binds.PRODUCT)
+
     def conditional(self, node: tree.Conditional, scope: Scope) -> Any:
         condition = self.condition(node.condition, scope)
         if known(condition):
@@ -123,6 +153,8 @@ class StagedEvaluator(Evaluator):
                 target = _variables(
                     loop.target, element_kind(kind_of(items)), origin, inner
                 )
+                if (counter := counter_of(target, items)) is not None:
+                    counter.is_counter = True
                 condition = (
                     self.condition(loop.condition, inner) if loop.condition else True
                 )

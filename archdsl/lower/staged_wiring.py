@@ -11,7 +11,7 @@ from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
-from archdsl.lower.rounds import Rounds, form_of, length_of, own_index
+from archdsl.lower.rounds import Rounds, counter_of, form_of, length_of
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
 from archdsl.lower.staging import LoopAt
 from archdsl.symbols import (
@@ -43,6 +43,8 @@ from archdsl.wiring.wirer import Input, Wirer
 # the bar is higher, because a loop has to compute its layers' names.
 _UNROLL_IN_SEQUENCE = 6
 _UNROLL_BY_NAME = 16
+# A size after an `if` repeats every earlier condition that it depends on.
+_MOST_FLAGS_IN_A_SIZE = 16
 
 
 class StagedBuilder(Builder):
@@ -144,6 +146,9 @@ class StagedBuilder(Builder):
         y = first.output.tensor._replace(
             shape=tuple(choose(condition, a, b) for a, b in sizes)
         )
+        flags = [each for each in variables_of(y.shape) if each.kind is bool]
+        if len(flags) > _MOST_FLAGS_IN_A_SIZE:
+            raise Undecided(*flags)
         running: Any = (
             self._running
             if self.in_sequence and self._running is x.tensor.features
@@ -224,7 +229,9 @@ class StagedBuilder(Builder):
         self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None
     ) -> Wire:
         """`unrolled` is the same loop written out, if its length is known. It gives exact sizes."""
-        index = own_index(part) if isinstance(part, plan.Loop) else None
+        index = (
+            counter_of(part.target, part.items) if isinstance(part, plan.Loop) else None
+        )
         index = (
             Variable(
                 "index" if isinstance(part, plan.Loop) else "i",

@@ -1,7 +1,9 @@
 """Put the two methods of a class together."""
 
+from typing import Any
+
 from archdsl.lower.constructor import Constructor
-from archdsl.lower.drafts import Draft, assignments
+from archdsl.lower.drafts import Draft, assignments, derived_defaults
 from archdsl.lower.forward import Forward
 from archdsl.lower.members import Members
 from archdsl.symbols import Variable
@@ -16,6 +18,7 @@ def write_class(
     *,
     instance: Instance | None = None,
     local_names: list[Variable] | None = None,
+    defaults: dict[Variable, Any] | None = None,
     modules: list[Step] | None = None,
 ) -> None:
     """Fill in a draft, all but its parameters. `instance` is its definition, if it has one."""
@@ -53,5 +56,10 @@ def write_class(
     stored = [
         f"self.{name} = {show(variable)}" for variable, name in members.stored.items()
     ]
-    lines = [*assignments(local_names or [], show), *stored, *statements]
+    lines = [
+        *derived_defaults(defaults or {}, show),
+        *assignments(local_names or [], show),
+        *stored,
+        *statements,
+    ]
     draft.body = ["super().__init__()", *lines] if lines and not base else lines

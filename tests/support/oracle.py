@@ -74,8 +74,17 @@ def assert_ruff_clean(source):
         assert done.returncode == 0, done.stdout.decode() + source
 
 
-def net_class(source):
-    """The last class in some generated source, which is the net's."""
+def classes_in(source):
+    """The classes that some generated source defines, in order."""
     names = {"__name__": "generated"}
     exec(source, names)  # noqa: S102
-    return [value for value in names.values() if isinstance(value, type)][-1]
+    return [
+        value
+        for value in names.values()
+        if isinstance(value, type) and value.__module__ == "generated"
+    ]
+
+
+def net_class(source):
+    """The last class in some generated source, which is the net's."""
+    return classes_in(source)[-1]

@@ -1,6 +1,12 @@
 """Random specs that use every form of the language. Most of them are valid."""
 
+import os
+from math import prod
 from typing import NamedTuple
+
+from archdsl.symbols import known
+
+EXAMPLES = int(os.environ.get("ARCHDSL_RANDOM_NETS", "150"))
 
 NET_PARAMETERS = {
     "w": [2, 4, 6],
@@ -28,6 +34,15 @@ class Names(NamedTuple):
     lists: list
     layers: list
     labels: list | None
+
+
+def is_small(report):
+    return (
+        all(error.code != "limit" for error in report.errors)
+        and len(report.layers) < 400
+        and (report.params or 0) < 1e6
+        and all(prod(node.shape) < 1e5 for node in report.layers if known(node.shape))
+    )
 
 
 def literal(value):
