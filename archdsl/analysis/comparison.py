@@ -1,16 +1,20 @@
 """Align the layers of two nets, to see what changed and which weights still have a place."""
 
-from collections.abc import Callable, Hashable, Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from archdsl import limits
+from archdsl.analysis.branches import Branches, Route
 from archdsl.analysis.graph import Graph, Node
+from archdsl.analysis.rewiring import Rewiring
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.layers.merge import Concat
 
 Scores = NDArray[np.int32]
 
@@ -24,6 +28,11 @@ class _Fact(NamedTuple):
     """Whether it says anything about this new layer."""
 
 
+def _is_pinned(node: Node) -> bool:
+    """Whether labels alone make up its path."""
+    return ".".join(node.labels) == node.module
+
+
 _FACTS = [
     _Fact(1, lambda node: node.kind),
     _Fact(4, lambda node: node.layer.arguments()),
@@ -32,13 +41,15 @@ _FACTS = [
     _Fact(1, lambda node: node.labels),
     # A label pins a layer down: by the same labels, and more so by a path that only labels make up.
     _Fact(8, lambda node: node.labels, lambda new: bool(new.labels)),
-    _Fact(32, lambda node: node.module, lambda new: ".".join(new.labels) == new.module),
+    _Fact(32, lambda node: node.module, _is_pinned),
 ]
 
 
 class Pair(NamedTuple):
     old: Node | None
     new: Node | None
+    rewired: tuple[str, ...] = ()
+    """How its inputs, or the weights that it shares, have changed."""
 
     @property
     def status(self) -> str:
@@ -46,61 +57,177 @@ class Pair(NamedTuple):
             return "added" if self.new else "removed"
         old, new = self.old, self.new
         alike = old.layer is new.layer or old.layer.arguments() == new.layer.arguments()
-        return (
-            "same"
-            if alike and (old.shape, old.weights) == (new.shape, new.weights)
-            else "changed"
-        )
+        sized_alike = (old.shape, old.weights) == (new.shape, new.weights)
+        return "same" if alike and sized_alike and not self.rewired else "changed"
 
 
 class Comparison(NamedTuple):
     pairs: list[Pair]
     ambiguous: list[Node]
     """The old layers whose weights could equally well belong in another place, or in none."""
+    reordered: list[Node]
+    """The new concatenations that hand their parts to later weights in another order."""
+    interface: list[str]
+    """How the inputs and outputs have changed."""
 
     def moves(self) -> dict[str, str]:
         """For each tensor of the old net that still fits, its key in the new one."""
-        return {
-            f"{old.module}.{name}": f"{new.module}.{name}"
-            for old, new in self.pairs
-            if old and new and old.name == old.module and new.name == new.module
-            for name, shape in (old.weights | old.buffers).items()
+        layers = [(old, new) for old, new, _ in self.pairs if old and new]
+        # Of the runs of a reused layer, the first decides.
+        layers.sort(key=lambda pair: sum(each.name != each.module for each in pair))
+        moves: dict[str, str] = {}
+        taken = set()
+        for old, new in layers:
             # A layer whose weight has changed shape starts anew as a whole.
-            if (new.weights | new.buffers).get(name) == shape
-            and old.weights.get("weight") == new.weights.get("weight")
-        }
+            if old.weights.get("weight") != new.weights.get("weight"):
+                continue
+            shapes = new.weights | new.layer.buffers(new.x)
+            for name, shape in (old.weights | old.layer.buffers(old.x)).items():
+                was, now = f"{old.module}.{name}", f"{new.module}.{name}"
+                if shapes.get(name) == shape and was not in moves and now not in taken:
+                    moves[was] = now
+                    taken.add(now)
+        return moves
 
-    def doubt(self) -> str:
-        names = [node.name for node in self.ambiguous]
-        shown = listed(abridged(names, 4))
-        return (
-            f"The alignment is ambiguous: {shown} could each match another of several equal layers. "
-            "Give the added layers labels, or label the kept ones with their old names."
-        )
+    def doubts(self) -> Iterator[str]:
+        """Why the old weights cannot safely be loaded by this alignment."""
+        if self.ambiguous:
+            yield (
+                f"The alignment is ambiguous: {_shown(self.ambiguous)} could each match another of "
+                "several equal layers. "
+                "Give the added layers labels, or label the kept ones with their old names."
+            )
+        if self.reordered:
+            yield (
+                f"The branches of {_shown(self.reordered)} are in another order, so the old weights "
+                "of later layers would read the wrong values. Write them in their old order."
+            )
+
+
+def _shown(nodes: list[Node]) -> str:
+    return listed(abridged([node.name for node in nodes], 4))
 
 
 def compare(old: Graph, new: Graph) -> Comparison:
-    """The alignment in running order with the most likeness. Among equals, earlier layers pair up."""
-    olds, news = old.nodes, new.nodes
-    if len(olds) * len(news) > limits.COMPARED_PAIRS:
+    """Align the layers in the order written and with branches sorted, and keep the likelier result."""
+    if len(old.nodes) * len(new.nodes) > limits.COMPARED_PAIRS:
         raise UsageError(
-            f"the nets have {len(olds):,} and {len(news):,} layers; "
+            f"the nets have {len(old.nodes):,} and {len(new.nodes):,} layers; "
             f"the limit on their product is {limits.COMPARED_PAIRS:,}"
         )
-    scores = _scorer(olds, news)
+    numbers: dict[Hashable, int] = {}
+    before, after = Branches(old, numbers), Branches(new, numbers)
+    outputs = old.outputs.keys() & new.outputs.keys()
+    orders = [(old.nodes, new.nodes)]
+    if (
+        each := (before.sorted_nodes(outputs), after.sorted_nodes(outputs))
+    ) not in orders:
+        orders.append(each)
+    alignments = (_align(before, after, *order) for order in orders)
+    return max(alignments, key=lambda each: each.merit).comparison
+
+
+class _Alignment(NamedTuple):
+    comparison: Comparison
+    merit: tuple[int, int]
+    """The total likeness and then, negated, how many connections differ."""
+
+
+def _align(
+    old: Branches, new: Branches, olds: list[Node], news: list[Node]
+) -> _Alignment:
+    """The alignment of two running orders with the most likeness. Among equals, earlier layers pair up."""
+    scores = _scorer(olds, news, _may_pair(old, new, news))
     # after[i, j] is the best total for the layers from i and j on.
     after = np.zeros((len(olds) + 1, len(news) + 1), np.int32)
     for i in reversed(range(len(olds))):
         after[i, :-1] = np.maximum.accumulate(
             np.maximum(after[i + 1, :-1], after[i + 1, 1:] + scores(i))[::-1]
         )[::-1]
-    return Comparison(
-        list(_pairs(olds, news, scores, after)), _ambiguous(olds, news, scores, after)
+    pairs = list(_pairs(olds, news, scores, after))
+    partners = {a: b for a, b, _ in pairs if a and b}
+    rewiring = Rewiring(old.graph, new.graph, partners)
+    pairs = [Pair(a, b, rewiring.changes(a, b) if a and b else ()) for a, b, _ in pairs]
+    weighted = {b for b in partners.values() if b.weights}
+    reordered = [
+        b
+        for a, b in partners.items()
+        if isinstance(b.layer, Concat)
+        and rewiring.is_reordered(a, b)
+        and weighted & new.graph.downstream([b])
+    ]
+    doubtful = {
+        *_ambiguous(olds, news, scores, after),
+        *_perhaps_crossed(old, new, partners),
+    }
+    ambiguous = [node for node in old.graph.nodes if node in doubtful]
+    interface = list(rewiring.interface())
+    differences = sum(len(pair.rewired) for pair in pairs) + len(interface)
+    return _Alignment(
+        Comparison(pairs, ambiguous, reordered, interface),
+        (int(after[0, 0]), -differences),
     )
 
 
-def _scorer(olds: list[Node], news: list[Node]) -> Callable[[int], Scores]:
-    """Gives an old layer's likeness to each new one, or -1 where their kinds differ."""
+def _may_pair(
+    old: Branches, new: Branches, news: list[Node]
+) -> Callable[[Node], NDArray[np.bool_]]:
+    """Keeps a layer off those that serve other inputs or outputs, unless labels say otherwise."""
+    kept = Route(
+        frozenset(each.name for each in old.graph.inputs)
+        & {each.name for each in new.graph.inputs},
+        frozenset(old.graph.outputs.keys() & new.graph.outputs.keys()),
+    )
+    pinned = np.array([node.module if _is_pinned(node) else "" for node in news])
+
+    @cache
+    def on_route(route: Route) -> NDArray[np.bool_]:
+        # A name that only one net has may be a new name for the same thing.
+        return np.array(
+            [
+                all(
+                    was & now or not (was | now) & names
+                    for was, now, names in zip(route, new.routes[node], kept)
+                )
+                for node in news
+            ],
+            bool,
+        )
+
+    return lambda node: on_route(old.routes[node]) | (pinned == node.module)
+
+
+def _perhaps_crossed(
+    old: Branches, new: Branches, partners: Mapping[Node, Node]
+) -> Iterator[Node]:
+    """The old layers that look more like a layer on a branch beside their partner than like it."""
+    formers = {b: a for a, b in partners.items()}
+    looks: list[tuple[Mapping[Any, Hashable], Mapping[Any, Hashable]]] = [
+        (old.stands, new.stands),
+        (old.computes, new.computes),
+    ]
+    for was, now in looks:
+        unexplained = defaultdict(list)
+        for node in new.graph.nodes:
+            if node not in formers or was[formers[node]] != now[node]:
+                unexplained[now[node]].append(node)
+        for a, b in partners.items():
+            if not a.weights or was[a] == now[b] or _is_pinned(b):
+                continue
+            if any(
+                rival.weights == a.weights == b.weights
+                and not _is_pinned(rival)
+                and rival not in new.graph.downstream([b])
+                and b not in new.graph.downstream([rival])
+                for rival in unexplained[was[a]]
+            ):
+                yield a
+
+
+def _scorer(
+    olds: list[Node], news: list[Node], may_pair: Callable[[Node], NDArray[np.bool_]]
+) -> Callable[[int], Scores]:
+    """Gives an old layer's likeness to each new one, or -1 where they cannot be the same layer."""
     numbers: dict[Hashable, int] = {}
 
     def numbered(fact: _Fact, new: Node) -> int:
@@ -122,7 +249,7 @@ def _scorer(olds: list[Node], news: list[Node]) -> Callable[[int], Scores]:
         shared = of_news == np.array(old)[:, None]
         return np.where(shared[0], weights @ shared, -1).astype(np.int32)
 
-    return lambda i: scores(of_olds[i])
+    return lambda i: np.where(may_pair(olds[i]), scores(of_olds[i]), -1)
 
 
 def _pairs(

@@ -28,6 +28,8 @@ class Difference:
         self._comparison = compare(old.flat, new.flat)
         self.layers = [pair for pair in self._comparison.pairs if pair.status != "same"]
         """Each has a `status`, and the `old` and the `new` layer, or None for one of them."""
+        self.interface = self._comparison.interface
+        """A sentence for each change in the inputs and outputs."""
         self.fitting = self._comparison.moves()
         """For each tensor of the old net that still fits, its key in the new one."""
         self.not_fitting = [
@@ -44,14 +46,17 @@ class Difference:
                     "status": pair.status,
                     "a": pair.old and pair.old.to_json(),
                     "b": pair.new and pair.new.to_json(),
+                    "rewired": list(pair.rewired),
                 }
                 for pair in self.layers
             ],
+            "interface": self.interface,
             "params": self._totals("params"),
             "macs": self._totals("macs"),
             "fitting": self.fitting,
             "not_fitting": self.not_fitting,
             "ambiguous": [node.name for node in self._comparison.ambiguous],
+            "reordered": [node.name for node in self._comparison.reordered],
         }
 
     def text(self, paint: Paint = plain) -> str:
@@ -59,9 +64,9 @@ class Difference:
         lines = [
             paint(row, _MARKS[pair.status][1]) for pair, row in zip(self.layers, rows)
         ]
+        lines += [paint(printable(f"~  {each}"), "warning") for each in self.interface]
         lines += [""] * bool(lines) + [*map(printable, self._summary())]
-        if self._comparison.ambiguous:
-            lines.append(paint(self._comparison.doubt(), "warning"))
+        lines += [paint(doubt, "warning") for doubt in self._comparison.doubts()]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -88,7 +93,7 @@ class Difference:
 
 
 def _cells(pair: Pair) -> list[str]:
-    nodes = [node for node in pair if node]
+    nodes = [node for node in (pair.old, pair.new) if node]
 
     def both(*texts: str) -> str:
         return " → ".join(dict.fromkeys(texts))
@@ -105,4 +110,5 @@ def _cells(pair: Pair) -> list[str]:
         both(*map(show, nodes))
         for show in (lambda node: node.name, call, lambda node: str(node.tensor))
     )
+    calls = "; ".join([calls, *pair.rewired])
     return [_MARKS[pair.status][0], names, calls, shapes, f"{gain:+,}" if gain else ""]

@@ -1,6 +1,7 @@
 """The checked graph: every layer of a net, in the order that they run."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import field
 from itertools import dropwhile, groupby, takewhile
 from math import prod
@@ -57,6 +58,8 @@ class Node:
     labels: tuple[str, ...]
     """The labels on the way to it, such as `layer2` and `downsample`."""
     implied: bool
+    tied_to: str | None
+    """The module of the `Embed` whose weight it shares."""
 
     @property
     def kind(self) -> str:
@@ -121,6 +124,14 @@ class Graph:
             for source in node.inputs:
                 users[source].append(node)
         return users
+
+    def downstream(self, starts: Iterable[Node]) -> set[Node]:
+        """These layers, and all that depend on them."""
+        found = set(starts)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.add(node)
+        return found
 
     @property
     def state_shapes(self) -> dict[str, Shape]:
@@ -284,6 +295,7 @@ class _Flattener:
             within=context.path,
             labels=context.labels + _labels_of(step),
             implied=step.implied,
+            tied_to=_path_of(step.tie, context.path) if step.tie else None,
         )
         self.graph.nodes.append(node)
         return node

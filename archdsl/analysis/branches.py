@@ -1,0 +1,113 @@
+"""Describe a net's branches in ways that do not depend on the order they are written in."""
+
+from collections.abc import Collection, Hashable, Iterator
+from typing import NamedTuple
+
+from archdsl.analysis.graph import Graph, Input, Node
+from archdsl.layers.merge import Arithmetic
+
+
+def is_commutative(node: Node) -> bool:
+    return isinstance(node.layer, Arithmetic) and node.layer.operator in ("+", "*")
+
+
+class Route(NamedTuple):
+    """The names of the inputs that reach a layer, and of the outputs that it reaches."""
+
+    inputs: frozenset[str]
+    outputs: frozenset[str]
+
+
+class Chain(NamedTuple):
+    """Layers that follow one another with no fork or merge between them. Chains sort by likeness."""
+
+    inputs: list[str]
+    labels: list[tuple[str, ...]]
+    depth: int
+    """The most layers on a way from an input to its first layer."""
+    calls: tuple[tuple[str, str], ...]
+
+
+class Branches:
+    """Two nets that are to be compared must share `numbers`, which gives equal things equal numbers."""
+
+    def __init__(self, graph: Graph, numbers: dict[Hashable, int]) -> None:
+        self.graph, self._numbers = graph, numbers
+        self._users = graph.users()
+        self.routes = self._routes()
+        self.computes: dict[Node | Input, int] = {}
+        """Equal for two layers that apply the same steps to the same inputs."""
+        self.stands: dict[Node, tuple[int, int]] = {}
+        """Equal for two layers at the same place in equal chains."""
+        self._chains: dict[Node | Input, Chain] = {}
+        self._describe()
+
+    def _number(self, *what: Hashable) -> int:
+        return self._numbers.setdefault(what, len(self._numbers))
+
+    def _routes(self) -> dict[Node | Input, Route]:
+        graph, empty = self.graph, frozenset[str]()
+        inputs: dict[Node | Input, frozenset[str]] = {
+            each: frozenset([each.name]) for each in graph.inputs
+        }
+        for node in graph.nodes:
+            inputs[node] = empty.union(*(inputs[each] for each in node.inputs))
+        outputs = dict.fromkeys(inputs, empty)
+        for name, end in graph.outputs.items():
+            if end:
+                outputs[end] |= {name}
+        for node in reversed(graph.nodes):
+            for source in node.inputs:
+                outputs[source] |= outputs[node]
+        return {each: Route(inputs[each], outputs[each]) for each in inputs}
+
+    def _describe(self) -> None:
+        depths: dict[Node | Input, int] = dict.fromkeys(self.graph.inputs, 0)
+        for each in self.graph.inputs:
+            self.computes[each] = self._number(each.name)
+            self._chains[each] = Chain([each.name], [], 0, ())
+        calls = {node: (node.kind, node.layer.arguments()) for node in self.graph.nodes}
+        for node, call in calls.items():
+            depths[node] = 1 + max((depths[each] for each in node.inputs), default=0)
+            operands = [self.computes[each] for each in node.inputs]
+            if is_commutative(node):
+                operands.sort()
+            self.computes[node] = self._number(call, *operands)
+            if node in self._chains:
+                continue
+            members = list(self._chain_from(node))
+            chain = Chain(
+                sorted(self.routes[node].inputs),
+                sorted({each.labels for each in members} - {()}),
+                depths[node],
+                tuple(calls[each] for each in members),
+            )
+            number = self._number(chain.calls)
+            for place, member in enumerate(members):
+                self._chains[member], self.stands[member] = chain, (number, place)
+
+    def _chain_from(self, node: Node) -> Iterator[Node]:
+        yield node
+        while len(users := self._users[node]) == 1 and len(users[0].inputs) == 1:
+            node = users[0]
+            yield node
+
+    def sorted_nodes(self, first_outputs: Collection[str]) -> list[Node]:
+        """A running order that stays the same when branches or outputs are only reordered."""
+        outputs = self.graph.outputs
+        names = sorted(first_outputs) + [n for n in outputs if n not in first_outputs]
+        starts = [*(outputs[name] for name in names), *self.graph.nodes]
+        waiting = [(each, False) for each in reversed(starts)]
+        order: dict[Node, None] = {}
+        while waiting:
+            node, is_ready = waiting.pop()
+            if not isinstance(node, Node) or node in order:
+                continue
+            if is_ready:
+                order[node] = None
+                continue
+            sources = sorted(
+                node.inputs, key=lambda each: (self._chains[each], self.computes[each])
+            )
+            waiting += [(node, True), *((each, False) for each in reversed(sources))]
+        return list(order)
