@@ -81,7 +81,8 @@ def load(
     """Build the net by running the source that `emit` gives. Raises `SpecError` if it has errors.
 
     The weights are created on `device` and in `dtype`. `weights` is as for `load_weights`.
-    A training run's folder gives its trained model, in evaluation mode.
+    A training run's folder gives its trained model. A model with weights from either starts
+    in evaluation mode, and any other in training mode.
     """
     report = check(spec, text=text, input=input, **overrides)
     report.sound_circuit()
@@ -97,7 +98,7 @@ def load(
         if weights is None
         else build_with(weights, report, device, dtype)
     )
-    return model.train(run is None)
+    return model.train(weights is None and run is None)
 
 
 def _checked(net: Spec | Report) -> Report:

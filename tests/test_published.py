@@ -32,14 +32,14 @@ def transformers():
 def test_timm(net, repo, from_hub, photograph):
     import timm
 
-    model = archdsl.load(net, weights=from_hub(repo)).eval()
+    model = archdsl.load(net, weights=from_hub(repo))
     reference = timm.create_model(repo.removeprefix("timm/"), pretrained=True).eval()
     assert relative_error(model(photograph), reference(photograph)) <= 1e-4
 
 
 def test_vit(from_hub, photograph, transformers):
     repo = "google/vit-base-patch16-224"
-    model = archdsl.load("vit_b_16", weights=from_hub(repo)).eval()
+    model = archdsl.load("vit_b_16", weights=from_hub(repo))
     reference = transformers.AutoModelForImageClassification.from_pretrained(
         repo
     ).eval()
@@ -54,7 +54,7 @@ def test_vit(from_hub, photograph, transformers):
     ],
 )
 def test_language_models(net, repo, from_hub, transformers):
-    model = archdsl.load(net, weights=from_hub(repo)).eval()
+    model = archdsl.load(net, weights=from_hub(repo))
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         repo, dtype=torch.float32
     ).eval()
@@ -66,7 +66,7 @@ def test_language_models(net, repo, from_hub, transformers):
 
 def test_bert_with_padding(from_hub, transformers):
     repo = "google-bert/bert-base-uncased"
-    model = archdsl.load("bert_base", weights=from_hub(repo)).eval()
+    model = archdsl.load("bert_base", weights=from_hub(repo))
     tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
     batch = tokenizer(
         SENTENCES, ["It is tired.", "Never."], padding=True, return_tensors="pt"

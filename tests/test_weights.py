@@ -245,3 +245,36 @@ def test_a_constructor_that_reads_its_random_weights_sees_them():
         torch.nn.init.uniform_(weight, 1, 2)
         doubled = 2 * weight.data
     assert doubled.min() >= 2
+
+
+def test_a_model_with_weights_starts_in_evaluation_mode(trained):
+    assert not any(
+        m.training for m in archdsl.load(text=SMALL, weights=trained).modules()
+    )
+    model = archdsl.load(text=SMALL)
+    archdsl.load_weights(model, trained)
+    assert model.training
+
+
+def test_the_report_is_true_of_a_skipped_tied_weight():
+    model = archdsl.load(text="Ids(3) → e: Embed(5, 2) → fc: Linear(5, tie=e)")
+    given = {"e.weight": torch.ones(5, 2), "fc.weight": torch.zeros(5, 2)}
+    before = model.e.weight.clone()
+    assert not archdsl.load_weights(model, given, skip=["e", "fc"]).loaded
+    assert torch.equal(model.e.weight, before)
+    with pytest.warns(UserWarning, match="being tied: fc.weight"):
+        report = archdsl.load_weights(model, given, skip="fc")
+    assert (report.loaded, report.skipped) == (["e.weight", "fc.weight"], ["fc.bias"])
+    assert model.fc.weight.sum() == 10
+
+
+@pytest.mark.parametrize("beside", [0.0, float("nan"), float("inf")])
+def test_a_value_that_overflows_the_dtype_is_an_error(trained, beside):
+    trained["bn1.running_var"][:2] = torch.tensor([65_504, beside])
+    archdsl.load(text=SMALL, weights=trained, dtype=torch.float16)
+    trained["bn1.running_var"][0] = 1e5
+    archdsl.load(text=SMALL, weights=trained, dtype=torch.bfloat16)
+    with pytest.raises(
+        archdsl.WeightsError, match="overflow torch.float16.*\n.*running_var"
+    ):
+        archdsl.load(text=SMALL, weights=trained, dtype=torch.float16)

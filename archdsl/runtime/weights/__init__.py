@@ -1,7 +1,8 @@
 """Put existing weights into a model."""
 
+from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.fitting import WeightsReport
-from archdsl.runtime.weights.loading import Weights, build_with, load_weights
-from archdsl.runtime.weights.sources import WeightsError
+from archdsl.runtime.weights.loading import build_with, load_weights
+from archdsl.runtime.weights.sources import Weights
 
 __all__ = ["Weights", "WeightsError", "WeightsReport", "build_with", "load_weights"]

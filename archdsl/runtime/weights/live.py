@@ -1,20 +1,32 @@
 """Take weights from a live module with other names, and prove the match by its outputs."""
 
 import copy
-from collections.abc import Collection, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from itertools import dropwhile
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from archdsl.analysis.graph import Graph
+from archdsl.diagnostics.words import listed
 from archdsl.runtime import examples
-from archdsl.runtime.weights.fitting import is_named
-from archdsl.runtime.weights.sources import WeightsError
+from archdsl.runtime.weights.errors import WeightsError
+from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.tracing import Attempt, Matcher, record
 
 _TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01}
+_CANNOT_RUN = (
+    RuntimeError,
+    TypeError,
+    ValueError,
+    AssertionError,
+    LookupError,
+    AttributeError,
+)
 
 
 class Traced(NamedTuple):
@@ -35,54 +47,151 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def unwrapped(source: nn.Module) -> nn.Module:
+    """The module inside, so that running it neither compiles nor waits for other processes."""
+    if isinstance(source, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(source.module)
+    compiled = dict(source.named_children()).get("_orig_mod")
+    return source if compiled is None else unwrapped(compiled)
+
+
+def _tolerance(source: nn.Module) -> float:
+    return _TOLERANCE.get(examples.placement(source)[1], 1e-4)
+
+
+def is_close(error: float, source: nn.Module) -> bool:
+    return error <= _tolerance(source)
+
+
+def _call(source: nn.Module, graph: Graph) -> Callable[[], Any]:
+    """Runs the source on the example. Inputs go by name where it has their names, and else in order."""
+    inputs = examples.example_inputs(graph, 1, *examples.placement(source))
+    given = {each.name: x for each, x in zip(graph.inputs, inputs)}
+    parameters = [
+        name
+        for name, each in inspect.signature(source.forward).parameters.items()
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    ]
+    named = {name: given.pop(name) for name in parameters if name in given}
+    free = [name for name in parameters if name not in named]
+    if len(inputs) == 1 or not named or len(free) < len(given):
+        return partial(source, *inputs)
+    return partial(source, **named, **dict(zip(free, given.values())))
+
+
+class _Expected:
+    """The source's outputs, and which of them each of the net's must equal."""
+
+    def __init__(self, graph: Graph, output: Any) -> None:
+        if hasattr(output, "_asdict"):
+            output = output._asdict()
+        named = output if isinstance(output, Mapping) else {}
+        self._options = {
+            name: examples.results(named[name])
+            for name in graph.outputs
+            if name in named
+        }
+        claimed = {id(each) for tensors in self._options.values() for each in tensors}
+        free = [each for each in examples.results(output) if id(each) not in claimed]
+        by_shape: dict[Any, list[str]] = {}
+        for name, end in graph.outputs.items():
+            if end and name not in self._options:
+                by_shape.setdefault((1, *end.tensor.shape), []).append(name)
+        self.unclear: list[str] = []
+        """Outputs of one shape, which the source has under other names."""
+        for shape, names in by_shape.items():
+            tensors = [each for each in free if each.shape == shape]
+            if named and names[1:] and tensors[1:]:
+                self.unclear += names
+            # They pair up in order, and the source may return more than the net does.
+            spare = len(tensors) - len(names)
+            for place, name in enumerate(names):
+                self._options[name] = tensors[place : place + spare + 1]
+        self._names = list(graph.outputs)
+
+    @property
+    def is_complete(self) -> bool:
+        return all(self._options.values())
+
+    def errors(self, outputs: list[Tensor]) -> dict[str, float]:
+        return {
+            name: min(
+                (examples.relative_error(found, each) for each in self._options[name]),
+                default=float("inf"),
+            )
+            for name, found in zip(self._names, outputs)
+        }
+
+
+def error_with(
+    tensors: Mapping[str, Tensor], model: nn.Module, graph: Graph, source: nn.Module
+) -> float | None:
+    """How far the model with these tensors is from the source; None if the two cannot be compared."""
+    device, dtype = examples.placement(source)
+    inputs = examples.example_inputs(graph, 1, device, dtype)
+    buffers = {
+        name: each.to(device, dtype if each.is_floating_point() else None)
+        for name, each in model.named_buffers()
+    }
+    state = buffers | {name: tensors[name] for name, _ in model.named_parameters()}
+    state |= {name: tensors[name] for name in buffers if name in tensors}
+    try:
+        with _evaluating(source), _evaluating(model), examples.comparable():
+            expected = _Expected(graph, _call(source, graph)())
+            found = torch.func.functional_call(model, state, inputs)
+    except _CANNOT_RUN:
+        return None
+    errors = expected.errors(examples.results(found))
+    return max(errors.values()) if expected.is_complete else None
+
+
 def trace(
     model: nn.Module, graph: Graph, source: nn.Module, skip: Collection[str]
 ) -> Traced:
     """Neither module is changed."""
     device, dtype = examples.placement(source)
-    tolerance = _TOLERANCE.get(dtype, 1e-4)
-    inputs = examples.example_inputs(graph, 1, device, dtype)
+    tolerance = _tolerance(source)
     try:
         with _evaluating(source):
-            units, expected = record(source, inputs)
-    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+            units, output = record(source, _call(source, graph))
+    except _CANNOT_RUN as error:
         shapes = ", ".join(str(each.tensor) for each in graph.inputs)
         raise WeightsError(
             f"the source has other names, and to be matched must run on the net's input, {shapes}: {error}"
         ) from error
+    expected = _Expected(graph, output)
+    if expected.unclear:
+        raise WeightsError(
+            f"the outputs {listed(expected.unclear)} have one shape and the source has other names "
+            "for them, so they could be crossed; name them as the source does"
+        )
 
     scratch = copy.deepcopy(model).to(device, dtype).eval()
-    left_out = {
-        node.module
+    gaps = [
+        node
         for node in graph.nodes
         if node.weights and is_named(f"{node.module}.weight", skip)
-    }
+    ]
     kept = [unit for unit in units if not is_named(f"{unit.name}.weight", skip)]
+    inputs = examples.example_inputs(graph, 1, device, dtype)
+    left_out = {node.module for node in gaps}
     matcher = Matcher(scratch, kept, inputs, left_out, 10 * tolerance)
 
-    def error_of(attempt: Attempt) -> float:
-        # The source may return more than the model does, and in another order.
-        return max(
-            min(
-                (examples.relative_error(found, each) for each in expected),
-                default=float("inf"),
-            )
-            for found in attempt.outputs
-        )
+    # Past a skipped layer values cannot agree. Everywhere else, what comes into each layer must.
+    unproven = graph.downstream(gaps)
+    provable = tuple(f"{n.module}." for n in graph.nodes if n not in unproven)
 
-    def is_right(attempt: Attempt) -> bool:
-        # Past a skipped layer the outputs cannot agree, so what came into each layer before it must.
-        order = [node.module for node in graph.nodes]
-        first_gap = min(map(order.index, left_out), default=None)
-        if first_gap is None:
-            return error_of(attempt) <= tolerance
-        return not any(
-            name == before or name.startswith(f"{before}.")
-            for name, _ in attempt.misses
-            for before in order[:first_gap]
+    def faults(attempt: Attempt) -> int:
+        errors = expected.errors(attempt.outputs)
+        # Counting from the first wrong output on lets the search put them right in turn.
+        wrong = dropwhile(
+            lambda name: errors[name] <= tolerance or graph.outputs[name] in unproven,
+            errors,
         )
+        missed = sum(f"{name}.".startswith(provable) for name, _ in attempt.misses)
+        return len(list(wrong)) + (missed if gaps else 0)
 
-    attempt = matcher.search(is_right)
+    attempt = matcher.search(faults)
     spare = {
         f"{unit.name}.{role} (of the source)": tensor
         for unit in matcher.unused(attempt)
@@ -93,4 +202,5 @@ def trace(
         for name, tensor in spare.items()
         if not any(map(tensor.is_set_to, attempt.tensors.values()))
     }
-    return Traced(attempt.tensors | spare, error_of(attempt), is_right(attempt))
+    error_found = max(expected.errors(attempt.outputs).values())
+    return Traced(attempt.tensors | spare, error_found, not faults(attempt))

@@ -2,41 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from archdsl.analysis.checker import check_file, the_report
 from archdsl.analysis.comparison import compare
 from archdsl.analysis.graph import Graph
-from archdsl.analysis.locate import locate
+from archdsl.analysis.locate import is_run, locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.runtime import examples
 from archdsl.runtime.building import build, origin_of
 from archdsl.runtime.deferring import DeferredDraws
-from archdsl.runtime.weights import live
-from archdsl.runtime.weights.fitting import Fit, WeightsReport, fit, is_named
-from archdsl.runtime.weights.maps import Map, bundled_maps, read_map
-from archdsl.runtime.weights.sources import (
-    WeightsError,
-    read_file,
-    read_hub,
-    tensors_of,
-)
-
-Weights = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
-
-# What DataParallel and torch.compile put before every name.
-_UNWRAP = Map(strip=["module.", "_orig_mod.", "module."])
-
-
-class _Fitter(Protocol):
-    def __call__(self, given: Mapping[str, Tensor]) -> Fit: ...
+from archdsl.runtime.weights import live, naming, sources
+from archdsl.runtime.weights.errors import WeightsError
+from archdsl.runtime.weights.fitting import MISSING, Fit, WeightsReport, aliases
+from archdsl.runtime.weights.maps import read_map
+from archdsl.runtime.weights.naming import Receiver
+from archdsl.runtime.weights.patterns import is_named
+from archdsl.runtime.weights.sources import Weights
 
 
 def load_weights(
@@ -46,13 +34,18 @@ def load_weights(
     map: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     skip: str | Collection[str] = (),
     saved_from: str | os.PathLike[str] | Report | None = None,
+    key: str | None = None,
+    check_config: bool = True,
 ) -> WeightsReport:
     """Copy weights into `model` from a file, `"hf:owner/name"`, a `state_dict` or a live module.
 
     Tensors are matched by name, through `map` or a bundled map if their names differ, and
     for a live module by running it. Anything missing, extra or misshapen raises
     `WeightsError` and leaves the model unchanged, unless `skip` names it or an override
-    changed its shape.
+    changed its shape. So does a `config.json` that contradicts the net, unless
+    `check_config` is false.
+
+    `key` chooses one of a checkpoint's several state dicts, by its key or its prefix.
 
     `saved_from` is the spec of the net that the checkpoint was saved from, if the model's has
     changed since. Each layer then gets the weights of its counterpart, and new layers keep
@@ -64,44 +57,42 @@ def load_weights(
             "a model on the meta device cannot hold weights; load it on a real device"
         )
     skip = [skip] if isinstance(skip, str) else list(skip)
-    checkpoint = _read(source)
-    written = _as_written(model)
-    fitter = partial(
-        fit, own, skip=skip, written=written.flat.state_shapes if written else {}
-    )
-
+    checkpoint = sources.read(source)
+    if key is not None:
+        checkpoint = naming.selected(checkpoint, key)
     names = None if map is None else read_map(map)
+
+    def by_name(receiver: Receiver) -> Fit:
+        found = naming.by_name(receiver, checkpoint, names)
+        if check_config:
+            naming.check_config(found, checkpoint, receiver.graph)
+        return found
+
+    origin, written = origin_of(model), _as_written(model)
+    shapes = written.flat.state_shapes if written else {}
+    receiver = Receiver(own, origin.graph if origin else None, skip, shapes)
     if saved_from is not None:
-        best = _by_alignment(model, checkpoint, saved_from, names, skip)
-    elif isinstance(source, nn.Module) and names is None:
-        best = _by_running(
-            _by_name(fitter, own, checkpoint, None),
-            fitter,
-            model,
-            written,
-            source,
-            skip,
-        )
+        best = _by_alignment(receiver, saved_from, by_name)
+    elif isinstance(source, nn.Module) and names is None and key is None:
+        best = _from_module(by_name(receiver), receiver, model, written, source)
     else:
-        best = _by_name(fitter, own, checkpoint, names)
+        best = by_name(receiver)
+        if not best.faults and (run := _run_in_another_order(source, receiver.graph)):
+            best = _by_alignment(receiver, run, by_name)
     if best.faults:
         raise WeightsError(best.complaint())
-    if idle := [
-        pattern
-        for pattern in skip
-        if not any(
-            is_named(name, [pattern])
-            for name in (*own, *checkpoint, *best.report.skipped)
-        )
-    ]:
-        raise WeightsError(
-            f"skip= names {idle[0]!r}, which is neither in the model nor in the checkpoint"
-        )
+    known = [*own, *best.report.skipped]
+    known += [name for each in checkpoint.state_dicts.values() for name in each]
+    for pattern in skip:
+        if not any(is_named(name, [pattern]) for name in known):
+            raise WeightsError(
+                f"skip= names {pattern!r}, which is neither in the model nor in the checkpoint"
+            )
 
     with torch.no_grad():
         for name, tensor in best.tensors.items():
             own[name].copy_(tensor)
-    if best.report.restarted or best.report.dropped:
+    if best.report.needs_attention:
         warnings.warn(str(best.report), stacklevel=2)
     return best.report
 
@@ -123,16 +114,6 @@ def build_with(
     return model
 
 
-def _read(source: Weights) -> dict[str, Tensor]:
-    if isinstance(source, str) and source.startswith("hf:"):
-        return read_hub(source.removeprefix("hf:"))
-    if isinstance(source, str | os.PathLike):
-        return read_file(Path(source).expanduser())
-    return tensors_of(
-        source.state_dict() if isinstance(source, nn.Module) else source, "the source"
-    )
-
-
 def _as_written(model: nn.Module) -> Report | None:
     """The model's net without its overrides, if it has any."""
     origin = origin_of(model)
@@ -144,103 +125,113 @@ def _as_written(model: nn.Module) -> Report | None:
     return reports[0] if reports and reports[0].ok else None
 
 
-def _by_name(
-    fitter: _Fitter,
-    own: Mapping[str, Tensor],
-    checkpoint: Mapping[str, Tensor],
-    given: Map | None,
-) -> Fit:
-    """The first way of naming that fits, or else the one that comes nearest."""
-    shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
+def _run_in_another_order(source: Weights, graph: Graph | None) -> Report | None:
+    """The net of a training run, if by name its weights would land on other branches of `graph`."""
+    if not (graph and isinstance(source, str | os.PathLike) and is_run(source)):
+        return None
+    trained = _net_of(source)
+    if not trained.ok or _connections(trained.flat) == _connections(graph):
+        return None
+    comparison = compare(trained.flat, graph)
+    moved = any(old != new for old, new in comparison.moves().items())
+    return trained if moved or any(comparison.doubts()) else None
 
-    def candidates() -> Iterator[tuple[str, Map]]:
-        if given:
-            yield "the given map", given
-            return
-        yield from [("name", Map()), ("name", _UNWRAP)]
-        yield from ((f"the map {name}", read_map(name)) for name in bundled_maps())
 
-    tried = []
-    for description, names in candidates():
-        try:
-            tensors, ignored = names.translate(checkpoint, shapes)
-        except WeightsError:
-            if given:
-                raise
-            continue
-        tried.append(fitter(tensors))
-        tried[-1].report.matched_by, tried[-1].report.ignored = description, ignored
-        if not tried[-1].faults:
-            break
-    return min(tried, key=lambda each: each.faults)
+def _connections(graph: Graph) -> list[tuple[str, list[str]]]:
+    return [(node.name, [each.name for each in node.inputs]) for node in graph.nodes]
+
+
+def _net_of(spec: str | os.PathLike[str]) -> Report:
+    target = locate(spec)
+    return the_report(check_file(target, Overrides(), only_one=True), target)
 
 
 def _by_alignment(
-    model: nn.Module,
-    checkpoint: Mapping[str, Tensor],
+    receiver: Receiver,
     saved_from: str | os.PathLike[str] | Report,
-    names: Map | None,
-    skip: list[str],
+    by_name: Callable[[Receiver], Fit],
 ) -> Fit:
-    origin = origin_of(model)
-    if origin is None:
+    if receiver.graph is None:
         raise WeightsError(
             "saved_from needs a model made by archdsl.load, because it compares the two specs"
         )
     if not isinstance(saved_from, Report):
-        target = locate(saved_from)
-        saved_from = the_report(check_file(target, Overrides(), only_one=True), target)
+        saved_from = _net_of(saved_from)
     old = build(saved_from, "meta", None).state_dict(keep_vars=True)
-    saved = _by_name(partial(fit, old, skip=(), written={}), old, checkpoint, names)
+    saved = by_name(Receiver(old, saved_from.flat, (), {}))
     if saved.faults:
         raise WeightsError(
             f"for {saved_from.name}, which they are said to be saved from, {saved.complaint()}"
         )
-    comparison = compare(saved_from.flat, origin.graph)
-    if comparison.ambiguous:
-        raise WeightsError(comparison.doubt())
+    comparison = compare(saved_from.flat, receiver.graph)
+    if doubts := list(comparison.doubts()):
+        raise WeightsError(" ".join(doubts))
 
-    own, moves = model.state_dict(keep_vars=True), comparison.moves()
+    moves = comparison.moves()
     given = {
         new: saved.tensors[name] for name, new in moves.items() if name in saved.tensors
     }
-    new_names = [name for name in own if name not in given and not is_named(name, skip)]
-    result = fit(
-        {name: each for name, each in own.items() if name not in new_names},
-        given,
-        skip,
-        {},
-    )
-    result.report.matched_by, result.report.restarted = (
-        f"alignment with {saved_from.name}",
-        new_names,
-    )
-    result.report.dropped = [name for name in old if name not in moves]
+    result = receiver.fit(given)
+    report = result.report
+    report.matched_by = f"alignment with {saved_from.name}"
+    report.key, report.passed_over = saved.report.key, saved.report.passed_over
+    report.config_checked = saved.report.config_checked
+    report.restarted = result.problems.pop(MISSING, [])
+    report.dropped = [
+        name for name, tied in aliases(old).items() if moves.keys().isdisjoint(tied)
+    ]
     return result
+
+
+def _from_module(
+    named: Fit,
+    receiver: Receiver,
+    model: nn.Module,
+    written: Report | None,
+    source: nn.Module,
+) -> Fit:
+    """Names that fit can still be on other branches, so they too are tried by running."""
+    if receiver.graph is None or named.report.config_checked and not named.misfits:
+        return named
+    source = live.unwrapped(source)
+    if named.faults:
+        return _by_running(named, receiver, model, receiver.graph, written, source)
+    if named.report.restarted or receiver.skip:
+        # With layers left out, the outputs say nothing.
+        return named
+    error = live.error_with(named.tensors, model, receiver.graph, source)
+    if error is None or live.is_close(error, source):
+        named.report.error = error
+        return named
+    with suppress(WeightsError):
+        found = _by_running(named, receiver, model, receiver.graph, None, source)
+        if found is not named:
+            return found
+    named.report.cautions.append(
+        f"The source is another net: its outputs differ by {error:.2g}."
+    )
+    return named
 
 
 def _by_running(
     named: Fit,
-    fitter: _Fitter,
+    receiver: Receiver,
     model: nn.Module,
+    graph: Graph,
     written: Report | None,
     source: nn.Module,
-    skip: list[str],
 ) -> Fit:
-    origin = origin_of(model)
-    if not named.faults or origin is None:
-        return named
-    nets: list[tuple[Callable[[], nn.Module], Graph]] = [(lambda: model, origin.graph)]
+    nets: list[tuple[Callable[[], nn.Module], Graph]] = [(lambda: model, graph)]
     if written:
         nets.append((lambda: build(written, *examples.placement(source)), written.flat))
     failures: list[Fit | WeightsError] = []
-    for make, graph in nets:
+    for make, net in nets:
         try:
-            traced = live.trace(make(), graph, source, skip)
+            traced = live.trace(make(), net, source, receiver.skip)
         except WeightsError as error:
             failures.append(error)
             continue
-        found = fitter(traced.tensors)
+        found = receiver.fit(traced.tensors)
         found.report.matched_by = "execution order"
         if traced.proven and not found.faults:
             found.report.error = None if found.report.skipped else traced.error

@@ -4,18 +4,19 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from functools import cache
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor
 
 from archdsl.diagnostics.words import listed
 from archdsl.layers import Shape
 from archdsl.resources import SPECS
-from archdsl.runtime.weights.sources import WeightsError
+from archdsl.runtime.weights.config import Setting
+from archdsl.runtime.weights.errors import WeightsError
+from archdsl.runtime.weights.patterns import compiled
 
 _BUNDLED = SPECS / "maps"
 _WILDCARD = re.compile(r"\*\*?")
@@ -43,6 +44,8 @@ class Rule(BaseModel):
 class Translated(NamedTuple):
     tensors: dict[str, Tensor]
     ignored: list[str]
+    origins: dict[str, str]
+    """For each new name, the checkpoint's."""
 
 
 class Map(BaseModel):
@@ -52,6 +55,9 @@ class Map(BaseModel):
     suffixes: dict[str, str] = {}
     ignore: list[str] = []
     tensors: dict[str, str | Rule] = {}
+    families: list[str] = []
+    """The values of `model_type` in `config.json` that it is for."""
+    settings: list[Annotated[Setting, Field(discriminator="check")]] = []
 
     @model_validator(mode="after")
     def _has_enough_wildcards(self) -> Self:
@@ -75,7 +81,7 @@ class Map(BaseModel):
         self, checkpoint: Mapping[str, Tensor], shapes: Mapping[str, Shape]
     ) -> Translated:
         """`shapes` are the model's. A tensor that no rule mentions keeps its name."""
-        result = Translated({}, [])
+        result = Translated({}, [], {})
         rules = [(compiled(pattern), rule) for pattern, rule in self._rules()]
         for original, tensor in checkpoint.items():
             name = self._plain(original)
@@ -92,6 +98,7 @@ class Map(BaseModel):
                     raise WeightsError(
                         f"the map gives two tensors the name {target}; one is {original}"
                     )
+                result.origins[target] = original
         return result
 
     def _plain(self, name: str) -> str:
@@ -99,14 +106,6 @@ class Map(BaseModel):
             name = name.removeprefix(prefix)
         owner, dot, last = name.rpartition(".")
         return owner + dot + self.suffixes.get(last, last)
-
-
-@cache
-def compiled(pattern: str) -> re.Pattern[str]:
-    """`*` stands for one part of a dotted name, and `**` for any number."""
-    return re.compile(
-        re.escape(pattern).replace(r"\*\*", "(.+)").replace(r"\*", "([^.]+)")
-    )
 
 
 def _apply(

@@ -1,20 +1,21 @@
-"""Read named tensors from a file or from the Hugging Face hub. No file is allowed to run code."""
+"""Find a checkpoint on disk or on the Hugging Face hub, and the state dicts inside it."""
 
 import json
-import pickle
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors
-import safetensors.torch
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import listed
+from archdsl.runtime.weights.errors import WeightsError
+from archdsl.runtime.weights.formats import read_saved, unreadable
 
-_WRAPPERS = ("state_dict", "model_state_dict", "model")
+Weights = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
+Config = Mapping[str, Any]
+
 _CHECKPOINTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -23,56 +24,79 @@ _CHECKPOINTS = (
 )
 
 
-class WeightsError(UsageError):
-    """The weights cannot be read, or do not fit. The model has not been changed."""
+class Checkpoint(NamedTuple):
+    state_dicts: dict[str, dict[str, Tensor]]
+    """Each group of named tensors, by the keys that lead to it, joined with dots."""
+    config: Callable[[], Config | None]
+    """Reads the `config.json` that belongs to it. On the hub that takes a request, so it waits."""
 
 
-def read_file(path: Path) -> dict[str, Tensor]:
-    if path.is_dir():
-        path = next(
-            (path / name for name in _CHECKPOINTS if (path / name).exists()),
-            path / _CHECKPOINTS[0],
-        )
+def read(source: Weights) -> Checkpoint:
+    if isinstance(source, nn.Module):
+        # The models of the transformers library carry theirs.
+        config = getattr(getattr(source, "config", None), "to_dict", lambda: None)
+        return Checkpoint(_state_dicts(source.state_dict(), "the source"), config)
+    if not isinstance(source, str | os.PathLike):
+        return Checkpoint(_state_dicts(source, "the source"), lambda: None)
+    if isinstance(source, str) and source.startswith("hf:"):
+        name = source.removeprefix("hf:")
+        path, find = _from_hub(name), partial(hub_file, name)
+    else:
+        path = _in_folder(Path(source).expanduser())
+        find = partial(_beside, path)
+    return Checkpoint(
+        _state_dicts(_read_file(path), str(path)),
+        lambda: _read_json(found) if (found := find("config.json")) else None,
+    )
+
+
+def _in_folder(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    for name in _CHECKPOINTS:
+        if (path / name).exists():
+            return path / name
+    raise WeightsError(
+        f"there is no file {listed(_CHECKPOINTS, 'or')} in {path}; give the checkpoint's own path"
+    )
+
+
+def _beside(path: Path, name: str) -> Path | None:
+    return other if (other := path.with_name(name)).is_file() else None
+
+
+def _read_file(path: Path) -> Any:
     try:
-        if path.name.endswith(".index.json"):
-            return {
-                name: tensor
-                for shard in _shards(path)
-                for name, tensor in read_file(path.with_name(shard)).items()
-            }
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return tensors_of(
-            torch.load(path, map_location="cpu", weights_only=True), str(path)
-        )
-    except FileNotFoundError:
+        if not (shards := _shards(path)):
+            return read_saved(path)
+        parts = [read_saved(path.with_name(shard)) for shard in shards]
+        return {name: tensor for part in parts for name, tensor in part.items()}
+    except FileNotFoundError as error:
         raise WeightsError(
-            f'there is no file {path}; a model on the hub is written "hf:owner/name"'
+            f'there is no file {error.filename}; a model on the hub is written "hf:owner/name"'
         ) from None
-    except pickle.UnpicklingError as error:
-        message = f"{path} holds more than tensors, so it could run code; save model.state_dict() instead"
-        raise WeightsError(message) from error
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        IndexError,
-        RuntimeError,
-        safetensors.SafetensorError,
-        json.JSONDecodeError,
-    ) as error:
-        raise WeightsError(f"cannot read {path} as a checkpoint: {error}") from error
+    except OSError as error:
+        raise WeightsError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _read_json(path: Path) -> Config:
+    content = path.read_bytes()
+    try:
+        found = json.loads(content)
+    except ValueError as error:
+        raise unreadable(path, content, f"it is cut off or not JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise unreadable(path, content, "it is not a JSON object")
+    return found
 
 
 def _shards(index: Path) -> list[str]:
-    if index.suffix != ".json":
+    if not index.name.endswith(".index.json"):
         return []
-    return sorted(
-        {
-            Path(name).name
-            for name in json.loads(index.read_bytes())["weight_map"].values()
-        }
-    )
+    files = _read_json(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise WeightsError(f"cannot read {index}: it has no weight_map")
+    return sorted({Path(str(name)).name for name in files.values()})
 
 
 def hub_file(name: str, file: str) -> Path | None:
@@ -89,30 +113,41 @@ def hub_file(name: str, file: str) -> Path | None:
         raise WeightsError(f"cannot get {file} from hf:{name}: {error}") from error
 
 
-def read_hub(name: str) -> dict[str, Tensor]:
+def _from_hub(name: str) -> Path:
     for file in _CHECKPOINTS:
         path = hub_file(name, file)
         if path and all(hub_file(name, shard) for shard in _shards(path)):
-            return read_file(path)
+            return path
     raise WeightsError(
         f"cannot get weights from hf:{name}: the hub is out of reach, "
         f"or the model has no {listed(_CHECKPOINTS, 'or')}"
     )
 
 
-def tensors_of(saved: Any, name: str) -> dict[str, Tensor]:
-    """A `state_dict`, given bare or inside a training checkpoint."""
-    if isinstance(saved, Mapping):
-        if all(isinstance(value, Tensor) for value in saved.values()):
-            return {str(key): value for key, value in saved.items()}
-        wrappers = [key for key in _WRAPPERS if isinstance(saved.get(key), Mapping)]
-        if len(wrappers) == 1:
-            return tensors_of(saved[wrappers[0]], name)
-    found = (
-        f"the keys {', '.join(map(str, list(saved)[:8]))}"
-        if isinstance(saved, Mapping)
-        else f"a {type(saved).__name__}"
-    )
+def _state_dicts(saved: Any, name: str) -> dict[str, dict[str, Tensor]]:
+    """Plain values, groups of scores and an optimiser's state are passed over."""
+    found = {}
+    waiting, seen = [("", saved)], {id(saved)}
+    for path, holder in waiting:
+        if isinstance(holder, Mapping) and "param_groups" not in holder:
+            items = list(holder.items())
+            tensors = {str(k): v for k, v in items if isinstance(v, Tensor)}
+            if any(tensor.dim() for tensor in tensors.values()):
+                found[path] = tensors
+        else:
+            items = list(enumerate(holder)) if isinstance(holder, list | tuple) else []
+        for key, value in items:
+            if isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+                seen.add(id(value))
+                waiting.append((f"{path}.{key}" if path else str(key), value))
+    if found:
+        return found
+    if isinstance(saved, Mapping) and all(
+        isinstance(v, Tensor) for v in saved.values()
+    ):
+        # That of a net without weights.
+        return {"": dict(saved)}
     raise WeightsError(
-        f"{name} is not a state_dict, a mapping from names to tensors: it has {found}"
+        f"{name} is not a state_dict, a mapping from names to tensors, and holds none. "
+        "A whole pickled model is not opened, since it could run code; save model.state_dict() instead"
     )

@@ -12,12 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from archdsl.layers import Shape
 from archdsl.runtime import examples
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_ROLES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_OLD_ROLES = {"gamma": "weight", "beta": "bias"}
 _RETRIES_PER_MISS = 6
 _MISSES_PUT_UP_WITH = 8
 
@@ -32,16 +35,39 @@ class Unit:
     """The fingerprint of its input, if it is a module that has one."""
 
 
+def _role_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors of PyTorch's usual names as the module uses them, so after pruning or weight norm."""
+    found = {role: getattr(module, role, None) for role in _ROLES}
+    return {role: each for role, each in found.items() if isinstance(each, Tensor)}
+
+
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     named = [
         *module.named_parameters(recurse=False),
         *module.named_buffers(recurse=False),
     ]
+    if not (named or is_parametrized(module)):
+        return {}
+    roles = _role_tensors(module)
+    # Such as weight_orig and weight_mask, from which the weight is computed.
+    parts = tuple(f"{role}_" for role in roles)
+    tensors = roles | {name: each for name, each in named if not name.startswith(parts)}
     return {
-        name: tensor
-        for name, tensor in named
+        name if roles else _OLD_ROLES.get(name, name): tensor
+        for name, tensor in tensors.items()
         if name not in module._non_persistent_buffers_set
     }
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it applies its own tensors to its input, even if it then calls an activation of its own."""
+    own = _own_tensors(module)
+    return bool(own) and (
+        isinstance(module, nn.MultiheadAttention)
+        or not any(module.children())
+        # A lone `bias` is as often an attention mask.
+        or (own.keys() == _role_tensors(module).keys() and own.keys() != {"bias"})
+    )
 
 
 def _units_of(name: str, module: nn.Module) -> list[Unit]:
@@ -93,25 +119,26 @@ def _before_each(
         yield
 
 
+def _is_parametrization(name: str) -> bool:
+    return "parametrizations" in name.split(".")
+
+
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if _own_tensors(module)
-        and (isinstance(module, nn.MultiheadAttention) or not any(module.children()))
+        if _is_layer(module) and not _is_parametrization(name)
     }
 
 
-def record(
-    source: nn.Module, inputs: tuple[Tensor, ...]
-) -> tuple[list[Unit], list[Tensor]]:
-    """The source's units in the order of their first use, and its outputs."""
+def record(source: nn.Module, run: Callable[[], Any]) -> tuple[list[Unit], Any]:
+    """The source's units in the order that `run` first uses them, and its output."""
     units: list[Unit] = []
     waiting = _layers(source)
     loose = {
         id(parameter): Unit(name, {"weight": parameter})
         for name, parameter in source.named_parameters()
-        if name.rpartition(".")[0] not in waiting
+        if name.rpartition(".")[0] not in waiting and not _is_parametrization(name)
     }
 
     def note(name: str, module: nn.Module, x: Any) -> None:
@@ -125,8 +152,8 @@ def record(
         examples.comparable(),
         _FirstUses(loose, units),
     ):
-        outputs = examples.results(source(*inputs))
-    return units, outputs
+        output = run()
+    return units, output
 
 
 def _squeezed(shape: Shape) -> Shape:
@@ -181,10 +208,11 @@ class Matcher:
     def unused(self, attempt: Attempt) -> list[Unit]:
         return [unit for unit in self._units if unit not in attempt.used]
 
-    def search(self, is_right: Callable[[Attempt], bool]) -> Attempt:
+    def search(self, faults: Callable[[Attempt], int]) -> Attempt:
+        """`faults` counts what is still wrong with an attempt."""
         picks: dict[str, int] = {}
         best, passed_over = self._attempt(picks), set[str]()
-        while not is_right(best) and len(passed_over) < _MISSES_PUT_UP_WITH:
+        while faults(best) and len(passed_over) < _MISSES_PUT_UP_WITH:
             # The outputs count as a last layer that has missed.
             misses = [
                 each
@@ -200,9 +228,13 @@ class Matcher:
                 for pick in range(count)
                 if pick != picks.get(layer, 0)
             ]
-            for change in options[:_RETRIES_PER_MISS]:
+            retries = _RETRIES_PER_MISS * (1 if name else len(best.outputs))
+            for change in options[:retries]:
                 attempt = self._attempt(picks | change)
-                if is_right(attempt) or len(attempt.misses) < len(best.misses):
+                now, was = (
+                    (len(each.misses), faults(each)) for each in (attempt, best)
+                )
+                if not now[1] or now < was:
                     best, picks = attempt, picks | change
                     break
             else:
