@@ -52,6 +52,11 @@ class StaysInEval(nn.Sequential):
         ),
         (lambda m, x: m.b(x) if m.training else x, nn.Dropout(0.3), "DO(0.3)"),
         (lambda m, x: F.dropout(x, 0.2, m.training), None, "DO(0.2)"),
+        (
+            lambda m, x: m.b.forward(x),
+            nn.Sequential(conv(), nn.Tanh()),
+            "b: (Conv(4, 3, p=1) → Tanh)",
+        ),
         (lambda m, x: m.b(x) + x, nn.Dropout(0.3), "Res(DO(0.3))"),
         (lambda m, x: m.b(x), BlurPool(), "AP(2, s=1) → AP(2)"),
         (lambda m, x: F.dropout(x, 0.2, training=False).tanh(), None, "Tanh"),

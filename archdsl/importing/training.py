@@ -52,13 +52,8 @@ def with_dropout(
     if not any(each.requires_grad for each in model.parameters()):
         # It was frozen as a whole for inference, which says nothing about how it trains.
         model.requires_grad_()
-    heads = [
-        each
-        for each in list(model.modules())[1:]
-        if each not in ran and list(each.parameters())
-    ]
     recorder = Recorder(model, training=True, values_matter=False)
-    trace = _record(recorder, model, inference, inputs, heads)
+    trace = _record(recorder, model, inference, inputs, _heads(model, inference, ran))
     try:
         pairs = paired(trace, inference)
     except Diverged as diverged:
@@ -84,6 +79,20 @@ def with_dropout(
         op.seen = other.seen
     trace.outputs = dict(zip(inference.outputs, trace.outputs.values()))
     return trace
+
+
+def _heads(
+    model: nn.Module, inference: Trace, ran: Collection[nn.Module]
+) -> list[nn.Module]:
+    # A module whose `forward` is called directly is not among those that ran, but its weights show it.
+    used = {each.data_ptr() for op in inference.ops for each in op.weights.values()}
+    return [
+        module
+        for module in list(model.modules())[1:]
+        if module not in ran
+        and (own := {each.data_ptr() for each in module.parameters()})
+        and own.isdisjoint(used)
+    ]
 
 
 def _record(
