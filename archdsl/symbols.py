@@ -306,6 +306,8 @@ def _combine(symbol: str, left: Any, right: Any) -> Any:
             return COMPARISONS[symbol](difference, 0)
         if symbol in ("==", "!=") and (None in kinds or same(left, right)):
             return same(left, right) == (symbol == "==")
+        if all(isinstance(kind, tuple) for kind in kinds):
+            left, right = _as_tuple(left), _as_tuple(right)
         return Sym(f"{{}} {symbol} {{}}", (left, right), bool, Binds.COMPARISON)
     if not all(kind in (int, float) for kind in kinds):
         raise Undecided(left, right)
@@ -321,6 +323,17 @@ def _combine(symbol: str, left: Any, right: Any) -> Any:
         symbol, Binds.PRODUCT
     )
     return Sym(f"{{}} {symbol} {{}}", (left, right), int if whole else float, binds)
+
+
+def _as_tuple(items: Any) -> Any:
+    """A caller may pass a list, which in Python equals no tuple."""
+    if isinstance(items, tuple):
+        return tuple(map(_as_tuple, items))
+    if not isinstance(items, Sym) or not isinstance(items.kind, tuple):
+        return items
+    if any(isinstance(kind, tuple) for kind in items.kind):
+        raise Undecided(items)
+    return Sym("tuple({})", (items,), items.kind)
 
 
 def _is_never_negative(value: Any) -> bool:

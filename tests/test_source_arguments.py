@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 from support.oracle import (
     assert_agrees,
+    assert_ruff_clean,
     assert_same_weights,
     classes_in,
     inputs_for,
@@ -145,6 +146,8 @@ def test_each_parameter_of_each_bundled_family(net):
         ("net N(s = [2, 2]) = 1×5×5 → Up(s) → Linear(2)", {"s": (1.5, 0.5)}),
         ("net N(m = 2) = [4] → Linear(round(3 * m))^ceil(m)", {"m": 1.4}),
         ("net N(m = 2) = [4] → Affine(4 * m // 2)", {"m": 1.25}),
+        ("net N(m = [1, 0.5]) = [4] → Linear(4 * m[0])", {"m": (0.5, 1)}),
+        ("net N(k = [1, 3]) = 1×5×5 → (Tanh if k == [1, 1]) → MP(k)", {"k": [1, 1]}),
         ("net N(m = 1) = [4] → Linear(8 * m)", {"m": 0.5}),
         ("net N(e = 1) = [4] → Linear(8 * 2^e)", {"e": -2}),
         ("net N(n = 2) = [4] → a: [Linear(8 * 2^-i) for i in range(n)]", {"n": 3}),
@@ -165,6 +168,16 @@ def test_a_parameter_is_built_in_if_one_that_follows_it_is():
     cls = net_class(archdsl.emit(text=text))
     assert list(inspect.signature(cls).parameters) == ["c"]
     assert "Built for n=1 and depth=2" in cls.__doc__
+
+
+@pytest.mark.parametrize(("other", "value"), [("none", None), ("same", "same")])
+def test_a_value_that_would_take_a_branch_which_was_left_out_is_refused(other, value):
+    text = f"block B(v) = Linear(3 if v == {other} else 5)\nnet N(p = 1) = [4] → B(p)"
+    cls = net_class(archdsl.emit(text=text))
+    assert_ruff_clean(archdsl.emit(text=text))
+    assert_same_net(cls(p=2), text, {"p": 2})
+    with pytest.raises(TypeError, match=f"for p={value!r}, generate this class again"):
+        cls(p=value)
 
 
 def test_a_list_for_a_padding_is_not_read_as_sides():

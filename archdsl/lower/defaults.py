@@ -10,7 +10,7 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.scope import Scope
 from archdsl.lower.staged_evaluator import StagedEvaluator
 from archdsl.lower.staging import Parameter, is_open
-from archdsl.symbols import Variable, kind_of, opaque, same
+from archdsl.symbols import Kind, Variable, element_kind, kind_of, opaque, same
 from archdsl.syntax import tree
 
 
@@ -36,8 +36,7 @@ def net_parameters(report: Report, evaluator: StagedEvaluator) -> NetParameters:
             with evaluator.assuming(opaque(*found.defaults)):
                 derived = evaluator.value(default, found.scope)
             value = derived if is_open(derived) else value
-        # In `width = 1`, the 1 is a scale that happens to be whole.
-        kind = float if name in factors and same(value, 1) else kind_of(value)
+        kind = _argument_kind(value, is_factor=name in factors)
         variable = evaluator.decisions.variable(Parameter(net, name), kind)
         if variable is not None:
             found.defaults[variable] = value
@@ -61,6 +60,14 @@ def block_defaults(
                 if kind_of(value) is not None:
                     defaults[variables[name]] = value
     return defaults
+
+
+def _argument_kind(default: Any, is_factor: bool) -> Kind | None:
+    """The 1 in `width = 1` or in `[1, 0.5]` is a scale that happens to be whole."""
+    kind = kind_of(default)
+    if isinstance(kind, tuple) and element_kind(kind) is float:
+        return (float,) * len(kind)
+    return float if is_factor and same(default, 1) else kind
 
 
 def _names_in(node: tree.Node) -> Iterator[tree.Name]:

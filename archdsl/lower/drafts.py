@@ -139,3 +139,20 @@ def derived_defaults(defaults: dict[Variable, Any], printer: Printer) -> list[st
             name = printer.declare(variable)
             lines += [f"if {name} is None:", *indented([f"{name} = {printer(value)}"])]
     return lines
+
+
+def refusals(
+    ruled_out: dict[Variable, list[str | None]], printer: Printer
+) -> list[str]:
+    """The statements that refuse each value for which the spec gives another net."""
+    lines = []
+    for variable, values in ruled_out.items():
+        name = printer.declare(variable)
+        for value in dict.fromkeys(values):
+            test = "is None" if value is None else f"== {printer(value)}"
+            message = f"for {name}={value!r}, generate this class again with that value"
+            lines += [
+                f"if {name} {test}:",
+                *indented([f"raise TypeError({printer(message)})"]),
+            ]
+    return lines

@@ -38,7 +38,7 @@ _IMPORTED = (
     "Callable",
     "Sequence",
 )
-_CALLED = "abs enumerate float getattr int len max min range reversed round sum super tuple zip"
+_CALLED = "abs enumerate float getattr int len max min range reversed round sum super tuple zip TypeError"
 RESERVED = frozenset(
     [*keyword.kwlist, *_IMPORTED, *_CALLED.split(), "self", "__debug__", "l", "O", "I"]
 )

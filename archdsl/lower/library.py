@@ -12,7 +12,14 @@ from archdsl.evaluate.plan import Argument, Path
 from archdsl.layers import Tensor
 from archdsl.lower import dataflow
 from archdsl.lower.defaults import block_defaults, net_parameters
-from archdsl.lower.drafts import Call, Draft, assignments, signature
+from archdsl.lower.drafts import (
+    Call,
+    Draft,
+    assignments,
+    derived_defaults,
+    refusals,
+    signature,
+)
 from archdsl.lower.expressions import Function, Printer
 from archdsl.lower.members import Members
 from archdsl.lower.rounds import form_of
@@ -97,6 +104,9 @@ class Library:
             if each.required
         ]:
             raise Undecided(undefaulted[-1])
+        ruled_out = {
+            each: self._evaluator.ruled_out.get(each, []) for each in variables
+        }
         write_class(
             draft,
             members,
@@ -104,7 +114,10 @@ class Library:
             outputs,
             instance=instance,
             local_names=local_names,
-            defaults=defaults,
+            opening=[
+                *derived_defaults(defaults, members.printer),
+                *refusals(ruled_out, members.printer),
+            ],
         )
         self.drafts.append(draft)
         return draft, fixed

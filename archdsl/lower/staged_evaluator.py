@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
+from itertools import chain, pairwise
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
@@ -57,6 +58,8 @@ class StagedEvaluator(Evaluator):
         self._functions: dict[Hashable, Function] = {}
         self._open_functions: list[Defined] = []
         self._spent = 0
+        self.ruled_out: dict[Variable, list[str | None]] = {}
+        """The strings, or `none`, that a comparison has taken each variable not to be."""
 
     def spend(self, steps: int, span: Span) -> None:
         whole, self._spent = divmod(self._spent + steps, _STEPS_PER_CHECKED_STEP)
@@ -116,6 +119,17 @@ class StagedEvaluator(Evaluator):
         if known(result) or only_sizes:
             return result
         return Sym("{} // {}", (left, right), result.kind, Binds.PRODUCT)
+
+    def _comparison(self, node: tree.Comparison, scope: Scope) -> Any:
+        plain = [
+            self.value(operand, scope)
+            for operand in node.operands
+            if isinstance(operand, tree.Name | tree.Constant)
+        ]
+        for variable, other in chain(pairwise(plain), pairwise(plain[::-1])):
+            if isinstance(variable, Variable) and isinstance(other, str | None):
+                self.ruled_out.setdefault(variable, []).append(other)
+        return super()._comparison(node, scope)
 
     def conditional(self, node: tree.Conditional, scope: Scope) -> Any:
         condition = self.condition(node.condition, scope)

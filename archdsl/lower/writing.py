@@ -1,9 +1,9 @@
 """Put the two methods of a class together."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from archdsl.lower.constructor import Constructor
-from archdsl.lower.drafts import Draft, assignments, derived_defaults
+from archdsl.lower.drafts import Draft, assignments
 from archdsl.lower.forward import Forward
 from archdsl.lower.members import Members
 from archdsl.symbols import Variable
@@ -18,10 +18,13 @@ def write_class(
     *,
     instance: Instance | None = None,
     local_names: list[Variable] | None = None,
-    defaults: dict[Variable, Any] | None = None,
+    opening: Sequence[str] = (),
     modules: list[Step] | None = None,
 ) -> None:
-    """Fill in a draft, all but its parameters. `instance` is its definition, if it has one."""
+    """Fill in a draft, all but its parameters. `instance` is its definition, if it has one.
+
+    `opening` holds the statements that `__init__` starts with.
+    """
     show, constructor = members.printer, Constructor(members)
     for variable in local_names or ():
         show.declare(variable)
@@ -57,7 +60,7 @@ def write_class(
         f"self.{name} = {show(variable)}" for variable, name in members.stored.items()
     ]
     lines = [
-        *derived_defaults(defaults or {}, show),
+        *opening,
         *assignments(local_names or [], show),
         *stored,
         *statements,

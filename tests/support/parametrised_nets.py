@@ -107,6 +107,7 @@ class ParametrisedNet(RandomNet):
                 f"ConvT({size}, k={kernel}, s={stride}, p={padding})",
                 f"{self.pick(['MP', 'AP'])}({kernel}, {stride}, p={padding}, ceil={flag})",
                 f"Up({self.pick([scale, 'scales'])})",
+                self.pick([f"Up(size={kernel})", "Crop(margin=n)"]),
                 "[Up(v) for v in scales]",
                 f"Grow({self.pick(['', scale])})",
                 f"{self.pick(['Pad', 'Crop', 'AdaptiveAP'])}({kernel})",
