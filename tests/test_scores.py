@@ -7,10 +7,11 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from PIL import Image
 from sklearn import metrics
 from support.photos import TINY, photos
 
-from archdsl.training import charts
+from archdsl.training import charts, data
 from archdsl.training.scores import Scores
 
 CLASSES = list("abcdefg")
@@ -120,8 +121,34 @@ def test_a_spec_with_weights(run, trained):
         *options,
     ]
     photos("new", seed=1)
-    assert trained(*spec, "--data", "new") == trained("run", "--data", "new")
-    assert (
-        "train it on the data first"
-        in run("eval", *spec, "--data", photos("two", ["red", "blue"])).stderr
-    )
+    expected = trained("run", "--data", "new") | {"trained_on": None}
+    assert trained(*spec, "--data", "new") == expected
+    two = ["--data", photos("two", ["red", "blue"]), "--classes", "sorted"]
+    assert "train it on the data first" in run("eval", *spec, *two).stderr
+
+
+@pytest.mark.parametrize("model", [["run"], ["-e", TINY, "--weights", "run"]])
+def test_copies_of_trained_images_are_counted(run, trained, model):
+    photos("other/train", seed=1)
+    shutil.copytree("data", "other/val")
+    assert trained(*model, "--data", "other")["trained_on"] == 24
+    for path in Path("other/val").glob("*/*"):
+        Image.open(path).save(path.with_suffix(".bmp"))
+        path.unlink()
+    assert "24 were trained on" in run("eval", *model, "--data", "other").stderr
+    assert trained(*model, "--data", "other/train")["trained_on"] == 0
+
+
+def test_train_says_if_its_validation_part_has_copies(run):
+    shutil.copytree(photos("data/train"), "data/val")
+    result = run("train", "-e", TINY, "--data", "data", "-o", "run", "--epochs", 1)
+    assert "30 are copies" in result.stdout
+
+
+def test_a_second_seed_holds_out_digits_that_the_first_trained_on(run):
+    first = Path(__file__).parent / "runs" / "format1"
+    run("train", first, "--data", "digits", "-o", "run", "--seed", 1, "--epochs", 1)
+    digits = data.find("digits")
+    held = [{each.digest() for each in digits.split(seed)[1]} for seed in (0, 1)]
+    found = json.loads(run("eval", "run", "--data", "digits", "--json").stdout)
+    assert found["trained_on"] == len(held[1] - held[0]) > 0

@@ -236,17 +236,57 @@ torch.save(nets[0].state_dict(), f"replica{os.environ['RANK']}.pt")
 """
 
 
-def test_two_processes_stay_equal_and_count_each_image_once(run, python):
-    Path("replica.py").write_text(REPLICA)
+def two_processes(python, script, *arguments):
+    Path("script.py").write_text(script)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = [
+    return python(
         "-m",
         "torch.distributed.run",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
-    ]
+        "script.py",
+        *arguments,
+        CUDA_VISIBLE_DEVICES="",
+        GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
+    )
+
+
+SLOW_READER = """
+import os, sys, time
+from datetime import timedelta
+from torch.distributed import distributed_c10d
+from archdsl.cli import cli
+from archdsl.training import loop, planning, running
+
+def impatient(precision, start=loop.accelerator_for):
+    accelerator = start(precision)
+    accelerator.wait_for_everyone()
+    distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+    return accelerator
+
+def slow(*arguments, plan=planning.new):
+    time.sleep(6 * (os.environ["RANK"] == "0"))
+    return plan(*arguments)
+
+def train(plan, folder, accelerator, tell):
+    # The first thing that training does together.
+    accelerator.wait_for_everyone()
+    print("together", flush=True)
+    os._exit(0)
+
+loop.accelerator_for, planning.new, running.train = impatient, slow, train
+cli(sys.argv[1:])
+"""
+
+
+def test_reading_may_outlast_the_timeout_of_the_other_processes(run, python):
+    options = ["-e", TINY, "--data", photos("data"), "--out", "run"]
+    assert two_processes(python, SLOW_READER, "train", *options).count("together") == 2
+
+
+def test_two_processes_stay_equal_and_count_each_image_once(run, python):
     options = [
         "-e",
         SMALL,
@@ -259,14 +299,7 @@ def test_two_processes_stay_equal_and_count_each_image_once(run, python):
         "--precision",
         "float32",
     ]
-    printed = python(
-        *launch,
-        "replica.py",
-        "train",
-        *options,
-        CUDA_VISIBLE_DEVICES="",
-        GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
-    )
+    printed = two_processes(python, REPLICA, "train", *options)
 
     for rank in range(2):
         torch.testing.assert_close(

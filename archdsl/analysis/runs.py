@@ -1,9 +1,11 @@
 """The folder that a training run is kept in. docs/training.md describes the format."""
 
 import json
+import os
+import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
@@ -18,7 +20,10 @@ SPECS = "spec"
 WEIGHTS = "model.safetensors"
 HISTORY = "history.json"
 CHECKPOINT = "checkpoint.pt"
-SEEN = "seen.txt"
+_SEEN = ("seen.txt", "seen-pixels.txt")
+
+Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+NumberKind = Literal["integer", "float"]
 
 
 class _Stored(BaseModel):
@@ -32,7 +37,27 @@ class Normalisation(_Stored):
     std: list[PositiveFloat]
 
 
-class Preprocessing(Normalisation):
+class Resize(_Stored):
+    """How a published model scales an image, before it crops the centre."""
+
+    size: tuple[PositiveInt, PositiveInt]
+    """The height and width that the image covers, or is squashed to."""
+    squash: bool
+    interpolation: Interpolation
+    margin: Literal["round", "floor"]
+    """Libraries differ in how they halve an odd margin."""
+
+
+class Decoding(_Stored):
+    """How a file becomes pixels of the input's size."""
+
+    resize: Resize | None = None
+    """Without it an image just covers the input."""
+    white: dict[NumberKind, PositiveFloat] | None = None
+    """The value that becomes 1 in images of over 8 bits. Runs that lack it read the top 8 of 16 bits."""
+
+
+class Preprocessing(Normalisation, Decoding):
     image: tuple[PositiveInt, PositiveInt, PositiveInt]
     """The channels, height and width that each image is brought to."""
 
@@ -59,6 +84,26 @@ class Net(_Stored):
         )
 
 
+class Seen(NamedTuple):
+    """The digests of the images that some weights were trained on."""
+
+    files: Collection[str] = ()
+    pixels: Collection[str] = ()
+    """Taken at the net's input, so they also find a copy in another file format."""
+
+    @staticmethod
+    def by(weights: str) -> "Seen":
+        paths = (_folder_of(weights) / name for name in _SEEN)
+        return Seen(
+            *(
+                set(path.read_text("ascii", "replace").split())
+                if path.is_file()
+                else ()
+                for path in paths
+            )
+        )
+
+
 class Run(_Stored):
     format: int = FORMAT
     net: Net
@@ -68,6 +113,8 @@ class Run(_Stored):
     data: str
     fingerprint: str
     """Tells whether some data is what the run was trained on."""
+    held_out: bool | None = None
+    """Whether validation took a fifth of the training part. See `folders.parts_of_older_run` for None."""
 
     @staticmethod
     def read(folder: Path) -> "Run":
@@ -87,28 +134,59 @@ class Run(_Stored):
         folder = _folder_of(weights)
         return Run.read(folder) if (folder / RUN_RECORD).is_file() else None
 
-    def create(
-        self, folder: Path, specs: dict[str, str], seen: Collection[str]
-    ) -> None:
-        """The folder appears whole or not at all, and never in place of one that holds anything."""
-        with files.replacing(folder) as scratch:
-            (scratch / SPECS).mkdir(parents=True)
-            for name, text in specs.items():
-                (scratch / SPECS / name).write_bytes(text.encode())
-            if seen:
-                (scratch / SEEN).write_bytes("\n".join(sorted(seen)).encode())
-            (scratch / RUN_RECORD).write_bytes(self.model_dump_json(indent=2).encode())
+    def create(self, folder: Path, specs: dict[str, str], seen: Seen) -> None:
+        """The record appears last, so the folder is a whole run or still vacant.
+
+        The folder itself is not replaced, since it may be the current one or a mount point.
+        """
+        require_vacant(folder)
+        tidy(folder)
+        with files.replacing(folder / RUN_RECORD) as record:
+            record.write_bytes(self.model_dump_json(indent=2).encode())
+            (folder / SPECS).mkdir()
+            try:
+                for name, text in specs.items():
+                    (folder / SPECS / name).write_bytes(text.encode())
+                for name, digests in zip(_SEEN, seen):
+                    (folder / name).write_bytes("\n".join(sorted(digests)).encode())
+            except BaseException:
+                _remove([folder / name for name in (SPECS, *_SEEN)])
+                raise
 
 
 def _folder_of(weights: str) -> Path:
-    path = Path(weights).expanduser()
-    return path.parent if path.name == WEIGHTS else path
+    path = Path(os.path.realpath(Path(weights).expanduser()))
+    return path.parent if path.name in (WEIGHTS, CHECKPOINT) else path
 
 
-def seen_by(weights: str | None) -> set[str]:
-    """The digests of the image files that a run's weights were trained on."""
-    path = weights and _folder_of(weights) / SEEN
-    return set(path.read_text("ascii").split()) if path and path.is_file() else set()
+def require_vacant(folder: Path) -> None:
+    """Raises `UsageError` unless a new run can be put in the folder."""
+    # A disk's top folder has lost+found from the start.
+    harmless = {*_debris(folder), folder / "lost+found"}
+    if set(folder.glob("*")) - harmless:
+        advice = "add --resume to continue it, or " * (folder / RUN_RECORD).exists()
+        raise UsageError(f"{folder} is not empty; {advice}give another --out")
+
+
+def tidy(folder: Path) -> None:
+    """Remove what killed saves left in a run's folder."""
+    _remove(_debris(folder))
+
+
+def _debris(folder: Path) -> list[Path]:
+    scratch = files.leftovers(folder)
+    half_created = not (folder / RUN_RECORD).exists() and any(
+        (each / RUN_RECORD).exists() for each in scratch
+    )
+    return [folder / name for name in (SPECS, *_SEEN) if half_created] + scratch
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def is_finished(folder: Path) -> bool:

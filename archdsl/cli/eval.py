@@ -25,6 +25,7 @@ def command(
     nets: Selection,
     data: str | None,
     weights: str | None,
+    classes: str | None,
     mean: str | None,
     std: str | None,
     folder: Path | None,
@@ -34,7 +35,7 @@ def command(
 
     \b
     archdsl eval runs/lenet5 --data digits --json
-    archdsl eval resnet18 --weights photos.safetensors --data photos/test
+    archdsl eval resnet18 --weights photos.safetensors --data photos/test --classes sorted --mean 0 --std 1
     """
     scoring.require_extra()
     target = nets.target()
@@ -46,29 +47,32 @@ def command(
     if data is None:
         raise UsageError("give --data, the images to score on")
 
+    from archdsl.analysis.runs import Run
     from archdsl.training import charts, loop
     from archdsl.training.data import find
     from archdsl.training.evaluation import evaluate
 
     accelerator = loop.accelerator_for("float32")
-    with accelerator.local_main_process_first():
-        found = find(data)
-    scores, about = evaluate(
+    with loop.preparing(accelerator, main_first=True):
+        found = find(data, Run.behind(weights))
+    result = evaluate(
         target,
         nets.overrides,
         weights,
         found,
         scoring.normalisation(mean, std),
+        classes,
         accelerator,
     )
     loop.leave(accelerator)
     if not accelerator.is_main_process:
         return
     if as_json:
-        console.say(json.dumps(scores.to_json(), indent=2))
+        answer = result.scores.to_json() | {"trained_on": result.trained_on}
+        console.say(json.dumps(answer, indent=2))
     else:
-        scoring.say_scores(scores)
-    console.say(about, err=True)
+        scoring.say_scores(result.scores)
+    console.say(result.description(), err=True)
     if folder := folder or (target.run and target.run / "eval"):
-        charts.draw_scores(scores, folder)
+        charts.draw_scores(result.scores, folder)
         console.say(f"The pictures are in {folder}.", err=True)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def data_options(command: options.Command) -> options.Command:
-    """Adds `data`, `weights`, `mean` and `std` to a command's parameters."""
+    """Adds `data`, `weights`, `classes`, `mean` and `std` to a command's parameters."""
     for decorate in (
         click.option(
             "--std", metavar="R,G,B", help="Divide the pixels by this, after --mean."
@@ -23,6 +23,12 @@ def data_options(command: options.Command) -> options.Command:
             "--mean",
             metavar="R,G,B",
             help="Subtract this from the pixels, which are 0 to 1.  [default: automatic]",
+        ),
+        click.option(
+            "--classes",
+            metavar="NAMES",
+            help="The classes in the outputs' order: cat,dog, a file of lines, or sorted.  "
+            "[default: as the weights record them]",
         ),
         click.option(
             "--weights", metavar="SOURCE", help="A checkpoint, a run or hf:owner/name."

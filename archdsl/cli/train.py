@@ -10,6 +10,8 @@ from archdsl.analysis.locate import is_run
 from archdsl.cli import console, options, scoring
 from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
+from archdsl.diagnostics.render import printable
+from archdsl.diagnostics.words import abridged, listed
 
 
 @click.command("train")
@@ -53,6 +55,7 @@ from archdsl.diagnostics import UsageError
 def command(
     nets: Selection,
     data: str | None,
+    classes: str | None,
     mean: str | None,
     std: str | None,
     folder: Path,
@@ -67,46 +70,58 @@ def command(
     archdsl train --resume --out runs/photos
     """
     scoring.require_extra()
+    from archdsl.analysis import runs
+
     folder = folder.expanduser()
-    resuming = resume and is_run(folder)
-    if not resuming and folder.exists() and any(folder.iterdir()):
-        advice = "add --resume to continue it, or " * is_run(folder)
-        raise UsageError(f"{folder} is not empty; {advice}give another --out")
+    started = runs.Run.read(folder) if resume and is_run(folder) else None
+    if started is None:
+        runs.require_vacant(folder)
     if math.isnan(chosen["lr"] or 0):
         raise UsageError("--lr must be a number")
     target = nets.target() if nets.is_given else None
+    data = data or (started.data if started else None)
+    if data is None or not (target or started):
+        raise UsageError("a new run needs a SPEC and --data")
 
-    from archdsl.analysis.runs import Run
     from archdsl.training import loop, planning, running
+    from archdsl.training.data import find
 
     request = planning.Request(
         folder,
         target,
         nets.overrides,
-        data,
         scoring.normalisation(mean, std),
+        classes,
         {name: value for name, value in chosen.items() if value is not None},
     )
-    in_force = Run.read(folder).settings if resuming else planning.new_settings(request)
+    in_force = started.settings if started else planning.new_settings(request)
     accelerator = loop.accelerator_for(in_force.precision)
 
     def tell(message: str) -> None:
         if accelerator.is_main_process:
             console.say(message)
 
-    # Only one process of a machine may download.
-    with accelerator.local_main_process_first():
-        plan = planning.resumed(request) if resuming else planning.new(request)
+    with loop.preparing(accelerator, main_first=True):
+        found = find(data, started)
+    with loop.preparing(accelerator):
+        plan = (planning.resumed if started else planning.new)(request, found)
+    if started and accelerator.is_main_process:
+        runs.tidy(folder)
     if plan is None:
         tell(f"{folder} has finished all its epochs.")
         return
     if accelerator.is_main_process:
         console.show_diagnostics(plan.report.diagnostics)
+    names = printable(listed(abridged(plan.run.classes, 4)))
     tell(
         f"Training {plan.report.name} ({plan.report.params:,} parameters) on {accelerator.device}: "
-        f"{len(plan.run.classes)} classes, {len(plan.training):,} images, "
+        f"{len(plan.run.classes)} classes ({names}), {len(plan.training):,} images, "
         f"and {len(plan.validation):,} for validation. The learning rate peaks at {plan.run.settings.lr:g}."
     )
+    if plan.copies:
+        tell(
+            f"Of the validation images, {plan.copies:,} are copies of ones that are trained on."
+        )
     try:
         scores = running.train(plan, folder, accelerator, tell)
     except KeyboardInterrupt:

@@ -1,6 +1,5 @@
-"""A net as a classifier: from bytes of pixels to logits."""
+"""A net as a classifier: from pixels of 0 to 255 to logits."""
 
-import json
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -11,14 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from archdsl.analysis.graph import Node
 from archdsl.analysis.report import Report
-from archdsl.analysis.runs import Normalisation, Preprocessing, Run
+from archdsl.analysis.runs import Decoding, Normalisation, Preprocessing
 from archdsl.diagnostics import UsageError
 from archdsl.layers import Layout
 from archdsl.layers.tensor import shape_text
-from archdsl.runtime.weights.sources import hub_file
 from archdsl.training.images import ImageShape, image_shape
 
-_IMAGENET = Normalisation(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
 _SQUASHING = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
 
 
@@ -43,39 +40,20 @@ def image_for(report: Report, classes: int) -> ImageShape:
     return image
 
 
-def preprocessing(image: ImageShape, normalisation: Normalisation) -> Preprocessing:
+def preprocessing(
+    image: ImageShape, decoding: Decoding, normalisation: Normalisation
+) -> Preprocessing:
     if {len(normalisation.mean), len(normalisation.std)} - {1, image[0]}:
         raise UsageError(
             f"--mean and --std must have one value, or one for each of the input's {image[0]} channels"
         )
-    return Preprocessing(image=image, mean=normalisation.mean, std=normalisation.std)
-
-
-def normalisation_of(weights: str, image: ImageShape) -> Normalisation:
-    """What existing weights were trained with: as they record it, or for a bare file the usual."""
-    if run := Run.behind(weights):
-        return run.preprocessing
-    if weights.startswith("hf:"):
-        found = _published(weights.removeprefix("hf:"))
-    else:
-        found = _IMAGENET if image[0] == 3 else None
-    if found is None:
-        raise UsageError(
-            f"found no record of how the images of {weights} were normalised; "
-            "give --mean and --std (0 and 1 for none)"
-        )
-    return found
-
-
-def _published(name: str) -> Normalisation | None:
-    # timm's way of recording it, then that of transformers.
-    for file, prefix in [("config.json", ""), ("preprocessor_config.json", "image_")]:
-        path = hub_file(name, file)
-        found = json.loads(path.read_bytes()) if path else {}
-        found = found.get("pretrained_cfg", found)
-        if f"{prefix}mean" in found:
-            return Normalisation(mean=found[f"{prefix}mean"], std=found[f"{prefix}std"])
-    return None
+    return Preprocessing(
+        image=image,
+        resize=decoding.resize,
+        white=decoding.white,
+        mean=normalisation.mean,
+        std=normalisation.std,
+    )
 
 
 class Classifier(nn.Module):

@@ -1,7 +1,6 @@
 """Find the labelled images that DATA stands for, without reading them yet."""
 
 import hashlib
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from archdsl import cache
+from archdsl.analysis.runs import Run
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.training import folders
 
 _TORCHVISION = {"mnist": "MNIST", "fashionmnist": "FashionMNIST", "cifar10": "CIFAR10"}
-_VALIDATION = ("val", "valid", "validation", "test")
-# Some of these cannot be read. They are listed so as to be named in an error, not passed over.
-_IMAGES = ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
 _HELD_OUT = 0.2
 
 
@@ -27,12 +25,18 @@ class Sample(NamedTuple):
 
     def digest(self) -> str:
         """It tells an image again under any name."""
-        content = (
-            self.image.read_bytes()
-            if isinstance(self.image, Path)
-            else self.image.tobytes()
-        )
-        return hashlib.sha256(content).hexdigest()[:16]
+        if not isinstance(self.image, Path):
+            return digest(self.image.tobytes())
+        try:
+            return digest(self.image.read_bytes())
+        except OSError as error:
+            raise UsageError(
+                f"cannot read the image {self.image}: {error.strerror}"
+            ) from None
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -67,21 +71,26 @@ class Data:
 
     def fingerprint(self) -> str:
         """It stays the same when a folder is moved."""
-        facts = [
-            (label, _composed(image.name), image.stat().st_size)
-            if isinstance(image, Path)
-            else label
-            for image, label in self.samples
-        ]
+        try:
+            facts = [
+                (label, folders.composed(image.name), image.stat().st_size)
+                if isinstance(image, Path)
+                else label
+                for image, label in self.samples
+            ]
+        except OSError as error:
+            raise UsageError(
+                f"cannot read the image {error.filename}: {error.strerror}"
+            ) from None
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def find(name: str) -> Data:
-    """`name` is a folder, `digits`, or one of torchvision's data sets."""
+def find(name: str, run: Run | None = None) -> Data:
+    """`name` is a folder, `digits`, or one of torchvision's data sets. `run` is the run that it is for."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         try:
-            return _in_folder(folder.resolve())
+            return _in_folder(folder.resolve(), run)
         except OSError as error:
             raise UsageError(
                 f"cannot read {error.filename}: {error.strerror}"
@@ -144,67 +153,26 @@ def _from_torchvision(name: str) -> Data:
     return Data(name, classes, samples, validation)
 
 
-def _in_folder(folder: Path) -> Data:
-    parts = {each.name.lower(): each for each in _visible(folder) if each.is_dir()}
-    named = [parts[name] for name in _VALIDATION if name in parts]
-    # A class may be called "train" too, but then it holds images, not folders of them.
-    if "train" in parts and not any(map(_is_image, _visible(parts["train"]))):
-        samples, validation = (
-            _labelled(parts["train"]),
-            _labelled(named[0]) if named else [],
-        )
-    else:
-        samples, validation = _labelled(folder), []
-    classes = sorted({sample.label for sample in samples})
-    require_known(validation, classes, "the training part")
-    return Data(str(folder), classes, samples, validation, is_folder=True)
+def _in_folder(path: Path, run: Run | None) -> Data:
+    folder = folders.read(path)
+    if run and run.held_out is None:
+        data = _from_parts(path, folders.parts_of_older_run(folder))
+        if data.fingerprint() == run.fingerprint:
+            return data
+    data = _from_parts(path, folders.parts(folder, run.classes if run else ()))
+    if data.samples:
+        require_known(data.validation, data.classes, "the training part")
+    return data
 
 
-def _labelled(folder: Path) -> list[Sample]:
-    entries = _visible(folder)
-    if loose := next(filter(_is_image, entries), None):
-        raise UsageError(
-            f"{loose} is in no class; put each class's images in a folder of their own"
-        )
-    samples = [
-        Sample(image, _composed(each.name))
-        for each in entries
-        if each.is_dir()
-        for image in _images_under(each, (folder.resolve(),))
-    ]
-    if not samples:
-        raise UsageError(
-            f"{folder} has no images; it needs a folder of them for each class"
-        )
-    return samples
-
-
-def _images_under(folder: Path, holders: tuple[Path, ...]) -> list[Path]:
-    real = folder.resolve()
-    if any(holder.is_relative_to(real) for holder in holders):
-        raise UsageError(f"{folder} links to a folder that holds it; remove the link")
-    return [
-        image
-        for each in _visible(folder)
-        for image in (
-            _images_under(each, (*holders, real))
-            if each.is_dir()
-            else filter(_is_image, [each])
-        )
-    ]
-
-
-def _visible(folder: Path) -> list[Path]:
-    entries = (
-        each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX"))
+def _from_parts(path: Path, parts: folders.Parts) -> Data:
+    samples, validation = (
+        [
+            Sample(image, label)
+            for label, folder in part
+            for image in folder.all_images()
+        ]
+        for part in (parts.training, parts.validation)
     )
-    return sorted(entries, key=lambda each: _composed(each.name))
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGES.split() and not path.is_dir()
-
-
-def _composed(name: str) -> str:
-    """macOS stores é as two characters."""
-    return unicodedata.normalize("NFC", name)
+    classes = sorted({sample.label for sample in samples or validation})
+    return Data(str(path), classes, samples, validation, is_folder=True)

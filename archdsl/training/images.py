@@ -2,28 +2,33 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import isqrt, prod
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from archdsl.analysis.runs import Normalisation
+from archdsl.analysis.runs import Decoding, Normalisation, NumberKind, Resize
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
 from archdsl.layers import Shape
-from archdsl.training.data import Sample
+from archdsl.training.data import Sample, digest
+from archdsl.training.decoding import peak, planes
 
 ImageShape = tuple[int, int, int]
+T = TypeVar("T")
 
-# Pillow would hand some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_PLAIN = Decoding()
+_USUAL_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 _MEASURED = 1024
 _CHUNK = 256
 
@@ -43,75 +48,116 @@ def image_shape(shape: Shape) -> ImageShape | None:
     return None
 
 
-def pixels(source: Path | NDArray[np.uint8], shape: ImageShape) -> NDArray[np.uint8]:
-    """The image upright, on white, scaled to cover `shape` and cropped at its centre."""
+def measured_white(samples: Sequence[Sample]) -> dict[NumberKind, float]:
+    """One scale for the images of over 8 bits, whose files do not say how many the sensor used."""
+    paths = [each.image for each in samples if isinstance(each.image, Path)]
+    peaks = _in_threads(lambda number: peak(paths[number]), len(paths), "Measuring")
+    highest: dict[NumberKind, float] = {}
+    for kind, value in filter(None, peaks):
+        highest[kind] = max(value, highest.get(kind, 0))
+    return {
+        kind: next(
+            (white for white in _USUAL_WHITES if white / 16 < value <= white),
+            value or 1,
+        )
+        for kind, value in highest.items()
+    }
+
+
+def pixels(
+    source: Path | NDArray[np.uint8], shape: ImageShape, decoding: Decoding = _PLAIN
+) -> NDArray[Any]:
+    """The image from 0 to 255, scaled and cropped to `shape`: bytes, or floats if it has more bits."""
     channels, height, width = shape
-    image = _opened(source) if isinstance(source, Path) else Image.fromarray(source)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(
-            Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-        )
-    image = image.convert("L" if channels == 1 else "RGB")
-    image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    fitted = (
+        _resized(each, decoding.resize, height, width)
+        if decoding.resize
+        else ImageOps.fit(each, (width, height), Image.Resampling.BILINEAR)
+        for each in planes(source, channels, decoding.white)
+    )
+    return np.dstack([np.asarray(each) for each in fitted]).transpose(2, 0, 1)
 
 
-def _opened(path: Path) -> Image.Image:
-    try:
-        with Image.open(path, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file)
-    except UnidentifiedImageError:
-        raise UsageError(
-            f"cannot read the image {path}: it is none of {', '.join(_FORMATS)}"
-        ) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"cannot read the image {path}: {error}") from None
-    if image.mode in ("I", "F"):
-        raise UsageError(
-            f"the range of {path}'s 32-bit pixels is unknown; save it with 8 or 16 bits"
+def _resized(
+    image: Image.Image, resize: Resize, height: int, width: int
+) -> Image.Image:
+    """Sizes are rounded as torchvision, timm and transformers round them."""
+    rows, columns = resize.size
+    if not resize.squash:
+        # timm's own transform for oblong inputs rounds to the nearest.
+        whole = int if rows == columns else round
+        if image.height * columns > image.width * rows:
+            rows = whole(columns * image.height / image.width)
+        else:
+            columns = whole(rows * image.width / image.height)
+    half = round if resize.margin == "round" else int
+    top, left = half((rows - height) / 2), half((columns - width) / 2)
+    image = image.resize(
+        (columns, rows), Image.Resampling[resize.interpolation.upper()]
+    )
+    return image.crop((left, top, left + width, top + height))
+
+
+def _in_threads(work: Callable[[int], T], count: int, title: str) -> list[T]:
+    def chunk(start: int) -> list[T]:
+        return [work(number) for number in range(start, min(start + _CHUNK, count))]
+
+    starts = range(0, count, _CHUNK)
+    with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        # Pillow remarks on damaged tags that it passes over, without naming the file.
+        warnings.filterwarnings("ignore", module="PIL")
+        chunks = tqdm(
+            pool.map(chunk, starts),
+            title,
+            len(starts),
+            unit_scale=_CHUNK,
+            delay=2,
+            leave=False,
+            disable=None,
         )
-    if image.mode.startswith("I;16"):
-        # Pillow's own conversion would clip at 255.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+        return [result for each in chunks for result in each]
+
+
+def _decoded(
+    samples: Sequence[Sample], shape: ImageShape, decoding: Decoding
+) -> Tensor:
+    dtype = np.dtype(np.float32 if decoding.white else np.uint8)
+    size, lock = prod(shape) * dtype.itemsize, threading.Lock()
+    needed, folder = len(samples) * size, tempfile.gettempdir()
+    if needed > shutil.disk_usage(folder).free:
+        raise OSError(f"they need {in_bytes(needed)}, more than {folder} has free")
+    with tempfile.TemporaryFile() as file:
+        # Writing through the map would end in a bus error if the disk filled up.
+        def store(number: int) -> None:
+            image = pixels(samples[number].image, shape, decoding).astype(dtype)
+            with lock:
+                file.seek(number * size)
+                file.write(image.tobytes())
+
+        _in_threads(store, len(samples), "Reading")
+        file.flush()
+        return torch.from_numpy(np.memmap(file, dtype, shape=(len(samples), *shape)))
 
 
 class Images:
     """Samples, decoded once into a temporary file, which the system keeps in memory if it can."""
 
     def __init__(
-        self, samples: Sequence[Sample], classes: Sequence[str], shape: ImageShape
+        self,
+        samples: Sequence[Sample],
+        classes: Sequence[str],
+        shape: ImageShape,
+        decoding: Decoding = _PLAIN,
     ) -> None:
         numbers = {name: number for number, name in enumerate(classes)}
         self.labels = torch.tensor([numbers[sample.label] for sample in samples])
-        needed, folder = len(samples) * prod(shape), tempfile.gettempdir()
-        if needed > shutil.disk_usage(folder).free:
+        try:
+            self.pixels = _decoded(samples, shape, decoding)
+        except OSError as error:
             raise UsageError(
-                f"the decoded images need {in_bytes(needed)}, more than {folder} has free; "
+                f"cannot write the decoded images to a temporary file: {error.strerror or error}; "
                 "set TMPDIR to a larger disk"
-            )
-        with tempfile.TemporaryFile() as file:
-            store = np.memmap(file, np.uint8, "w+", shape=(len(samples), *shape))
-
-        def decode(start: int) -> None:
-            for number, sample in enumerate(samples[start : start + _CHUNK], start):
-                store[number] = pixels(sample.image, shape)
-
-        starts = range(0, len(samples), _CHUNK)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            done = pool.map(decode, starts)
-            list(
-                tqdm(
-                    done,
-                    "Reading",
-                    len(starts),
-                    unit_scale=_CHUNK,
-                    delay=2,
-                    leave=False,
-                    disable=None,
-                )
-            )
-        self.pixels = torch.from_numpy(store)
+            ) from None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -121,6 +167,9 @@ class Images:
             device
         )
 
+    def digests(self) -> list[str]:
+        return [digest(each.tobytes()) for each in self.pixels.numpy()]
+
     def measured(self) -> Normalisation:
         """Each channel's mean and deviation, over images spread through the set."""
         spread = self.pixels[:: len(self) // _MEASURED + 1]
@@ -129,6 +178,7 @@ class Images:
             for x in (each.double() / 255 for each in spread)
         )
         mean, square = torch.as_tensor(moments) / len(spread)
-        return Normalisation(
-            mean=mean.tolist(), std=(square - mean**2).clamp(min=1e-4).sqrt().tolist()
-        )
+        # A flat channel must not be blown up. Finer values may rightly vary by less.
+        least = 0.01 / 256 if self.pixels.is_floating_point() else 0.01
+        std = (square - mean**2).clamp(min=least**2).sqrt()
+        return Normalisation(mean=mean.tolist(), std=std.tolist())

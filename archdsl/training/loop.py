@@ -1,6 +1,8 @@
 """The passes over the data, in one process or in several."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from math import ceil
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import broadcast, gather_object
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Settings
@@ -20,6 +22,7 @@ _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 # Below these, timing each layer's kernels takes longer than it saves.
 _MACS_WORTH_TUNING = 1e8
 _TOTAL_MACS_WORTH_TUNING = 3e12
+_LONGEST_PREPARATION = timedelta(days=7)
 
 
 def accelerator_for(precision: str) -> Accelerator:
@@ -27,6 +30,27 @@ def accelerator_for(precision: str) -> Accelerator:
     if cpu and precision == "float16":
         raise UsageError("float16 needs a GPU; use bfloat16")
     return Accelerator(cpu=cpu, mixed_precision=_PRECISIONS[precision])
+
+
+@contextmanager
+def preparing(accelerator: Accelerator, main_first: bool = False) -> Iterator[None]:
+    """The processes leave the block together, though it may outlast the usual timeout of minutes.
+
+    With `main_first`, one process of each machine runs it before the others, as a download needs.
+    """
+    if accelerator.num_processes == 1:
+        yield
+        return
+    group: Any = distributed.new_group(timeout=_LONGEST_PREPARATION)
+    # NCCL connects at a group's first use, and that has the usual timeout.
+    distributed.barrier(group)
+    if main_first and not accelerator.is_local_main_process:
+        distributed.barrier(group)
+    yield
+    if main_first and accelerator.is_local_main_process:
+        distributed.barrier(group)
+    distributed.barrier(group)
+    distributed.destroy_process_group(group)
 
 
 def leave(accelerator: Accelerator) -> None:

@@ -1,7 +1,6 @@
 """Turn what a user asks for into a run, or hold it against the run that they resume."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,13 @@ from archdsl.analysis import runs
 from archdsl.analysis.locate import Target, locate
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.analysis.report import Report
-from archdsl.analysis.runs import Net, Normalisation, Run, Settings
+from archdsl.analysis.runs import Decoding, Net, Normalisation, Run, Seen, Settings
 from archdsl.diagnostics import UsageError
-from archdsl.training import classifier
-from archdsl.training.data import Data, find
-from archdsl.training.images import Images
+from archdsl.diagnostics.words import abridged, listed
+from archdsl.training import classifier, labels, overlap
+from archdsl.training.data import Data
+from archdsl.training.images import Images, ImageShape, measured_white
+from archdsl.training.provenance import Provenance
 
 _LOWEST_RATE, _FINE_TUNING_RATE, _HIGHEST_RATE = 1e-4, 3e-4, 3e-3
 
@@ -26,8 +27,8 @@ class Request:
     folder: Path
     target: Target | None
     overrides: Overrides
-    data: str | None
     normalisation: Normalisation | None = None
+    classes: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -39,8 +40,10 @@ class Plan:
     validation: Images
     specs: dict[str, str] | None = None
     """The files for a new run's folder."""
-    seen: Collection[str] = ()
-    """For a new run, the digests of the image files that its weights will have been trained on."""
+    seen: Seen = field(default_factory=Seen)
+    """For a new run, the images that its weights will have been trained on."""
+    copies: int = 0
+    """For a new run, how many of the validation images are among those."""
 
 
 def for_classes(
@@ -60,13 +63,19 @@ def new_settings(request: Request) -> Settings:
     if weights is None and request.target and request.target.run:
         weights = str(request.target.run)
     if weights is not None:
-        place = (
-            weights
-            if weights.startswith("hf:")
-            else str(Path(weights).expanduser().resolve())
-        )
-        given = given | {"weights": place}
+        given = given | {"weights": _absolute(weights)}
     return Settings(**given)
+
+
+def _absolute(weights: str) -> str:
+    if weights.startswith("hf:"):
+        return weights
+    path = Path(weights).expanduser()
+    real = path.resolve()
+    # In the hub's cache a link leads to a nameless file, away from the model's configuration.
+    return str(
+        real if real.is_dir() or real.suffix else path.parent.resolve() / path.name
+    )
 
 
 def _rate_for(report: Report, fine_tuning: bool) -> float:
@@ -76,10 +85,11 @@ def _rate_for(report: Report, fine_tuning: bool) -> float:
     return float(f"{rate:.0e}")
 
 
-def new(request: Request) -> Plan:
-    if request.target is None or request.data is None:
-        raise UsageError("a new run needs a SPEC and --data")
-    data, settings = find(request.data), new_settings(request)
+def new(request: Request, data: Data) -> Plan:
+    assert request.target
+    settings = new_settings(request)
+    if not data.samples:
+        raise UsageError(f"{data.name} has no training part")
     if len(data.classes) < 2:
         raise UsageError(
             f"{data.name} has one class, {data.classes[0]}; training needs a folder for each of two or more"
@@ -92,40 +102,66 @@ def new(request: Request) -> Plan:
         settings = settings.model_copy(
             update={"lr": _rate_for(report, bool(settings.weights))}
         )
-    parts = data.split(settings.seed)
-    training, validation = (Images(part, data.classes, image) for part in parts)
-    normalisation = request.normalisation or (
-        classifier.normalisation_of(settings.weights, image)
-        if settings.weights
-        else training.measured()
-    )
+    provenance = Provenance(settings.weights) if settings.weights else None
+    classes = _classes(request, data, provenance)
+    normalisation = request.normalisation or (provenance and provenance.normalisation())
+    parts, decoding = data.split(settings.seed), _decoding(data, image, provenance)
+    training, validation = (Images(part, classes, image, decoding) for part in parts)
     run = Run(
         net=net,
-        classes=data.classes,
-        preprocessing=classifier.preprocessing(image, normalisation),
+        classes=classes,
+        preprocessing=classifier.preprocessing(
+            image, decoding, normalisation or training.measured()
+        ),
         settings=settings,
         data=data.name,
         fingerprint=data.fingerprint(),
+        held_out=not data.validation,
     )
-    seen = runs.seen_by(settings.weights) | {
-        each.digest() for each in parts[0] if data.is_folder
-    }
-    return Plan(run, report, training, validation, specs, seen)
+    earlier = overlap.seen_by(settings.weights, data) if settings.weights else Seen()
+    seen = overlap.including(earlier, parts[0], training)
+    copies = overlap.count(seen, parts[1], validation)
+    return Plan(run, report, training, validation, specs, seen, copies)
 
 
-def resumed(request: Request) -> Plan | None:
+def _classes(request: Request, data: Data, provenance: Provenance | None) -> list[str]:
+    if request.classes is None:
+        return labels.for_training(provenance.labels if provenance else None, data)
+    names = labels.given(request.classes, data)
+    if sorted(labels.for_scoring(names, data, "--classes")) != sorted(data.classes):
+        raise UsageError(
+            f"--classes must name each of {listed(abridged(data.classes, 12))} once"
+        )
+    return labels.for_training(names, data)
+
+
+def _decoding(data: Data, image: ImageShape, provenance: Provenance | None) -> Decoding:
+    white = measured_white([*data.samples, *data.validation])
+    if provenance is None:
+        return Decoding(white=white)
+    # The weights' own scale is kept, unless these images have more bits.
+    for kind, own in (provenance.white([]) or {}).items():
+        white[kind] = max(own, white.get(kind, 0))
+    return Decoding(resize=provenance.resize(image), white=white)
+
+
+def resumed(request: Request, data: Data) -> Plan | None:
     """None if the run has finished."""
     run, target = Run.read(request.folder), locate(request.folder)
-    data = find(request.data or run.data)
-    asked, image = new_settings(request), run.preprocessing.image
+    asked, given = new_settings(request), run.preprocessing
+    if run.held_out:
+        data = replace(data, validation=[])
     agrees = {
         f"--{name}": getattr(asked, name) == getattr(run.settings, name)
         for name in request.settings
     }
     agrees["data"] = data.fingerprint() == run.fingerprint
+    agrees["validation part"] = bool(data.validation) or run.held_out is not False
+    if request.classes and agrees["data"]:
+        agrees["--classes"] = _classes(request, data, None) == run.classes
     if request.normalisation:
         agrees["--mean or --std"] = (
-            classifier.preprocessing(image, request.normalisation) == run.preprocessing
+            classifier.preprocessing(given.image, given, request.normalisation) == given
         )
     report, net, specs = _net(request.target or target, request.overrides, data)
     agrees["net"] = (net, specs) == (run.net, runs.self_contained(target.source))
@@ -137,7 +173,8 @@ def resumed(request: Request) -> Plan | None:
     if runs.is_finished(request.folder):
         return None
     training, validation = (
-        Images(part, run.classes, image) for part in data.split(run.settings.seed)
+        Images(part, run.classes, given.image, given)
+        for part in data.split(run.settings.seed)
     )
     return Plan(run, report, training, validation)
 

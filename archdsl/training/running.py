@@ -1,9 +1,9 @@
 """Carry a run through its epochs, keeping its folder whole at every moment."""
 
+import io
 import json
 import math
 import pickle
-import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,10 +18,9 @@ from tqdm.auto import tqdm
 from archdsl import files
 from archdsl.analysis import runs
 from archdsl.diagnostics import UsageError
-from archdsl.resources import RUN_RECORD
 from archdsl.runtime.building import build
 from archdsl.runtime.weights import WeightsReport, load_weights
-from archdsl.training import charts
+from archdsl.training import charts, provenance
 from archdsl.training.classifier import Classifier
 from archdsl.training.loop import Trainer, predict, tuned
 from archdsl.training.planning import Plan
@@ -50,6 +49,8 @@ def train(
 
     def validate() -> Scores:
         logits = predict(model, plan.validation, share, accelerator)
+        loss = F.cross_entropy(logits, plan.validation.labels).item()
+        _require_finite("validation loss", loss, len(history) + 1, settings)
         return Scores(logits, plan.validation.labels, plan.run.classes)
 
     scores = None
@@ -65,10 +66,7 @@ def train(
         loss = accelerator.reduce(torch.stack(list(steps)).sum(), "sum").item() / len(
             plan.training
         )
-        if not math.isfinite(loss):
-            raise UsageError(
-                f"the loss became {loss} in epoch {number + 1}; try an --lr below {settings.lr:g}"
-            )
+        _require_finite("loss", loss, number + 1, settings)
         scores = validate()
         entry = {
             "epoch": number + 1,
@@ -78,16 +76,8 @@ def train(
         }
         history.append(entry)
         if accelerator.is_main_process:
-            with files.replacing(checkpoint) as scratch:
-                torch.save(
-                    {
-                        "net": net.state_dict(),
-                        "trainer": trainer.state_dict(),
-                        "history": history,
-                    },
-                    scratch,
-                )
-            _publish(folder, net, history)
+            _save(checkpoint, net, trainer, history)
+            _publish(folder, plan.run, net, history)
         tell(
             f"{title}: loss {loss:.4f}, validation loss {entry['validation_loss']:.4f}, "
             f"accuracy {scores.accuracy:.2%}"
@@ -97,7 +87,7 @@ def train(
         # It was stopped after its last checkpoint, perhaps before the weights were written.
         scores = validate()
         if accelerator.is_main_process:
-            _publish(folder, net, history)
+            _publish(folder, plan.run, net, history)
     if accelerator.is_main_process:
         charts.draw_history(history, folder)
         charts.draw_scores(scores, folder)
@@ -134,6 +124,26 @@ def _share_of_a_batch(plan: Plan, processes: int) -> int:
     return math.ceil(min(batch, count) / processes)
 
 
+def _require_finite(
+    name: str, loss: float, epoch: int, settings: runs.Settings
+) -> None:
+    if not math.isfinite(loss):
+        raise UsageError(
+            f"the {name} became {loss} in epoch {epoch}; "
+            f"try an --lr below {settings.lr:g}, with another --out"
+        )
+
+
+def _save(checkpoint: Path, net: nn.Module, trainer: Trainer, history: History) -> None:
+    # Given a file, PyTorch reports a full disk as a failed assertion, without the cause.
+    content = io.BytesIO()
+    torch.save(
+        {"net": net.state_dict(), "trainer": trainer.state_dict(), "history": history},
+        content,
+    )
+    files.write_bytes(checkpoint, content.getbuffer())
+
+
 def _restore(checkpoint: Path, net: nn.Module, trainer: Trainer) -> History:
     try:
         state = torch.load(checkpoint, map_location="cpu", weights_only=True)
@@ -144,14 +154,12 @@ def _restore(checkpoint: Path, net: nn.Module, trainer: Trainer) -> History:
     return list(state["history"])
 
 
-def _publish(folder: Path, net: nn.Module, history: History) -> None:
+def _publish(folder: Path, run: runs.Run, net: nn.Module, history: History) -> None:
     # Copies, because the format refuses tied tensors.
     weights = {
         name: each.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, each in net.state_dict().items()
     }
-    with files.replacing(folder / runs.WEIGHTS) as scratch:
-        safetensors.torch.save_file(weights, scratch)
-        # The library would leave it readable by its owner alone.
-        shutil.copymode(folder / RUN_RECORD, scratch)
+    content = safetensors.torch.save(weights, provenance.metadata(run))
+    files.write_bytes(folder / runs.WEIGHTS, content)
     files.write_text(folder / runs.HISTORY, json.dumps(history, indent=2))
