@@ -217,3 +217,7 @@ def test_weights_may_be_links_as_in_the_hubs_cache(run):
     link.symlink_to(link.rename("blob").resolve())
     result = run("train", *arguments, "--weights", link, "-o", "run", "--epochs", 1)
     assert "(red, green and blue)" in result.stdout
+    assert (
+        "has finished"
+        in run("train", "--resume", "-o", "run", "--weights", "blob").stdout
+    )

@@ -1,6 +1,7 @@
 """Turn what a user asks for into a run, or hold it against the run that they resume."""
 
 from dataclasses import dataclass, field, replace
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +72,8 @@ def _absolute(weights: str) -> str:
     if weights.startswith("hf:"):
         return weights
     path = Path(weights).expanduser()
-    real = path.resolve()
-    # In the hub's cache a link leads to a nameless file, away from the model's configuration.
-    return str(
-        real if real.is_dir() or real.suffix else path.parent.resolve() / path.name
-    )
+    # A file's link may lead away from the model's configuration, as in the hub's cache.
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
 def _rate_for(report: Report, fine_tuning: bool) -> float:
@@ -155,6 +153,8 @@ def resumed(request: Request, data: Data) -> Plan | None:
         f"--{name}": getattr(asked, name) == getattr(run.settings, name)
         for name in request.settings
     }
+    if asked.weights and run.settings.weights and "--weights" in agrees:
+        agrees["--weights"] = realpath(asked.weights) == realpath(run.settings.weights)
     agrees["data"] = data.fingerprint() == run.fingerprint
     agrees["validation part"] = bool(data.validation) or run.held_out is not False
     if request.classes and agrees["data"]:

@@ -46,7 +46,7 @@ class Published:
         self._weights = weights
         self._model = self._read("config.json")
         # Early timm models have these keys at the top.
-        flat = self._model if "mean" in self._model else {}
+        flat = self._model if {"architecture", "mean"} <= self._model.keys() else {}
         self._timm: Config = self._model.get("pretrained_cfg") or flat
         self._processor = {} if self._timm else self._read("preprocessor_config.json")
 
