@@ -110,6 +110,12 @@ def test_the_parser_is_built_only_once(python):
     )
 
 
+def test_kernels_are_kept_apart_for_each_instruction_set(python):
+    for capability in ("AVX2", "AVX512"):
+        pretend = f"import torch; torch.backends.cpu.get_cpu_capability = lambda: {capability!r}"
+        assert python("-c", f"{pretend}\n{POOL}").split() == ["True", "0"]
+
+
 def test_kernels_are_kept_and_compiled_again_if_damaged(root, python):
     assert [python("-c", POOL).split() for _ in range(2)] == [
         ["True", "0"],

@@ -1,6 +1,7 @@
 """Each way of running a layer or a net, whether or not it would be chosen on this machine."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -60,9 +61,10 @@ def test_winograd_divides_its_work_among_any_number_of_threads(threads, monkeypa
             torch.randn(filters, 32, 3, 3, requires_grad=True),
         )
         y = F.conv2d(x, weight, padding=1)
-        found = native.convolve(
-            x, native.winograd_weights(weight.detach()), torch.zeros(filters), 1
+        found, has_outliers = native.convolve(
+            x, weight, native.winograd_weights(weight.detach()), torch.zeros(filters), 1
         )
+        assert not has_outliers
         assert relative_error(found, y.detach()) < 3e-5
         assert (
             relative_error(
@@ -71,6 +73,36 @@ def test_winograd_divides_its_work_among_any_number_of_threads(threads, monkeypa
             )
             < 3e-5
         )
+
+
+@pytest.mark.parametrize("value", [40, 300, -9999, 1e30, torch.inf, torch.nan])
+@pytest.mark.parametrize("padding", [0, 1, 2])
+def test_winograd_keeps_an_outlier_to_the_outputs_that_depend_on_it(value, padding):
+    weight, bias = torch.randn(32, 16, 3, 3) / 12, torch.randn(32) / 10
+    transformed = native.winograd_weights(weight)
+    for row, column in [(0, 0), (3, 4), (4, 6), (5, 5), (6, 3), (12, 9)]:
+        x = torch.rand(2, 16, 13, 10)
+        x[1, row % 2 :: 15, row, column] = value
+        y = F.conv2d(x, weight, bias, padding=padding)
+        residual = torch.randn_like(y)
+        found, _ = native.convolve(
+            x, weight, transformed, bias, padding, residual, True
+        )
+        expected = (y + residual).relu()
+        reach = F.conv2d(1.0 * ~(x.abs() <= 1), weight.abs(), padding=padding) > 0
+        assert torch.equal(found.isnan(), expected.isnan())
+        for part in (reach, ~reach):
+            assert relative_error(found[part], expected[part]) < 1e-4
+
+
+def test_winograd_finds_no_outliers_in_ordinary_maps(photograph):
+    first = nn.Conv2d(3, 16, 3).requires_grad_(False)
+    weight = torch.randn(16, 16, 3, 3)
+    transformed, strokes = native.winograd_weights(weight), torch.zeros(1, 3, 28, 28)
+    strokes[..., 4:24, 13:15] = 1
+    for image in (photograph, (photograph + 2.2) * 52, strokes):
+        x = first(image).relu()
+        assert not native.convolve(x, weight, transformed, torch.zeros(16), 1)[1]
 
 
 ACTIVATIONS = [
@@ -198,26 +230,43 @@ def test_slicing_the_batch_keeps_the_results(norm, sliced, monkeypatch):
     assert relative_error(module(*inputs), expected[0]) < 1e-6
 
 
-def test_a_choice_is_remembered_and_never_falls_on_a_wrong_way(tmp_path, monkeypatch):
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    """Chooses among divisors, of which 1 is right and 0 raises. Returns the choice and the runs so far."""
     monkeypatch.setattr(choices.cache, "folder", lambda: tmp_path)
     runs = []
 
-    def run(value):
-        runs.append(value)
-        return torch.tensor([1.0]) / value if value else torch.ones(2) @ torch.ones(3)
+    def run(divisor):
+        runs.append(divisor)
+        return torch.tensor([1 / divisor])
 
-    def choose():
+    def choose(**divisors):
         chooser = choices.Choices()
-        name, _ = chooser.fastest(
-            "job",
-            {"plain": lambda: 1, "wrong": lambda: 2, "broken": lambda: 0},
-            run,
-            1e-4,
-        )
+        ways = {name: partial(int, each) for name, each in divisors.items()}
+        name, _ = chooser.fastest("job", ways, run, 1e-4)
         chooser.save()
-        return name
+        return name, len(runs)
 
-    assert (choose(), len(runs)) == ("plain", 3)
-    assert (choose(), len(runs)) == ("plain", 3)
+    return choose
+
+
+def test_a_choice_is_remembered_and_never_falls_on_a_wrong_way(choose, tmp_path):
+    assert [choose(plain=1, wrong=2) for _ in range(2)] == [("plain", 2)] * 2
     next(tmp_path.iterdir()).write_text("[damaged")
-    assert (choose(), len(runs)) == ("plain", 6)
+    assert choose(plain=1, wrong=2) == ("plain", 4)
+
+
+def test_a_choice_is_made_again_on_another_processor(choose, monkeypatch):
+    assert choose(plain=1, wrong=2) == ("plain", 2)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "other"})
+    assert choose(plain=1, wrong=2) == ("plain", 4)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
+    assert choose(plain=1, wrong=2) == ("plain", 6)
+
+
+def test_a_way_that_raises_is_reported_each_time(choose, caplog):
+    assert [choose(plain=1, broken=0)[0] for _ in range(2)] == ["plain"] * 2
+    report = (
+        "optimize leaves out broken, which raised ZeroDivisionError: division by zero"
+    )
+    assert caplog.messages == [report] * 2

@@ -8,7 +8,9 @@ from support.oracle import inputs_for, perturb
 from torch import nn
 
 import archdsl
+from archdsl import cache
 from archdsl.runtime.examples import relative_error, results
+from archdsl.runtime.tuning.cpu import onednn
 
 SMALL = """3×16×16 → Conv(8, 3, p=1) → BN → ReLU → LRN → MP(2)
     → body: (Res(Conv(8, 3, p=1, bias=false) → BN) → ReLU) → GAP → DO → fc: Linear(4)"""
@@ -163,6 +165,34 @@ def test_lower_precision_only_when_asked_and_with_its_error(model):
     for each in (x, x[:1]):
         assert half(each).dtype == torch.float32
         assert relative_error(half(each), model(each).detach()) < 0.05
+
+
+def test_too_large_an_error_in_bfloat16_is_refused():
+    model = archdsl.load(text="[64] → Affine(1, 100) → Affine(1, -100)")
+    with pytest.raises(
+        archdsl.UsageError, match=r"off by 0\.[01].*needs more precision"
+    ):
+        archdsl.optimize(model, dtype=torch.bfloat16)
+
+
+def test_a_kernel_that_raises_is_named(model, monkeypatch, tmp_path):
+    def fail(self):
+        raise RuntimeError("no such primitive")
+
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    monkeypatch.setattr(onednn.Packed, "prepare", fail)
+    assert "Left out: oneDNN, which raised RuntimeError: no such primitive." in str(
+        archdsl.optimize(model).tuning
+    )
+
+
+def test_the_count_of_threads_is_left_alone(python):
+    script = """if True:
+        import archdsl, torch
+        torch.set_num_threads(1)
+        archdsl.optimize(archdsl.load(text="16×8×8 → MP(2) → Linear(4)"))
+        print(torch.get_num_threads())"""
+    assert python("-c", script, NUMBA_NUM_THREADS="3") == "1\n"
 
 
 def test_it_checks_itself_before_returning(model, monkeypatch):

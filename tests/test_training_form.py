@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from support.oracle import perturb
+from support.transforms import TRANSFORMS, assert_same_under
 
 import archdsl
 from archdsl.runtime.examples import relative_error
@@ -65,6 +66,40 @@ def test_a_gradient_penalty_works(model):
                 y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
             ).backward()
     assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.filterwarnings("ignore")
+def test_it_can_be_traced_and_transformed(model, name):
+    fast = archdsl.optimize(model.eval(), batch=2, training=True)
+    assert_same_under(name, fast, model, (2, 3, 16, 16))
+
+
+def test_gradients_for_each_sample(model):
+    def per_sample(net):
+        def loss(weights, sample):
+            return torch.func.functional_call(net, weights, sample[None]).square().sum()
+
+        weights = dict(net.named_parameters())
+        return torch.vmap(torch.func.grad(loss), (None, 0))(weights, x)
+
+    x = torch.randn(3, 3, 16, 16)
+    fast = archdsl.optimize(model.eval(), training=True)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        torch.testing.assert_close(per_sample(fast), per_sample(model))
+
+
+@pytest.mark.parametrize("value", [-9999, 1e9, torch.nan])
+def test_an_outlier_that_the_loss_ignores_spoils_no_more_than_in_the_plain_model(value):
+    model = archdsl.load(text="16×12×12 → CNN(16, 3, p=1) → Conv(16, 3, p=1)")
+    reference = copy.deepcopy(model)
+    x, known = torch.rand(2, 16, 12, 12), torch.ones(12, 12, dtype=torch.bool)
+    x[0, :, 5, 5], known[3:8, 3:8] = value, False
+    results = []
+    for net in (archdsl.optimize(model, training=True), reference):
+        y = net(x)[..., known]
+        results.append([y, *torch.autograd.grad(y.square().sum(), net.parameters())])
+    assert max(map(relative_error, *results)) < 1e-4
 
 
 def test_autocast_hooks_other_sizes_and_pickles(model):

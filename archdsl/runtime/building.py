@@ -99,19 +99,23 @@ def build(
 
 def _require_room(report: Report, device: torch.device, dtype: torch.dtype) -> None:
     needed = ((report.params or 0) + report.flat.buffers) * dtype.itemsize
-    room: float
-    if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
-    elif device.type == "meta":
-        return
-    else:
-        room = min(psutil.virtual_memory().total, _container_limit())
-    if needed > room:
+    if device.type != "meta" and needed > (room := _free_memory(device, needed)):
         raise DeviceError(
             f"the weights of {report.name} need {in_bytes(needed)} as {dtype}, "
-            f"but {device} has {in_bytes(room)}. "
+            f"but {device} has {in_bytes(room)} free. "
             'Use a smaller dtype, or device="meta" to build it without weights.'
         )
+
+
+def _free_memory(device: torch.device, needed: int) -> float:
+    if device.type == "cuda":
+        # What PyTorch has reserved but is not using looks taken to the driver.
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    free: int = psutil.virtual_memory().available
+    if free < needed:
+        free += psutil.swap_memory().free
+    return min(free, _container_limit())
 
 
 def _container_limit() -> float:

@@ -59,7 +59,9 @@ def name_of(func: Any) -> str:
     )
 
 
-class _SteadyNoise(TorchFunctionMode):
+class SteadyNoise(TorchFunctionMode):
+    """Makes `Noise` layers give the same values at every call."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -71,7 +73,7 @@ class _SteadyNoise(TorchFunctionMode):
 @contextmanager
 def comparable() -> Iterator[None]:
     """Run models so that equal ones give equal results: without noise, and at full precision."""
-    with torch.no_grad(), _SteadyNoise(), precision.full():
+    with torch.no_grad(), SteadyNoise(), precision.full():
         yield
 
 
@@ -91,7 +93,8 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     ):
         return float("inf")
     found, expected = (
-        tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (found, expected)
+        tensor.detach().cpu().double().nan_to_num(0, 0, 0)
+        for tensor in (found, expected)
     )
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 

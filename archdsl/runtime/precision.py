@@ -19,6 +19,10 @@ _SETTINGS = [
 _get, _set = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
+def current() -> list[str]:
+    return [_get(*setting) for setting in _SETTINGS]
+
+
 @contextmanager
 def full() -> Iterator[None]:
     """Turn off TF32, oneDNN's bfloat16 and autocast, and afterwards leave them as they were."""
@@ -28,6 +32,13 @@ def full() -> Iterator[None]:
             if (before := _get(*setting)) != "ieee":
                 _set(*setting, "ieee")
                 stack.callback(_set, *setting, before)
+        stack.enter_context(without_autocast())
+        yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
         for device in ("cpu", "cuda", "mps"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from archdsl.diagnostics import UsageError
-from archdsl.runtime import examples
+from archdsl.runtime import examples, precision
 from archdsl.runtime.building import origin_of
 from archdsl.runtime.tuning.cpu import selection
 from archdsl.runtime.tuning.inference import TOLERANCE, for_inference
@@ -50,8 +50,8 @@ def optimize(
         logging.getLogger("archdsl").warning(
             "optimize leaves out %s; archdsl's `fast` extra adds them", missing
         )
-    return (
-        for_training(model, origin, batch)
-        if training
-        else for_inference(model, origin, batch, dtype or own_dtype)
-    )
+    # Tensors made in inference mode could be neither written to nor differentiated outside it.
+    with torch.inference_mode(False), precision.without_autocast():
+        if training:
+            return for_training(model, origin, batch)
+        return for_inference(model, origin, batch, dtype or own_dtype)

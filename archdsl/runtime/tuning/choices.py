@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import logging
+import os
 import platform
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar
 
 import torch
@@ -29,18 +31,13 @@ class Choices:
     """The file holds only the names of ways, so a damaged one can cost time but never a result."""
 
     def __init__(self) -> None:
-        machine = (
-            platform.node(),
-            torch.backends.cpu.get_cpu_capability(),
-            torch.get_num_threads(),
-        )
-        name = (
-            f"tuning-{_digest((machine, torch.__version__, version('archdsl')))}.json"
-        )
+        name = f"tuning-{_digest(_circumstances())}.json"
         folder = cache.folder()
         self._path = folder / name if folder else None
         self._known = self._read()
         self._new: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
+        """The first error of each way that raised one."""
 
     def _read(self) -> dict[str, str]:
         with suppress(OSError, ValueError):
@@ -70,19 +67,16 @@ class Choices:
         (first, make), *others = ways.items()
         made = {first: make()}
         expected = examples.results(run(made[first]))
+        raised = False
         for name, make in others:
-            with suppress(RuntimeError, AttributeError, TypeError):
+            try:
                 way = make()
-                if (
-                    max(
-                        map(
-                            examples.relative_error,
-                            examples.results(run(way)),
-                            expected,
-                        )
-                    )
-                    <= tolerance
-                ):
+                found = examples.results(run(way))
+            except Exception as error:  # noqa: BLE001
+                self._report(name, error)
+                raised = True
+            else:
+                if max(map(examples.relative_error, found, expected)) <= tolerance:
                     made[name] = way
         times = dict.fromkeys(made, float("inf"))
         for name in list(made) * _ROUNDS if len(made) > 1 else ():
@@ -90,8 +84,40 @@ class Choices:
             times[name] = min(
                 times[name], _seconds(run, made[name], least=2 if settle else 1)
             )
-        name = self._known[key] = self._new[key] = min(times, key=times.__getitem__)
+        name = min(times, key=times.__getitem__)
+        # The cause of an error may pass, and until then it is to be reported each time.
+        if not raised:
+            self._known[key] = self._new[key] = name
         return name, made[name]
+
+    def _report(self, name: str, error: Exception) -> None:
+        if name not in self.failures:
+            self.failures[name] = failure = describe_failure(name, error)
+            logging.getLogger("archdsl").warning("optimize leaves out %s", failure)
+
+
+def describe_failure(what: str, error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{what}, which raised {type(error).__name__}: {reason}"
+
+
+def _circumstances() -> object:
+    """All that decides which ways run, and how fast."""
+    versions = [torch.__version__, version("archdsl")]
+    for package in ("numba", "openvino"):
+        with suppress(PackageNotFoundError):
+            versions.append(version(package))
+    # These hold the libraries to older instructions than the processor has.
+    limits = "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"
+    return (
+        platform.node(),
+        sorted(torch.cpu.get_capabilities().items()),
+        torch.backends.cpu.get_cpu_capability(),
+        [os.environ.get(name) for name in limits],
+        torch.backends.mkldnn.enabled,
+        torch.get_num_threads(),
+        versions,
+    )
 
 
 def _seconds(run: Callable[[Way], object], way: Way, least: int) -> float:

@@ -1,6 +1,7 @@
 """The form for inference: rewrite a copy of the model, and check it against the original."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -11,19 +12,21 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from archdsl.diagnostics import UsageError
-from archdsl.runtime import examples
+from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin
-from archdsl.runtime.tuning import rewrites
-from archdsl.runtime.tuning.choices import Choices
-from archdsl.runtime.tuning.cpu import selection, slicing
+from archdsl.runtime.tuning import cuda, rewrites
+from archdsl.runtime.tuning.choices import Choices, describe_failure
+from archdsl.runtime.tuning.cpu import guard, selection, slicing
+from archdsl.runtime.tuning.layout import channels_last_devices
+from archdsl.runtime.tuning.optimized import Converting, Optimized, Tuning
 from archdsl.runtime.tuning.program import Program, program_of
-from archdsl.runtime.tuning.runner import CapturedGraph, Optimized, Tuning, as_module
+from archdsl.runtime.tuning.runner import as_module
 
 TOLERANCE = {
     torch.float32: 1e-4,
     torch.float64: 1e-4,
-    torch.bfloat16: 0.25,
-    torch.float16: 0.05,
+    torch.bfloat16: 0.05,
+    torch.float16: 0.01,
 }
 
 
@@ -35,30 +38,30 @@ def for_inference(
     program = program_of(snapshot, origin)
     inputs = examples.example_inputs(origin.graph, batch, device, own_dtype)
     with examples.comparable():
-        expected = examples.results(snapshot(*inputs))
-
-    def error_of(fast: Optimized) -> float:
-        with examples.comparable():
-            return max(
-                map(examples.relative_error, examples.results(fast(*inputs)), expected)
-            )
+        expected = snapshot(*inputs)
+    on_cpu = device.type == "cpu"
+    may_make_nan = on_cpu and guard.may_make_nan(snapshot, program, inputs, dtype)
 
     snapshot.apply(rewrites.spell_out_padding)
     rewrites.drop_dropout(program)
-    rewrites.fold_batch_norm(program)
+    folded = rewrites.fold_batch_norm(program)
     tuning = Tuning()
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
     ):
-        if device.type == "cpu":
-            fast = _on_cpu(program, inputs, dtype, own_dtype, tuning)
-        else:
-            _lay_out(program, device, dtype)
-            fast = Optimized(
-                as_module(program), list(program.inputs), dtype, own_dtype, tuning
-            )
-        tuning.error = error_of(fast)
+        engine = (
+            _engine(program, inputs, dtype, may_make_nan, tuning) if on_cpu else None
+        )
+        _lay_out(program, snapshot, dtype, may_make_nan)
+        exact = Converting(as_module(program), own_dtype, dtype)
+        fast = Optimized(exact, dict(zip(program.inputs, inputs)), folded, tuning)
+        if on_cpu:
+            with precision.full():
+                _tune_for_cpu(fast, program, inputs, engine)
+        with examples.comparable():
+            paths = (fast, exact) if fast.shortcut else (exact,)
+            tuning.error = max(_error(path(*inputs), expected) for path in paths)
         if not tuning.error <= TOLERANCE[dtype]:
             cause = (
                 "the model has been changed since it was loaded"
@@ -69,42 +72,76 @@ def for_inference(
                 f"the optimised model is off by {tuning.error:.2g}, so it is not returned; perhaps {cause}"
             )
         if device.type == "cuda":
-            fast.whole = CapturedGraph(fast.run, inputs)
-            tuning.engine = "a CUDA graph"
+            # It will run with TF32 if that is on, as the plain model does.
+            with examples.SteadyNoise():
+                tuning.error = _error(fast(*inputs), expected)
+            _capture(fast, inputs)
     return fast
 
 
-def _lay_out(program: Program, device: torch.device, dtype: torch.dtype) -> None:
+def _error(found: Any, expected: Any) -> float:
+    return max(
+        map(
+            examples.relative_error, examples.results(found), examples.results(expected)
+        )
+    )
+
+
+def _lay_out(
+    program: Program, model: nn.Module, dtype: torch.dtype, may_make_nan: bool
+) -> None:
+    device, _ = examples.placement(model)
     rewrites.band_lrn(program)
-    rewrites.fuse(program)
+    rewrites.fuse(program, may_make_nan)
     for op in program:
         assert op.module is not None
         op.module.to(device, dtype)
-    rewrites.channels_last(program)
+    if device.type in channels_last_devices(model):
+        rewrites.channels_last(program)
 
 
-def _on_cpu(
+def _capture(fast: Optimized, inputs: tuple[Tensor, ...]) -> None:
+    """Give the model a CUDA graph, if one can be captured and gives the same results."""
+
+    def seeded(call: Callable[[], Any]) -> Any:
+        with torch.cuda.device(inputs[0].device):
+            torch.cuda.manual_seed(0)
+        return call()
+
+    # On the inputs of the capture, a graph that ignored its inputs would pass.
+    others = tuple(x.flip(-1) if x.dim() > 1 else x.roll(1) for x in inputs)
+    expected = seeded(lambda: fast.program(*others))
+    try:
+        graph = cuda.CapturedGraph(fast.program, inputs)
+        error = _error(seeded(lambda: graph(others)), expected)
+    except RuntimeError as raised:
+        failure = describe_failure("the CUDA graph", raised)
+    else:
+        if error <= TOLERANCE[fast.program.dtype]:
+            fast.shortcut, fast.tuning.engine = graph, "a CUDA graph"
+            fast.tuning.error += error
+            return
+        failure = f"the CUDA graph, which is off by {error:.2g}"
+    fast.tuning.left_out.append(failure)
+    logging.getLogger("archdsl").warning("optimize leaves out %s", failure)
+
+
+def _tune_for_cpu(
+    fast: Optimized,
     program: Program,
     inputs: tuple[Tensor, ...],
-    dtype: torch.dtype,
-    own_dtype: torch.dtype,
-    tuning: Tuning,
-) -> Optimized:
-    batch, choices = len(inputs[0]), Choices()
-    job = (
-        [
-            (
-                op.kind,
-                op.node and (op.node.layer.arguments(), op.node.shape),
-                repr(op.module),
-            )
-            for op in program
-        ],
-        batch,
-        dtype,
-    )
-    make_engine = _engine(program, inputs, dtype, tuning)
-    _lay_out(program, inputs[0].device, dtype)
+    make_engine: Callable[[], Any] | None,
+) -> None:
+    batch, choices, tuning = len(inputs[0]), Choices(), fast.tuning
+    own_dtype, dtype = fast.program.own_dtype, fast.program.dtype
+    layers = [
+        (
+            op.kind,
+            op.node and (op.node.layer.arguments(), op.node.shape),
+            repr(op.module),
+        )
+        for op in program
+    ]
     sliced, samples = slicing.plan(program, batch, dtype)
 
     ways: Counter[str] = Counter()
@@ -116,10 +153,10 @@ def _on_cpu(
         )
     tuning.layers = dict(ways)
     module = as_module(program, sliced, partial(slicing.Sliced, samples=samples))
-    fast = Optimized(module, list(program.inputs), dtype, own_dtype, tuning)
+    fast.shortcut = kernels = guard.Guarded(Converting(module, own_dtype, dtype))
 
-    def run(whole: Any) -> Any:
-        fast.whole = whole
+    def run(engine: Any) -> Any:
+        kernels.engine = engine
         return fast(*inputs)
 
     if make_engine:
@@ -127,20 +164,30 @@ def _on_cpu(
             "PyTorch": lambda: None,
             "OpenVINO": make_engine,
         }
-        tuning.engine, fast.whole = choices.fastest(
+        job = layers, [x.shape for x in inputs], dtype
+        tuning.engine, kernels.engine = choices.fastest(
             job, engines, run, TOLERANCE[dtype] / 2, settle=True
         )
+    tuning.left_out += choices.failures.values()
     choices.save()
-    return fast
 
 
 def _engine(
-    program: Program, inputs: tuple[Tensor, ...], dtype: torch.dtype, tuning: Tuning
+    program: Program,
+    inputs: tuple[Tensor, ...],
+    dtype: torch.dtype,
+    may_make_nan: bool,
+    tuning: Tuning,
 ) -> Callable[[], Any] | None:
     if missing := selection.missing_extras():
         tuning.left_out.append(f"{missing}, from the `fast` extra")
     engine = selection.optional("engine")
     if engine is None or dtype not in (torch.float32, torch.bfloat16):
+        return None
+    if may_make_nan:
+        tuning.left_out.append(
+            "the OpenVINO engine, as it would hide a NaN that arises inside this net"
+        )
         return None
     try:
         model = engine.translate(program, inputs)

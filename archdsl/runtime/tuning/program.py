@@ -36,6 +36,13 @@ class Op:
     def kind(self) -> str:
         return self.node.kind if self.node else ""
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of archdsl's layers, and neither a plug-in nor a replacement."""
+        return self.node is not None and type(self.node.layer).__module__.startswith(
+            "archdsl.layers."
+        )
+
     def arguments(
         self, given: list[Value]
     ) -> tuple[tuple[Value, ...], dict[str, Value]]:
@@ -92,9 +99,16 @@ class FormulaLayer(nn.Module):
         self.text = formula.template.format(
             *(f"x{number}" for number in range(self.arity)), **values
         )
+        self.function = _function(self.text, self.arity)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return _function(self.text, self.arity)(*inputs)
+        return self.function(*inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "function": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, function=_function(state["text"], state["arity"]))
 
     def extra_repr(self) -> str:
         return self.text

@@ -26,8 +26,9 @@ def spell_out_padding(layer: nn.Module) -> None:
             layer.padding = tuple(total // 2 for total in totals)
 
 
-def fold_batch_norm(program: Program) -> None:
-    """In inference a batch norm scales and shifts each feature, as the layer before it can do itself."""
+def fold_batch_norm(program: Program) -> bool:
+    """Let the layer before each batch norm do its scaling and shifting. Says whether any could."""
+    folded = False
     for op in program:
         user = program.only_user(op)
         if not (op.node and user and user.kind == "BN"):
@@ -50,6 +51,8 @@ def fold_batch_norm(program: Program) -> None:
         else:
             continue
         program.bypass(user)
+        folded = True
+    return folded
 
 
 def band_lrn(program: Program) -> None:
@@ -58,8 +61,11 @@ def band_lrn(program: Program) -> None:
             op.module = BandedLRN(op.node.x.features, op.module)
 
 
-def fuse(program: Program) -> None:
-    """Join each convolution or linear layer with the sum and the activation that only it feeds."""
+def fuse(program: Program, may_meet_nan: bool = False) -> None:
+    """Join each convolution or linear layer with the sum and the activation that only it feeds.
+
+    With `may_meet_nan` the activations go unnamed, so that every kernel leaves them to PyTorch.
+    """
     for op in program:
         if (
             op.kind not in ("Conv", "ConvT", "Linear")
@@ -79,10 +85,12 @@ def fuse(program: Program) -> None:
             and user.node
             and isinstance(user.node.layer, Activation)
         ):
-            exact = not user.node.layer.arguments() and not user.node.weights
+            named = not (
+                may_meet_nan or user.node.layer.arguments() or user.node.weights
+            )
             fused.activation, fused.activation_name = (
                 user.module,
-                user.kind.lower() if exact else "other",
+                user.kind.lower() if named else "other",
             )
             program.bypass(user)
 

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from archdsl.analysis.graph import Node
-from archdsl.runtime import examples
+from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin, classes_of
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu import selection, trainable
+from archdsl.runtime.tuning.eager import is_eager
+from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.runtime.tuning.lrn import BandedLRN
 from archdsl.runtime.tuning.rewrites import spell_out_padding
 
@@ -34,6 +36,7 @@ def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
     fast.apply(spell_out_padding)
     device, dtype = examples.placement(model)
     modules, now, choices = dict(fast.named_modules()), classes_of(fast), Choices()
+    to_channels_last = partial(_to_channels_last, channels_last_devices(model))
     for node in origin.graph.nodes:
         module = modules.get(node.module)
         if (
@@ -52,7 +55,7 @@ def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
             ):
                 _select(layer, node, batch, choices)
         if node.kind in ("Conv", "ConvT") and node.x.rank == 2:
-            module.register_forward_pre_hook(_to_channels_last)
+            module.register_forward_pre_hook(to_channels_last)
     choices.save()
     fast.register_forward_hook(_to_contiguous, prepend=True)
     # Its layers are no longer those of the spec, so it cannot be optimised again; the original can.
@@ -87,7 +90,7 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
             name: each if each is None else nn.Parameter(each.detach())
             for name, each in layer._parameters.items()
         }
-        with torch.enable_grad():
+        with torch.enable_grad(), precision.full():
             y = twin.forward(x)
             y.backward(y.detach())
         return [y.detach(), x.grad, *(each.grad for each in twin.parameters())]
@@ -105,12 +108,13 @@ def _itself(cls: type[nn.Module]) -> type[nn.Module]:
 
 
 def _to_channels_last(
-    module: nn.Module, inputs: tuple[Any, ...]
+    devices: set[str], module: nn.Module, inputs: tuple[Any, ...]
 ) -> tuple[Any, ...] | None:
     """A convolution gives its output the layout of its input, so after the first this costs nothing."""
-    if len(inputs) != 1 or inputs[0].dim() != 4:
+    x = inputs[0] if len(inputs) == 1 else None
+    if x is None or not (is_eager(x) and x.dim() == 4 and x.device.type in devices):
         return None
-    return (inputs[0].to(memory_format=torch.channels_last),)
+    return (x.to(memory_format=torch.channels_last),)
 
 
 def _to_contiguous(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from archdsl.runtime.tuning.eager import is_eager
+
 _LINE = 16
 
 
@@ -23,8 +25,7 @@ def empty(*shape: int) -> torch.Tensor:
 def is_plain(x: torch.Tensor) -> bool:
     """Whether a tensor is float32 in the CPU's memory, and nothing is tracing or casting it."""
     return (
-        type(x) is torch.Tensor
-        and not torch.compiler.is_compiling()
+        is_eager(x)
         and not torch.is_autocast_enabled("cpu")
         and x.is_cpu
         and x.dtype is torch.float32

@@ -14,6 +14,7 @@ import numba
 import torch
 
 from archdsl import cache
+from archdsl.runtime.tuning.cpu import vectors
 
 inline = numba.njit(error_model="numpy", forceinline=True)
 stage = numba.njit(error_model="numpy")
@@ -22,6 +23,12 @@ stage = numba.njit(error_model="numpy")
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 # One call already uses every core, and Numba's simplest thread pool must not be entered twice.
 _ONE_AT_A_TIME = threading.Lock()
+_PROCESS = os.getpid()
+
+
+def is_forked() -> bool:
+    """Numba ends a process that runs a kernel on threads that it inherited."""
+    return os.getpid() != _PROCESS
 
 
 def threads() -> int:
@@ -37,7 +44,11 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         with _ONE_AT_A_TIME:
+            before = torch.get_num_threads()
             numba.set_num_threads(threads())
+            # On starting, Numba sets OpenMP's count of threads, which is PyTorch's too.
+            if torch.get_num_threads() != before:
+                torch.set_num_threads(before)
             self._compiled = self._compiled or self._compile(arguments)
             self._compiled(*arguments)
 
@@ -50,8 +61,14 @@ class Kernel:
         processor = (
             llvmlite.binding.get_host_cpu_name(),
             llvmlite.binding.get_host_cpu_features().flatten(),
+            numba.config.CPU_NAME,
+            numba.config.CPU_FEATURES,
+            numba.config.ENABLE_AVX,
+            # It follows PyTorch's instruction set, which may be set below the processor's.
+            vectors.PANEL,
         )
-        versions = sources, processor, numba.__version__, sys.implementation.cache_tag
+        tools = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
+        versions = sources, processor, tools, sys.platform
         jit = partial(
             numba.njit,
             [tuple(map(numba.typeof, arguments))],

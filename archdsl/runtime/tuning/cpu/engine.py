@@ -1,5 +1,6 @@
 """The whole net on OpenVINO, whose kernels are the fastest for some. It needs the `fast` extra."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -28,6 +29,12 @@ def _import_quietly() -> Any:
 
 ov = _import_quietly()
 ops = import_module("openvino.opset13")
+_PROCESS = os.getpid()
+
+
+def is_forked() -> bool:
+    """OpenVINO's threads do not survive a fork, so a call would wait for them for ever."""
+    return os.getpid() != _PROCESS
 
 
 class Unsupported(Exception):
@@ -295,8 +302,8 @@ class Engine:
         self._lock = threading.Lock()
 
     def takes(self, inputs: tuple[Tensor, ...]) -> bool:
-        return all(
-            type(x) is Tensor and x.is_cpu and x.shape == shape
+        return not is_forked() and all(
+            x.is_floating_point() and x.shape == shape
             for x, shape in zip(inputs, self._shapes)
         )
 

@@ -4,6 +4,7 @@ from math import ceil, inf
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numba import int64
@@ -16,12 +17,19 @@ from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, maximum
 from archdsl.runtime.tuning.fused import Fused, Prepared
 
 _SMALL_WEIGHTS = 128 * 128
+_WINDOWS_AT_ONCE = 2048
+
+is_forked = compiling.is_forked
 
 
 def takes(x: Tensor, channels: int) -> bool:
     """Whether the kernels may read a tensor through its pointer."""
     return (
-        buffers.is_plain(x) and x.dim() == 4 and x.size(1) == channels and x.numel() > 0
+        buffers.is_plain(x)
+        and x.dim() == 4
+        and x.size(1) == channels
+        and x.numel() > 0
+        and not is_forked()
     )
 
 
@@ -36,12 +44,11 @@ def suits_winograd(conv: nn.Module) -> bool:
     )
 
 
-def winograd_weights(weight: Tensor, flipped: bool = False) -> Tensor:
+def winograd_weights(weight: Tensor) -> Tensor:
     filters, channels = weight.shape[:2]
     if filters % PANEL:
         weight = F.pad(weight, (0,) * 7 + (-filters % PANEL,))
     by_panel = weight.unflatten(0, (-1, PANEL)).permute(0, 3, 4, 2, 1).contiguous()
-    by_panel = by_panel.flip(1, 2) if flipped else by_panel
     transformed = buffers.empty(len(by_panel), winograd.POINTS, channels, PANEL)
     winograd.transform_weights(
         by_panel.data_ptr(), transformed.data_ptr(), len(by_panel), channels
@@ -55,13 +62,17 @@ def _channels_last(x: Tensor) -> Tensor:
 
 def convolve(
     x: Tensor,
-    weights: Tensor,
+    weight: Tensor,
+    transformed: Tensor,
     bias: Tensor,
     padding: int,
     residual: Tensor | None = None,
     relu: bool = False,
-) -> Tensor:
-    """`weights` are from `winograd_weights`, and `residual` has the output's shape."""
+) -> tuple[Tensor, bool]:
+    """The convolution, and whether outliers in `x` made some of it be computed directly.
+
+    `transformed` is `winograd_weights(weight)`, and `residual` has the output's shape.
+    """
     x, filters, threads = _channels_last(x), len(bias), compiling.threads()
     batch, height, width, channels = x.shape
     # Not a view to PyTorch: autograd forbids changing a view that a custom function has returned.
@@ -76,24 +87,34 @@ def convolve(
 
     # Each block reads all the weights, so large weights want large blocks; small blocks stay in cache.
     most = 24 if channels * filters <= _SMALL_WEIGHTS else 66
-    splits = min(len(weights), max(threads // ceil(tiles / most), 1))
+    splits = min(len(transformed), max(threads // ceil(tiles / most), 1))
     blocks = ceil(ceil(tiles / most) * splits / threads) * threads // splits
     block = ceil(tiles / blocks / winograd.ROWS) * winograd.ROWS
     scratch = buffers.empty(
         threads, winograd.POINTS * (block * (channels + PANEL) + 2 * LANES)
     )
+    spoilt = np.zeros(y.shape[:3], np.bool_)
     pointers = tuple(
         0 if each is None else each.data_ptr()
-        for each in (x, weights, bias, residual, y, scratch)
+        for each in (x, transformed, bias, residual, y, scratch)
     )
     winograd.convolve(
         (threads, tiles, block, splits, scratch.size(1)),
-        pointers,
+        (*pointers, spoilt.ctypes.data),
         tuple(x.shape),
         tuple(y.shape),
         0.0 if relu else -inf,
     )
-    return result
+    if not spoilt.any():
+        return result, False
+    windows = F.pad(x, (0, 0) + (padding,) * 4).unfold(1, 3, 1).unfold(2, 3, 1)
+    matrix = weight.permute(0, 2, 3, 1).flatten(1)
+    for places in torch.from_numpy(spoilt).nonzero().split(_WINDOWS_AT_ONCE):
+        at = places.unbind(1)
+        exact = F.linear(windows.movedim(3, -1)[at].flatten(1), matrix, bias)
+        exact = exact if residual is None else exact + residual[at]
+        y[at] = exact.relu_() if relu else exact
+    return result, True
 
 
 def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
@@ -160,8 +181,10 @@ class Winograd(Prepared):
         if not (takes(x, conv.in_channels) and fits and min(shape) > 0):
             return self.plain.forward(x, residual)
         relu = self.plain.activation_name == "relu"
-        weights, bias = self.prepared
-        y = convolve(x, weights, bias, conv.padding[0], residual, relu)
+        transformed, bias = self.prepared
+        y, _ = convolve(
+            x, conv.weight, transformed, bias, conv.padding[0], residual, relu
+        )
         return y if relu else self.plain.activate(y)
 
 

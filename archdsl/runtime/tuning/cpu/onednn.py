@@ -22,6 +22,14 @@ _ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
 }
 
 
+def _supports(dtype: torch.dtype) -> bool:
+    return torch.backends.mkldnn.is_available() and (
+        dtype is torch.float32
+        or (dtype is torch.bfloat16 and _OPS._is_mkldnn_bf16_supported())
+        or (dtype is torch.float16 and _OPS._is_mkldnn_fp16_supported())
+    )
+
+
 class Packed(Prepared):
     plain: Fused
 
@@ -32,15 +40,13 @@ class Packed(Prepared):
 
     @staticmethod
     def suits(fused: Fused) -> bool:
-        layer = fused.layer
+        layer: Any = fused.layer
         is_conv = (
             type(layer) in (nn.Conv2d, nn.ConvTranspose2d)
             and layer.padding_mode == "zeros"
             and layer.padding != "same"
         )
-        return torch.backends.mkldnn.is_available() and (
-            is_conv or type(layer) is nn.Linear
-        )
+        return (is_conv or type(layer) is nn.Linear) and _supports(layer.weight.dtype)
 
     def prepare(self) -> tuple[Any, ...]:
         """The arguments that follow the input in a call."""

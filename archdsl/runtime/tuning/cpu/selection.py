@@ -1,5 +1,6 @@
 """Give each layer of a program its fastest form on this CPU."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
@@ -32,9 +33,14 @@ def missing_extras() -> str:
     )
 
 
-@cache
 def optional(name: str) -> Any:
-    """One of the modules that need the `fast` extra, or None."""
+    """One of the modules that need the `fast` extra; None without it, or if a fork has broken it."""
+    module = _imported(name)
+    return None if module is None or module.is_forked() else module
+
+
+@cache
+def _imported(name: str) -> Any:
     return (
         import_module(f"{__package__}.{name}") if find_spec(EXTRAS[name][0]) else None
     )
@@ -67,6 +73,9 @@ def select(op: Op, batch: int, dtype: torch.dtype, choices: Choices) -> Iterator
         )
         yield name
     elif op.kind == "Attention" and not op.keywords and op.module:
+        # The original keeps its plain layers, for calls that the kernels do not take.
+        op.module = copy.copy(op.module)
+        op.module._modules = dict(op.module._modules)
         for attribute, linear in list(op.module.named_children()):
             name, form = _fastest(Fused(linear), shape, (), native, choices)
             setattr(op.module, attribute, form)

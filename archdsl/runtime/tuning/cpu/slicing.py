@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archdsl.layers import registry
 from archdsl.runtime.tuning.program import Op, Program
 
 _LARGEST_BYTES = 14 << 20
@@ -53,8 +52,6 @@ def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Op], in
 
 
 def _treats_samples_apart(op: Op) -> bool:
-    if op.node is None or not type(op.node.layer).__module__.startswith(
-        registry.__package__ or ""
-    ):
+    if not op.is_built_in:
         return False
     return op.kind != "BN" or getattr(op.module, "running_mean", None) is not None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from archdsl.runtime.tuning.cpu import buffers
 from archdsl.runtime.tuning.cpu.selection import optional
+from archdsl.runtime.tuning.eager import is_eager
 
 _MANY_WEIGHTS = 1 << 21
 
@@ -29,15 +30,17 @@ class ChannelsFirstConv2d(nn.Conv2d):
     """Where the weights outweigh the map, it is cheaper to rearrange the map than them."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if not (is_eager(x) and x.is_cpu and x.dim() == 4):
+            return super().forward(x)
         y = super().forward(x.contiguous())
-        return y.contiguous(memory_format=torch.channels_last) if y.dim() == 4 else y
+        return y.contiguous(memory_format=torch.channels_last)
 
 
 class ConvolvingLinear(nn.Linear):
     """A linear layer as a 1×1 convolution, which reaches oneDNN where a matrix product would not."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() < 2 or not x.numel():
+        if not (is_eager(x) and x.is_cpu and x.dim() > 1 and x.numel()):
             return super().forward(x)
         rows = x.reshape(1, 1, -1, x.size(-1)).permute(0, 3, 1, 2)
         y = F.conv2d(rows, self.weight[:, :, None, None], self.bias)
@@ -48,7 +51,7 @@ class WideLinear(nn.Linear):
     """In a small batch, most of a wide layer's step goes to getting fresh pages for its weight's gradient."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() != 2 or not buffers.is_plain(x):
+        if not (buffers.is_plain(x) and x.dim() == 2):
             return super().forward(x)
         y: Tensor = _WideLinear.apply(x, self.weight, self.bias)
         return y
@@ -75,14 +78,12 @@ class _WideLinear(torch.autograd.Function):
 
 class WinogradConv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        native = optional("native")
-        usable = (
+        native = optional("native") if buffers.is_plain(self.weight) else None
+        if not (
             native
             and native.takes(x, self.in_channels)
-            and self.weight.dtype is x.dtype
-            and self.weight.is_cpu
-        )
-        if not usable or min(native.output_shape(self, x)) < 1:
+            and min(native.output_shape(self, x)) > 0
+        ):
             return super().forward(x)
         y: Tensor = _Winograd.apply(x, self.weight, self.bias, self.padding[0])
         return y
@@ -92,12 +93,14 @@ class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int
-    ) -> Tensor:
+    ) -> Any:
         native = optional("native")
         ctx.save_for_backward(x, weight)
         ctx.padding = padding
         shift = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
-        y: Tensor = native.convolve(x, native.winograd_weights(weight), shift, padding)
+        y, ctx.has_outliers = native.convolve(
+            x, weight, native.winograd_weights(weight), shift, padding
+        )
         return y
 
     @staticmethod
@@ -109,18 +112,21 @@ class _Winograd(torch.autograd.Function):
             ctx.padding,
         )
         # A gradient of the gradient needs operations that autograd knows.
-        if torch.is_grad_enabled() or not native.takes(gradient, len(weight)):
+        # An outlier in the input would reach the weights even from where the loss ignores it.
+        if (
+            torch.is_grad_enabled()
+            or ctx.has_outliers
+            or not (native and native.takes(gradient, len(weight)))
+        ):
             window = [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1
             return *torch.ops.aten.convolution_backward(
                 gradient, x, weight, [len(weight)], *window, needs
             ), None
         for_x = None
         if needs[0]:
-            turned = native.winograd_weights(weight.transpose(0, 1), flipped=True)
-            for_x = native.convolve(
-                gradient, turned, weight.new_zeros(x.size(1)), 2 - padding
+            turned, shift = weight.transpose(0, 1).flip(2, 3), x.new_zeros(x.size(1))
+            for_x, _ = native.convolve(
+                gradient, turned, native.winograd_weights(turned), shift, 2 - padding
             )
-            # It is four times the weight, and the next step needs room of its own.
-            del turned
         for_weight = native.weight_gradient(x, gradient) if needs[1] else None
         return for_x, for_weight, gradient.sum((0, 2, 3)) if needs[2] else None, None

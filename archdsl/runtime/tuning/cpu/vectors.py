@@ -119,6 +119,28 @@ def maximum(_: Any, first: Any, second: Any) -> Any:
     return first(first, second), code
 
 
+@intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_FLOAT, [_FLOAT, vector.llvm])
+        name = f"llvm.vector.reduce.fadd.v{vector.llvm.count}f32"
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(function, [_FLOAT(0), args[0]], fastmath=("reassoc",))
+
+    return types.float32(vector), code
+
+
+@intrinsic
+def store_flag(_: Any, address: Any) -> Any:
+    """Set the Boolean at an address."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte = ir.IntType(8)
+        builder.store(byte(1), builder.inttoptr(args[0], byte.as_pointer()))
+
+    return types.void(types.int64), code
+
+
 def _arithmetic(operation: Callable[[Any, Any], Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:

@@ -4,6 +4,9 @@ The map is cut into tiles of 4×4 outputs. Each tile and each kernel is transfor
 values; at each of those 36 points the convolution is one matrix product; and the results are
 transformed back (Lavin and Gray, 2016). A thread takes a block of tiles through all three stages,
 so that what lies between them stays in its cache.
+
+The transforms mix a tile's values, so a huge one or a NaN spoils outputs that do not depend on
+it. The kernel flags those outputs, for its caller to compute directly.
 """
 
 from typing import Any
@@ -17,16 +20,20 @@ from archdsl.runtime.tuning.cpu.vectors import (
     broadcast_panel,
     fill,
     fill_panel,
+    lane_sum,
     load,
     load_panel,
     maximum,
     prefetch,
     store,
+    store_flag,
 )
 
 POINTS = 36
 ROWS = 6
 """The tiles that one pass of the matrix product takes."""
+_LEAST_SHARE = 1 / 512
+"""The share of its tile's sum of squares that an output's window needs for an error under 1e-4."""
 
 
 @inline
@@ -113,6 +120,53 @@ def transform_tile(
                 store(target, (6 * i + j) * plane + channel, column[i])
 
 
+@inline
+def _window_squares(x: int, row: int, left: int, h: int, w: int, c: int) -> Any:
+    """For one row of a tile, the sum of squares over all channels in each run of three cells."""
+    s0 = s1 = s2 = s3 = s4 = s5 = fill(0)
+    for channel in range(0, c, LANES):
+        at = x + 4 * channel
+        v0, v1, v2 = (
+            cell(at, row, left, h, w, c),
+            cell(at, row, left + 1, h, w, c),
+            cell(at, row, left + 2, h, w, c),
+        )
+        v3, v4, v5 = (
+            cell(at, row, left + 3, h, w, c),
+            cell(at, row, left + 4, h, w, c),
+            cell(at, row, left + 5, h, w, c),
+        )
+        s0, s1, s2 = s0 + v0 * v0, s1 + v1 * v1, s2 + v2 * v2
+        s3, s4, s5 = s3 + v3 * v3, s4 + v4 * v4, s5 + v5 * v5
+    p, q = s1 + s2, s3 + s4
+    return lane_sum(s0 + p), lane_sum(p + s3), lane_sum(s2 + q), lane_sum(q + s5)
+
+
+@stage
+def _flag_spoilt(x: int, shape: Any, pad: int, tile: int, flags: int) -> None:
+    _, h, w, c = shape
+    height, width = h + 2 * pad - 2, w + 2 * pad - 2
+    sample, top, left = corner(tile, height, width)
+    at, row, column = x + 4 * sample * h * w * c, top - pad, left - pad
+    rows = (
+        _window_squares(at, row, column, h, w, c),
+        _window_squares(at, row + 1, column, h, w, c),
+        _window_squares(at, row + 2, column, h, w, c),
+        _window_squares(at, row + 3, column, h, w, c),
+        _window_squares(at, row + 4, column, h, w, c),
+        _window_squares(at, row + 5, column, h, w, c),
+    )
+    least = 0.0
+    for squares in rows:
+        least += _LEAST_SHARE * (squares[0] + squares[3])
+    for i in range(min(4, height - top)):
+        for j in range(min(4, width - left)):
+            window = rows[i][j] + rows[i + 1][j] + rows[i + 2][j]
+            # Written so that it also holds for NaN and infinity.
+            if not window - least >= 0:
+                store_flag(flags + (sample * height + top + i) * width + left + j)
+
+
 @stage
 def multiply(
     v: int, u: int, m: int, rows: int, depth: int, down: int, along: int
@@ -193,7 +247,7 @@ def _share(
     thread: int, plan: Any, pointers: Any, x_shape: Any, y_shape: Any, floor: float
 ) -> None:
     threads, tiles, block, splits, scratch_size = plan
-    x, u, bias, residual, y, scratch = pointers
+    x, u, bias, residual, y, scratch, flags = pointers
     channels, panels = x_shape[3], (y_shape[3] + PANEL - 1) // PANEL
     pad = (y_shape[1] - x_shape[1] + 2) // 2
     v_plane, m_plane = plane_size(block, channels), plane_size(block, PANEL)
@@ -213,6 +267,8 @@ def _share(
                 v + 4 * row * channels,
                 v_plane,
             )
+            if row < count and split == 0:
+                _flag_spoilt(x, x_shape, pad, start + row, flags)
         for panel in range(split * panels // splits, (split + 1) * panels // splits):
             for point in range(POINTS):
                 weights = u + 4 * (panel * POINTS + point) * channels * PANEL

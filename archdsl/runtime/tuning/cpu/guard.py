@@ -1,0 +1,71 @@
+"""Keep NaN away from kernels that would hide it.
+
+oneDNN's fused ReLU and many of OpenVINO's operations turn NaN into an ordinary number. So they
+get only moderate inputs, and only in nets that cannot make NaN from those.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from archdsl.runtime import examples
+from archdsl.runtime.tuning.program import Op, Program
+
+_LARGEST_INPUT = 2.0**20
+
+
+class Guarded:
+    """A net's tuned CPU kernels, for the inputs on which they can be trusted."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        self.layers = layers
+        self.engine: Any = None
+        """Runs the whole net at once, on the inputs that it `takes`."""
+
+    def takes(self, inputs: tuple[Tensor, ...]) -> bool:
+        return all(x.is_cpu and _is_moderate(x) for x in inputs)
+
+    def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
+        if self.engine and self.engine.takes(inputs):
+            return self.engine(inputs)
+        return self.layers(*inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "engine": None}
+
+
+def _is_moderate(x: Tensor) -> bool:
+    if not x.is_floating_point():
+        return True
+    # NumPy stays on one thread. PyTorch's would spin afterwards, and slow OpenVINO's.
+    values = (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
+    # Both are NaN if any value is.
+    return (
+        float(values.min()) >= -_LARGEST_INPUT and float(values.max()) <= _LARGEST_INPUT
+    )
+
+
+def may_make_nan(
+    model: nn.Module, program: Program, inputs: tuple[Tensor, ...], dtype: torch.dtype
+) -> bool:
+    """Whether NaN could arise inside the net from inputs that `Guarded` takes."""
+    if dtype is torch.float16 or any(op.users and _is_foreign(op) for op in program):
+        return True
+    largest = (
+        x[:2] * _LARGEST_INPUT if x.is_floating_point() else x[:2] for x in inputs
+    )
+    with examples.comparable():
+        outputs = examples.results(model(*largest))
+    # One input does not reach every weight: an embedding has a row for each token.
+    return not all(each.sum().isfinite() for each in (*outputs, *model.parameters()))
+
+
+def _is_foreign(op: Op) -> bool:
+    """Whether it runs the user's own code, which may make NaN from any value."""
+    if op.node:
+        return not op.is_built_in
+    assert op.module is not None
+    return not all(
+        type(part).__module__.startswith("torch.nn.") for part in op.module.modules()
+    )
