@@ -178,7 +178,7 @@ def test_an_output_is_not_changed_by_the_next_call(kernel):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_it_works_in_a_forked_worker_whether_optimised_before_or_in_it(python):
     script = f"""if True:
-        import archdsl, torch
+        import os, signal, archdsl, torch
         from archdsl.runtime.tuning.choices import Choices
 
         Choices.fastest = lambda self, job, ways, *_, **__: ("", list(ways.values())[-1]())
@@ -193,5 +193,10 @@ def test_it_works_in_a_forked_worker_whether_optimised_before_or_in_it(python):
 
         print(*next(iter(torch.utils.data.DataLoader(
             [0], collate_fn=work, num_workers=1, timeout=60, multiprocessing_context="fork"
-        ))))"""
-    assert python("-c", script, OMP_NUM_THREADS="2").split() == ["True"] * 6
+        ))), flush=True)
+        # A server's worker ends as Python does, which frees what the loader's would not.
+        if os.fork():
+            print(os.wait()[1] == 0)
+        else:
+            signal.alarm(60)"""
+    assert python("-c", script, OMP_NUM_THREADS="2").split() == ["True"] * 7

@@ -1,10 +1,11 @@
 """The whole net on OpenVINO, whose kernels are the fastest for some. It needs the `fast` extra."""
 
+import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from importlib import import_module
 from typing import Any
 
@@ -255,7 +256,12 @@ _TRANSLATIONS: dict[str, Callable[..., Any]] = {
 
 @cache
 def _core() -> Any:
-    return ov.Core()
+    core = ov.Core()
+    if sys.platform != "win32":
+        # Freeing it waits for its threads, so a forked process that did so would never exit.
+        keep = partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(core))
+        os.register_at_fork(after_in_child=keep)
+    return core
 
 
 def translate(program: Program, examples: tuple[Tensor, ...]) -> Any:
