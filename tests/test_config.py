@@ -118,7 +118,7 @@ def test_a_contradiction_says_what_to_set(family, settings, advice, tmp_path):
 
 def test_following_the_advice_gives_the_publishers_results(tmp_path):
     theirs = published("llama", tmp_path, rope_theta=50.0, tie_word_embeddings=True)
-    for source in (tmp_path, theirs):
+    for source in (tmp_path, theirs, torch.nn.DataParallel(theirs)):
         with pytest.raises(archdsl.WeightsError, match=r"Attention\(rope=50.0\)"):
             archdsl.load(text=LLAMA, weights=source)
     text = LLAMA.replace("10_000", "50")

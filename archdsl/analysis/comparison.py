@@ -202,6 +202,7 @@ def _perhaps_crossed(
 ) -> Iterator[Node]:
     """The old layers that look more like a layer on a branch beside their partner than like it."""
     formers = {b: a for a, b in partners.items()}
+    downstream = cache(lambda node: new.graph.downstream([node]))
     looks: list[tuple[Mapping[Any, Hashable], Mapping[Any, Hashable]]] = [
         (old.stands, new.stands),
         (old.computes, new.computes),
@@ -217,8 +218,8 @@ def _perhaps_crossed(
             if any(
                 rival.weights == a.weights == b.weights
                 and not _is_pinned(rival)
-                and rival not in new.graph.downstream([b])
-                and b not in new.graph.downstream([rival])
+                and rival not in downstream(b)
+                and b not in downstream(rival)
                 for rival in unexplained[was[a]]
             ):
                 yield a

@@ -47,14 +47,6 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def unwrapped(source: nn.Module) -> nn.Module:
-    """The module inside, so that running it neither compiles nor waits for other processes."""
-    if isinstance(source, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(source.module)
-    compiled = dict(source.named_children()).get("_orig_mod")
-    return source if compiled is None else unwrapped(compiled)
-
-
 def _tolerance(source: nn.Module) -> float:
     return _TOLERANCE.get(examples.placement(source)[1], 1e-4)
 

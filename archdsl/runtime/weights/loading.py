@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -193,7 +192,7 @@ def _from_module(
     """Names that fit can still be on other branches, so they too are tried by running."""
     if receiver.graph is None or named.report.config_checked and not named.misfits:
         return named
-    source = live.unwrapped(source)
+    source = sources.unwrapped(source)
     if named.faults:
         return _by_running(named, receiver, model, receiver.graph, written, source)
     if named.report.restarted or receiver.skip:
@@ -203,10 +202,9 @@ def _from_module(
     if error is None or live.is_close(error, source):
         named.report.error = error
         return named
-    with suppress(WeightsError):
-        found = _by_running(named, receiver, model, receiver.graph, None, source)
-        if found is not named:
-            return found
+    found = _by_running(named, receiver, model, receiver.graph, None, source)
+    if found is not named:
+        return found
     named.report.cautions.append(
         f"The source is another net: its outputs differ by {error:.2g}."
     )
@@ -238,6 +236,9 @@ def _by_running(
             return found
         wrong = f"the tensors fit, but the outputs differ by {traced.error:.2g}: the source is another net"
         failures.append(found if found.faults else WeightsError(wrong))
+    if MISSING not in named.problems:
+        # The names were meant to match, so what is wrong with them says most.
+        return named
     if isinstance(last := failures[-1], WeightsError):
         raise last
     return min(named, last, key=lambda each: each.faults)

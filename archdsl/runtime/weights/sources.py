@@ -34,7 +34,8 @@ class Checkpoint(NamedTuple):
 def read(source: Weights) -> Checkpoint:
     if isinstance(source, nn.Module):
         # The models of the transformers library carry theirs.
-        config = getattr(getattr(source, "config", None), "to_dict", lambda: None)
+        settings = getattr(unwrapped(source), "config", None)
+        config = getattr(settings, "to_dict", lambda: None)
         return Checkpoint(_state_dicts(source.state_dict(), "the source"), config)
     if not isinstance(source, str | os.PathLike):
         return Checkpoint(_state_dicts(source, "the source"), lambda: None)
@@ -48,6 +49,14 @@ def read(source: Weights) -> Checkpoint:
         _state_dicts(_read_file(path), str(path)),
         lambda: _read_json(found) if (found := find("config.json")) else None,
     )
+
+
+def unwrapped(source: nn.Module) -> nn.Module:
+    """The module inside, so that running it neither compiles nor waits for other processes."""
+    if isinstance(source, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(source.module)
+    compiled = dict(source.named_children()).get("_orig_mod")
+    return source if compiled is None else unwrapped(compiled)
 
 
 def _in_folder(path: Path) -> Path:
