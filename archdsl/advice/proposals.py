@@ -20,6 +20,7 @@ from archdsl.symbols import known
 from archdsl.syntax.typed import normalise
 from archdsl.wiring.circuit import Apply, Failure, Step, Use, Wire, all_steps
 
+Windowed = Conv | ConvT | Pool
 _SUSPECTS = 6
 
 
@@ -32,11 +33,9 @@ def proposals(place: Place) -> Iterator[list[Fix]]:
     if not (step.inputs and known(*(wire.tensor for wire in step.inputs))):
         return
     for suspect in _suspects(place):
-        yield list(
-            _other_windows(
-                suspect, certain=isinstance(step, Apply) and step.fork is not None
-            )
-        )
+        yield [
+            setting(suspect.call, name, value) for name, value in other_windows(suspect)
+        ]
     if isinstance(step, Apply) and step.fork:
         yield list(_projections(step))
         yield from _other_widths(place, step)
@@ -72,7 +71,7 @@ def _windows(steps: list[Step]) -> Iterator[Apply]:
     for step in steps:
         if (
             isinstance(step, Apply)
-            and isinstance(step.layer, Conv | ConvT | Pool)
+            and isinstance(step.layer, Windowed)
             and step.x.is_map
             and known(step.x)
         ):
@@ -84,23 +83,24 @@ def _windows(steps: list[Step]) -> Iterator[Apply]:
 def _suspects(place: Place) -> Iterator[Apply]:
     seen: set[Span] = set()
     for step in islice(_windows([place.step, *_before(place)]), 4 * _SUSPECTS):
-        if (written := _last_argument(step.call)) not in seen and len(seen) < _SUSPECTS:
+        if (written := last_argument(step.call)) not in seen and len(seen) < _SUSPECTS:
             seen.add(written)
             yield step
 
 
-def _other_windows(step: Apply, certain: bool) -> Iterator[Fix]:
+def other_windows(step: Apply) -> Iterator[tuple[str, Any]]:
+    """Values of `op`, `ceil` and `p` that would change the size of a convolution's or pool's output."""
     layer = step.layer
-    assert isinstance(layer, Conv | ConvT | Pool)
+    assert isinstance(layer, Windowed)
     window = layer.window(step.x)
     if not known(window.reach, window.stride) or window.padding is None:
         return
     if isinstance(layer, ConvT):
         for extra in range(min(max(window.stride), 8)):
             if extra != layer.op:
-                yield _setting(step.call, "op", extra, certain=True)
+                yield "op", extra
     elif isinstance(layer, Pool):
-        yield _setting(step.call, "ceil", not layer.ceil, certain)
+        yield "ceil", not layer.ceil
     half = tuple(reach // 2 for reach in window.reach)
     nearby = [
         tuple(max(cells + change, 0) for cells in window.padding) for change in (1, -1)
@@ -109,23 +109,22 @@ def _other_windows(step: Apply, certain: bool) -> Iterator[Fix]:
         if padding != window.padding and all(
             cells <= most for cells, most in zip(padding, half)
         ):
-            yield _setting(
-                step.call, "p", compact(padding), certain and padding == half
-            )
+            yield "p", compact(padding)
     if isinstance(layer, Conv) and window.unstrided and not window.centred:
-        yield _setting(step.call, "p", "same", certain)
+        yield "p", "same"
 
 
-def _last_argument(call: plan.LayerCall) -> Span:
+def last_argument(call: plan.LayerCall) -> Span:
     """Where a call's arguments end, at its use or in a legend; its name if it has none of its own."""
     spans = [given.span for given in call.arguments.values()]
     at_use = [span for span in spans if call.span.holds(span)]
     return max(at_use or spans or [call.span], key=lambda span: span.end)
 
 
-def _setting(call: plan.LayerCall, name: str, value: Any, certain: bool = False) -> Fix:
+def setting(call: plan.LayerCall, name: str, value: Any) -> Fix:
+    """The edit that gives one argument of a call a value."""
     text = f"{name}={spec_text(value)}"
-    last = _last_argument(call)
+    last = last_argument(call)
     end = Span(last.source, last.end, last.end)
     if given := call.arguments.get(name):
         edit = Edit(given.span, text if given.named else spec_text(value))
@@ -138,7 +137,7 @@ def _setting(call: plan.LayerCall, name: str, value: Any, certain: bool = False)
         if call.span.holds(last)
         else f"the legend's {call.entry.name}({next(iter(call.arguments.values())).span.brief}, …)"
     )
-    return Fix(f"use {text} in {written}", (edit,), certain)
+    return Fix(f"use {text} in {written}", (edit,))
 
 
 def _other_widths(place: Place, step: Apply) -> Iterator[list[Fix]]:

@@ -33,7 +33,7 @@ from archdsl.diagnostics.render import printable
 @click.option(
     "--fix",
     is_flag=True,
-    help="Apply the fixes that have only one sensible form, and show the diff.",
+    help="Apply the fixes that cannot change the meaning, and show the diff.",
 )
 @options.json_option
 def command(
@@ -106,7 +106,7 @@ def _mended(target: Target, overrides: Overrides, quiet_stdout: bool) -> Target:
     from difflib import unified_diff
 
     from archdsl import files
-    from archdsl.advice.repair import fixed
+    from archdsl.advice.autofix import fixed
 
     before, after = target.source, fixed(target, overrides)
     if after != before:

@@ -13,7 +13,7 @@ One run reports every independent fault, each once. After a syntax error it stop
 `archdsl explain CODE` prints an entry of this page.
 
 A fix in a `help` line has been run through the checker before it is offered.
-[`check --fix`](commands.md#check) applies those that have only one sensible form.
+[`check --fix`](commands.md#check) applies those that cannot change the meaning.
 
 A warning does not change the exit status. To silence one, end its line with `# allow: CODE`.
 On a line of its own, that comment covers the whole file."""

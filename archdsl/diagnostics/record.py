@@ -13,12 +13,21 @@ class Edit(NamedTuple):
     text: str
 
 
+class Premise(NamedTuple):
+    """What a fix takes for granted about the input of the layer that is written at `span`."""
+
+    span: Span
+    quantity: Literal["rank", "features"]
+    value: int
+
+
 class Fix(NamedTuple):
-    """Edits that cure a fault. It is `certain` if no other cure is sensible."""
+    """Edits that cure a fault. Only a `certain` one, which keeps the meaning, is applied unasked."""
 
     description: str
     edits: tuple[Edit, ...]
     certain: bool = False
+    premise: Premise | None = None
 
 
 @dataclass(eq=False)

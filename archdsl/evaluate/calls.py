@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from archdsl.diagnostics import Edit, Fault, Fix, Span
+from archdsl.diagnostics import Edit, Fault, Fix, Premise, Span
 from archdsl.diagnostics.words import counted, listed, near_spellings
 from archdsl.evaluate import plan
 from archdsl.evaluate.plan import Argument, Arguments
@@ -31,7 +31,6 @@ _OTHER_LIBRARIES = {
     **dict.fromkeys(["kernel", "pool_size"], "k"),
     "strides": "s",
     "pad": "p",
-    "rate": "p",
     "use_bias": "bias",
     "num_heads": "heads",
     "num_layers": "layers",
@@ -40,6 +39,8 @@ _OTHER_LIBRARIES = {
     "approximate": "approx",
     "scale_factor": "scale",
 }
+# `rate` is a probability in a dropout, but the dilation of a convolution.
+_AMBIGUOUS = {"rate": ["p", "d"]}
 _NEVER_WRITTEN = {
     **dict.fromkeys(
         [
@@ -71,7 +72,11 @@ class Given(NamedTuple):
 
 
 def bind(
-    callee: str, given: Given, order: Sequence[str], names: Collection[str]
+    callee: str,
+    given: Given,
+    order: Sequence[str],
+    names: Collection[str],
+    is_built_in_layer: bool = False,
 ) -> Arguments:
     """The arguments by name. `order` has those that may be positional."""
     if len(given.positional) > len(order):
@@ -90,7 +95,7 @@ def bind(
     bound = dict(zip(order, given.positional))
     for word, argument in given.named:
         if word.text not in names:
-            raise _unknown_argument(callee, word, names)
+            raise _unknown_argument(callee, word, names, is_built_in_layer)
         if word.text in bound:
             message = f"`{word.text}` of {callee} is given twice"
             raise Fault(
@@ -103,9 +108,16 @@ def bind(
     return bound
 
 
-def _unknown_argument(callee: str, word: tree.Word, names: Collection[str]) -> Fault:
+def _unknown_argument(
+    callee: str, word: tree.Word, names: Collection[str], is_built_in_layer: bool
+) -> Fault:
     renamed = _OTHER_LIBRARIES.get(word.text)
-    near = [renamed] if renamed in names else near_spellings(word.text, names)[:1]
+    meant = [renamed] if renamed else _AMBIGUOUS.get(word.text, [])
+    near = [name for name in meant if name in names] or near_spellings(
+        word.text, names
+    )[:1]
+    # What the `k` or `p` of a user's own block or layer means is not known.
+    certain = is_built_in_layer and near == meant[:1]
     help = f"its arguments are {listed(names)}" if names else "it has no arguments"
     if word.text in _NEVER_WRITTEN:
         help, near = _NEVER_WRITTEN[word.text], []
@@ -113,10 +125,9 @@ def _unknown_argument(callee: str, word: tree.Word, names: Collection[str]) -> F
         "call",
         f"{callee} has no argument `{word.text}`",
         word.span,
-        help=f"did you mean {near[0]}?" if near else help,
+        help=f"did you mean {listed(near, 'or')}?" if near else help,
         fixes=[
-            Fix(f"write {name}", (Edit(word.span, str(name)),), certain=True)
-            for name in near
+            Fix(f"write {name}", (Edit(word.span, name),), certain) for name in near
         ],
     )
 
@@ -142,10 +153,23 @@ def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:
         )
         for word, argument in given.named
     ]
-    bound = bind(entry.name, given._replace(named=named), entry.layer.positional, names)
+    bound = bind(
+        entry.name,
+        given._replace(named=named),
+        entry.layer.positional,
+        names,
+        _names_built_in(callee, given),
+    )
     arguments = completed(callee, bound, given.span)
     return plan.LayerCall(
         given.span, callee.name, arguments, entry, callee.defaults, callee.legend
+    )
+
+
+def _names_built_in(callee: plan.LayerCall, given: Given) -> bool:
+    """Whether a call names its layer itself. One of a parameter may be another layer's at other uses."""
+    return given.span.holds(callee.name) and callee.entry.layer.__module__.startswith(
+        "archdsl.layers."
     )
 
 
@@ -212,9 +236,10 @@ def _input_size_fault(callee: plan.LayerCall, given: Given) -> Fault:
     else:
         found.help = shorter
         removal = Edit(Span(spans[0].source, spans[0].start, spans[1].start), "")
-        found.fixes = (
-            [Fix("leave out the input size", (removal,), certain=True)]
-            if removal.span.text
-            else []
-        )
+        if removal.span.text:
+            premise = Premise(given.span, "features", given.positional[0].value)
+            certain = _names_built_in(callee, given)
+            found.fixes = [
+                Fix("leave out the input size", (removal,), certain, premise)
+            ]
     return fault

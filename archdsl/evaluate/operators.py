@@ -82,7 +82,6 @@ def binary(node: tree.Binary, left: Any, right: Any) -> Any:
                     between.text.replace("-", "→") if " " in between.text else " → ",
                 ),
             ),
-            certain=True,
         )
         raise Fault(
             "layer-arithmetic",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from archdsl.diagnostics import Edit, Fault, Fix
+from archdsl.diagnostics import Edit, Fault, Fix, Premise
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import registry
@@ -26,7 +26,6 @@ _SYNONYMS = {
     "convolution": "Conv",
     "convtranspose": "ConvT",
     "deconv": "ConvT",
-    "fullyconnected": "FC",
     "maxpooling": "MP",
     "avgpooling": "AP",
     "averagepooling": "AP",
@@ -37,11 +36,8 @@ _SYNONYMS = {
     "globalavgpool": "GAP",
     "globalmaxpooling": "GMP",
     "globalmaxpool": "GMP",
-    "batchnormalization": "BN",
-    "layernormalization": "LN",
     "embedding": "Embed",
     "identity": "Id",
-    "upsample": "Up",
     "upsampling": "Up",
     "zeropad": "Pad",
     "zeropadding": "Pad",
@@ -49,12 +45,25 @@ _SYNONYMS = {
     "multiheadattention": "Attention",
     "mha": "Attention",
     "residual": "Res",
-    "skip": "Res",
     "cat": "Concat",
     "concatenate": "Concat",
-    "view": "Reshape",
     "stochasticdepth": "DropPath",
 }
+# These may mean something else, or read their arguments in another way.
+_RELATIVES = {
+    "fullyconnected": "FC",
+    "batchnormalization": "BN",
+    "layernormalization": "LN",
+    "upsample": "Up",
+    "skip": "Res",
+    "view": "Reshape",
+}
+# For others, a rank in the name makes another layer: Dropout2d drops whole channels.
+_OF_ANY_RANK = (
+    *("Conv", "ConvT", "BN", "InstanceNorm", "Up", "Pad"),
+    *("MP", "AP", "GMP", "GAP", "AdaptiveMP", "AdaptiveAP"),
+)
+_RANK = re.compile("([123])d")
 
 
 def unknown_name(
@@ -70,15 +79,12 @@ def unknown_name(
         diagnostic.help = "parameters belong to their definition, and a label can be used only further right"
     elif advice := _advice(name):
         diagnostic.help = advice
-        if entry := _same_layer(name):
-            diagnostic.fixes = [
-                Fix(f"write {entry.name}", (Edit(node.span, entry.name),), certain=True)
-            ]
+        if (entry := _counterpart(name)) and entry.name not in declared:
+            diagnostic.fixes = [_renamed(node, entry)]
     elif near := near_spellings(name, [*registry.NAMES, *BUILT_INS, *visible]):
         diagnostic.help = f"did you mean {listed(near, 'or')}?"
         diagnostic.fixes = [
-            Fix(f"write {word}", (Edit(node.span, word),), certain=True)
-            for word in near
+            Fix(f"write {word}", (Edit(node.span, word),)) for word in near
         ]
     else:
         diagnostic.help = (
@@ -92,13 +98,14 @@ def _advice(name: str) -> str | None:
     base = re.sub(r"[123]d$", "", word)
     if advice := _ELSEWHERE.get(base.rstrip("0123456789").removesuffix("ing")):
         return advice
-    if entry := _same_layer(name):
-        inferred = (
-            ": the rank and the input size are inferred"
-            if "d" in word[len(base) :]
-            else ""
-        )
-        return f"write {_signature(entry)}{inferred}"
+    if entry := _counterpart(name):
+        if not _RANK.search(word):
+            return f"write {_signature(entry)}"
+        if entry.name in _OF_ANY_RANK:
+            return (
+                f"write {_signature(entry)}: the rank and the input size are inferred"
+            )
+        return f"the nearest layer is {_signature(entry)}, which may not be the same"
     numbered = re.fullmatch(r"([a-z]+)(\d+)((?:x\d+)*)", word)
     if numbered and (entry := registry.find(numbered[1])):
         layer, number = entry.name, numbered[2]
@@ -109,10 +116,25 @@ def _advice(name: str) -> str | None:
     return None
 
 
-def _same_layer(name: str) -> registry.Entry | None:
-    """The layer that another library calls by this name."""
-    base = re.sub(r"_|[123]d", "", name.lower())
-    return registry.find(_SYNONYMS.get(base, base))
+def _base(name: str) -> str:
+    return _RANK.sub("", name.lower()).replace("_", "")
+
+
+def _counterpart(name: str) -> registry.Entry | None:
+    """The layer that is nearest to the one that another library calls by this name."""
+    base = _base(name)
+    return registry.find(_SYNONYMS.get(base) or _RELATIVES.get(base, base))
+
+
+def _renamed(node: tree.Name, entry: registry.Entry) -> Fix:
+    rank = _RANK.search(node.name.lower())
+    return Fix(
+        f"write {entry.name}",
+        (Edit(node.span, entry.name),),
+        certain=_base(node.name) not in _RELATIVES
+        and (not rank or entry.name in _OF_ANY_RANK),
+        premise=Premise(node.span, "rank", int(rank[1])) if rank else None,
+    )
 
 
 def _signature(entry: registry.Entry) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 from lark import Token, Transformer
 
 from archdsl import limits
-from archdsl.diagnostics import Edit, Fault, Fix, Source, Span
+from archdsl.diagnostics import Fault, Source, Span
 from archdsl.syntax import tree
+from archdsl.syntax.arrows import missing_arrow
 
 Children = list[Any]
 
@@ -34,7 +35,7 @@ class TreeBuilder(Transformer[Token, tree.File]):
         """Refuse a line that would continue the one above by accident."""
         span = self._span(token)
         if re.search(r"[\r\n]", self.text[left.span.end : span.start]):
-            raise missing_arrow(span)
+            raise missing_arrow(span, self.text)
 
     def start(self, children: Children) -> tree.File:
         return tree.File(
@@ -197,17 +198,6 @@ class TreeBuilder(Transformer[Token, tree.File]):
             for child in children
         ]
         return targets[0] if len(targets) == 1 else targets
-
-
-def missing_arrow(before: Span) -> Fault:
-    insert = Edit(Span(before.source, before.start, before.start), "→ ")
-    return Fault(
-        "missing-arrow",
-        f"a `→` is missing before `{before.brief}`",
-        before,
-        help="join layers with → or ->",
-        fixes=[Fix("add the →", (insert,), certain=True)],
-    )
 
 
 def _definition(

@@ -7,7 +7,7 @@ from lark import UnexpectedInput, UnexpectedToken
 
 from archdsl.diagnostics import Fault, Source, Span
 from archdsl.diagnostics.words import listed
-from archdsl.syntax.builder import missing_arrow
+from archdsl.syntax.arrows import missing_arrow
 
 _CLOSERS = {"(": ")", "[": "]"}
 _PIECE = re.compile(r"\\?\w+|\S")
@@ -68,7 +68,7 @@ def explain(error: UnexpectedInput, source: Source, text: str) -> Fault:
         if _follows_chain(text, start):
             return _chain_without_net(span)
         if not unclosed:
-            return missing_arrow(span)
+            return missing_arrow(span, text)
         return Fault("syntax", f"a `,` or `→` is missing before `{span.brief}`", span)
     if found == "," and not unclosed:
         return Fault("syntax", "layers are joined by `→`, not by a comma", span)

@@ -176,12 +176,8 @@ class Builder:
             return self.fail(fault, Failure(part.span, [x], doubted, claim=part))
         if known(x.tensor):
             return x
-        return self.fail(
-            Undecided(),
-            Failure(
-                part.span, [x], Wire(claims.settled(part, x.tensor, holds=True), x.span)
-            ),
-        )
+        supplied = Wire(claims.settled(part, x.tensor, holds=True), x.span)
+        return self.fail(Undecided(), Failure(part.span, [x], supplied, claim=part))
 
     def _group(
         self,

@@ -30,7 +30,6 @@ def input_tensor(claim: plan.Claim) -> Tensor:
                 Fix(
                     f"write {shape_text(meant)}",
                     (Edit(claim.span, shape_text(meant)),),
-                    certain=True,
                 )
             ],
         )
