@@ -16,6 +16,17 @@ import archdsl
         (["unet", "--input", "3x250x250"], ["any multiple of 16", "varied together"]),
         (["alexnet"], ["67 or more", "227 to 258 fit the same weights"]),
         (["gpt2"], ["only 1 to 1024"]),
+        (["gpt2", "--input", "Ids(128)", "--set", "depth=1"], ["only 1 to 1024"]),
+        (["-e", "Seq(8, 4) → PosEmbed(131072)"], ["only 1 to 131072"]),
+        (
+            ["-e", "[1, 8] → Add(Id, MP(4) → Up(4)) → ChannelsLast → PosEmbed(3001)"],
+            ["any multiple of 4, from 4 to 3000"],
+        ),
+        (["-e", "[1, 3072] → Reshape([1024, _])"], ["any multiple of 1024."]),
+        (
+            ["-e", "[1, 64] → MP(1000, p=same) → Linear(2)"],
+            ["any size", "1 to 1000 fit"],
+        ),
         (
             ["-e", "[1, 9] → Add(Id, Conv(1, 3, s=2) → ConvT(1, 3, s=2))"],
             ["any multiple of 2 plus 1, from 3 up"],
@@ -49,19 +60,43 @@ def test_the_sizes_of_alexnet_are_those_that_pytorch_runs(run):
             model(torch.empty(1, 3, size, 227, device="meta"))
 
 
-@pytest.mark.parametrize(("option", "most"), [("params", 3000), ("macs", 20_000)])
-def test_fit_finds_what_trying_every_value_does(run, option, most):
-    text = "net N(width = 12) = Seq(4, 5) → Linear(width) → Attention(6) → Linear(2)"
-    reports = {width: archdsl.check(text=text, width=width) for width in range(1, 80)}
-    best = max(
-        width
-        for width, report in reports.items()
-        if report.ok and getattr(report, option) <= most
-    )
-    found = json.loads(
-        run("fit", "-e", text, "--vary", "width", f"--{option}", most, "--json").stdout
-    )
-    assert (found["best"]["value"], found["beyond"]["value"]) == (best, best + 6)
+@pytest.mark.parametrize(
+    ("start", "chain"),
+    [
+        (12, "Seq(4, 5) → Linear(n) → Attention(6) → Linear(2)"),
+        (1, "9×4×4 → Conv(9, 1, g=n) → Conv(9 * n, 1)"),
+        (3, "[16] → FC(16)^n → Linear(1)"),
+        (8, "[4] → FC(n) → FC(1 + 8 * (n % 4))"),
+        (5, "[4] → FC(3 * n + 1 + 0 // (n - 10))"),
+        (60, "[4] → FC(n - 50)"),
+    ],
+)
+@pytest.mark.parametrize("cost", ["params", "macs"])
+def test_fit_finds_what_trying_every_value_does(start, chain, cost):
+    text = f"net N(n = {start}) = {chain}"
+    reports = {n: archdsl.check(text=text, n=n) for n in range(210)}
+    costs = {n: getattr(report, cost) for n, report in reports.items() if report.ok}
+    for most in (20, 100, 300, 600):
+        best = max((n for n in costs if costs[n] <= most), default=None)
+        beyond = min((n for n in costs if best is None or n > best), default=None)
+        found = archdsl.fit(reports[start], "n", **{cost: most})
+        assert [each and each.value for each in (found.best, found.beyond)] == [
+            best,
+            beyond,
+        ]
+
+
+def test_fit_finds_values_that_are_far_apart():
+    report = archdsl.check(text="net N(n = 3000) = [1] → Linear(n) → Shuffle(1000)")
+    assert archdsl.fit(report, "n", params=15_000).best.value == 7000
+
+
+@pytest.mark.parametrize("start", [1, 4, 64])
+@pytest.mark.parametrize("most", [100, 1000])
+def test_fit_refuses_a_net_that_shrinks(start, most):
+    report = archdsl.check(text=f"net N(r = {start}) = [64] → FC(64 // r) → Linear(64)")
+    with pytest.raises(archdsl.UsageError, match="gets smaller"):
+        archdsl.fit(report, "r", params=most)
 
 
 @pytest.mark.parametrize(

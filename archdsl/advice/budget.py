@@ -1,6 +1,7 @@
 """The largest value of a parameter that keeps a net within a budget."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from archdsl.advice.probing import Prober
@@ -11,7 +12,9 @@ from archdsl.diagnostics.render import Paint, plain
 from archdsl.diagnostics.words import listed
 
 _STEPS_IN_ONE = 100
-_WIDEST_GAP = 512
+_WIDEST_GAP = 1024
+_LOOK_AHEAD = 32
+_DOUBLINGS_OVER = 3
 _LARGEST = 2**40
 
 
@@ -26,6 +29,8 @@ class Fitted(NamedTuple):
     best: Trial | None
     beyond: Trial | None
     """The next valid value, which is over the budget; None if no larger one is valid."""
+    step: float = 1
+    """The distance between the values that were tried."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -42,7 +47,7 @@ class Fitted(NamedTuple):
             verdict, which = paint(described(self.best), "strong"), "next"
         else:
             verdict, which = (
-                f"No value of {self.parameter} is within the budget.",
+                f"No value of {self.parameter} is within the budget, in steps of {self.step}.",
                 "smallest",
             )
         if self.beyond is None:
@@ -54,9 +59,10 @@ class Fitted(NamedTuple):
 
 
 def fit(report: Report, name: str, **most: float | str | None) -> Fitted:
-    """`most` limits `params`, `macs` or both. They must not shrink as the parameter grows.
+    """`most` limits `params`, `macs` or both.
 
-    A parameter whose value is a float is varied in hundredths.
+    A parameter whose value is a float is varied in hundredths. Raises `UsageError` if the net
+    shrinks as the parameter grows, since bisection would then miss values.
     """
     budget = {what: _count(given) for what, given in most.items() if given is not None}
     if not budget:
@@ -84,52 +90,119 @@ def _count(given: float | str) -> int:
 
 
 class _Search:
+    """Doubles the value until the net is well over the budget, then bisects. Values are counted in steps."""
+
     def __init__(
         self, prober: Prober, name: str, start: float, budget: Mapping[str, int]
     ) -> None:
         self._prober, self._name, self._budget = prober, name, budget
-        self._is_float = isinstance(start, float)
-        self._start = max(
-            round(start * _STEPS_IN_ONE) if self._is_float else int(start), 1
-        )
-        self._best: Trial | None = None
-        self._beyond: Trial | None = None
+        self._steps_in_one = _STEPS_IN_ONE if isinstance(start, float) else 1
+        self._start = round(start * self._steps_in_one)
+        self._trials: dict[int, Trial | None] = {}
+        self._end = _LARGEST
+        """No value from here on can be valid."""
 
     def run(self) -> Fitted:
-        low, high = 0, self._start
-        while self._try(low, high) == "fits":
-            low, high = high, 2 * high
-            if high > _LARGEST:
-                raise UsageError(
-                    f"no value of {self._name} exceeds the budget, so there is no largest"
-                )
+        rungs = self._rungs()
+        fitting = [rung for rung in rungs if self._fits(rung)]
+        crosses_once = (
+            0 < len(fitting) < len(rungs) and fitting == rungs[: len(fitting)]
+        )
+        if not crosses_once and any(map(self._shrinks, pairwise(rungs))):
+            raise UsageError(
+                f"the net gets smaller as {self._name} grows, so a budget does not limit it"
+            )
+        if not fitting:
+            return self._result(None, rungs[0])
+        best = fitting[-1]
+        if 2 * best >= _LARGEST:
+            raise UsageError(
+                f"no value of {self._name} exceeds the budget, so there is no largest"
+            )
+        best = self._bisected(
+            best, next((rung for rung in rungs if rung > best), 2 * best)
+        )
+        # Rounding can make a net a little smaller at a slightly larger value.
+        while later := [
+            value
+            for value in self._valid(best + 1, best + _LOOK_AHEAD)
+            if self._fits(value)
+        ]:
+            best = later[-1]
+        return self._result(best, self._next_valid(best + 1))
+
+    def _rungs(self) -> list[int]:
+        """The smallest valid value, the net's own, and then each about twice the last."""
+        found = map(self._next_valid, (min(self._start, 0), self._start))
+        rungs = sorted({value for value in found if value is not None})
+        if not rungs:
+            raise UsageError(
+                f"no value of {self._name} is valid, in steps of {self._value(1)}"
+            )
+        while len(rungs) < _DOUBLINGS_OVER or any(
+            map(self._fits, rungs[-_DOUBLINGS_OVER:])
+        ):
+            if (rung := self._next_valid(max(2 * rungs[-1], 1))) is None:
+                break
+            rungs.append(rung)
+        return rungs
+
+    def _bisected(self, low: int, high: int) -> int:
+        """The last value within the budget, given that `low` is and that none from `high` on is."""
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (
-                (low, middle) if self._try(low, middle) == "over" else (middle, high)
-            )
-        return Fitted(self._name, self._best, self._beyond)
-
-    def _try(self, low: int, high: int) -> str:
-        """Judge the largest valid value in (low, high]. Groups and heads leave gaps between valid ones."""
-        for step in range(high, max(low, high - _WIDEST_GAP), -1):
-            value = step / _STEPS_IN_ONE if self._is_float else step
-            circuit = self._prober.run(parameters={self._name: value})
-            if circuit is None:
-                return "over"
-            if circuit.failed:
-                continue
-            trial = Trial(value, circuit.params, circuit.macs)
-            if self._best and any(
-                getattr(trial, each) < getattr(self._best, each)
-                for each in self._budget
-            ):
+            value = self._next_valid(middle, high)
+            if value is None and min(high, self._end) - middle > _WIDEST_GAP:
                 raise UsageError(
-                    f"the net gets smaller as {self._name} grows, so a budget does not limit it"
+                    f"the valid values of {self._name} are more than {_WIDEST_GAP:,} apart; "
+                    "vary a parameter that it is a multiple of"
                 )
-            if any(getattr(trial, each) > most for each, most in self._budget.items()):
-                self._beyond = trial
-                return "over"
-            self._best = trial
-            return "fits"
-        return "none valid" if high - low <= _WIDEST_GAP else "over"
+            if value is not None and self._fits(value):
+                low = value
+            else:
+                high = middle
+        return low
+
+    def _next_valid(self, start: int, stop: int = _LARGEST) -> int | None:
+        return next(self._valid(start, min(stop, start + _WIDEST_GAP)), None)
+
+    def _valid(self, start: int, stop: int) -> Iterator[int]:
+        """Groups and heads leave gaps between the valid values."""
+        for value in range(start, stop):
+            if value >= self._end:
+                return
+            if self._trial(value):
+                yield value
+
+    def _trial(self, steps: int) -> Trial | None:
+        if steps not in self._trials:
+            value = self._value(steps)
+            circuit = self._prober.run(parameters={self._name: value})
+            sound = circuit and not circuit.failed
+            self._trials[steps] = (
+                Trial(value, circuit.params, circuit.macs)
+                if circuit and sound
+                else None
+            )
+            if self._prober.met_limit and steps > self._start:
+                self._end = min(self._end, steps)
+        return self._trials[steps]
+
+    def _value(self, steps: int) -> float:
+        return steps / self._steps_in_one if self._steps_in_one > 1 else steps
+
+    def _fits(self, steps: int) -> bool:
+        trial = self._trial(steps)
+        return trial is not None and all(
+            getattr(trial, cost) <= most for cost, most in self._budget.items()
+        )
+
+    def _shrinks(self, values: tuple[int, int]) -> bool:
+        first, second = map(self._trial, values)
+        return any(
+            getattr(second, cost) < getattr(first, cost) for cost in self._budget
+        )
+
+    def _result(self, *values: int | None) -> Fitted:
+        best, beyond = (None if each is None else self._trial(each) for each in values)
+        return Fitted(self._name, best, beyond, self._value(1))

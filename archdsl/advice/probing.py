@@ -81,6 +81,8 @@ class Prober:
         self._report, self._circuit = report, report.circuit
         self._wirer = _TotallingWirer(Evaluator())
         self.inputs = [wire.tensor for wire in report.circuit.inputs]
+        self.met_limit = False
+        """Whether the last run ended at one of archdsl's limits."""
 
     @limits.deep
     def run(
@@ -88,7 +90,7 @@ class Prober:
         inputs: list[Tensor] | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> Instance | None:
-        """The net's circuit, with or without faults; None if it is past a limit."""
+        """The net's circuit, with or without faults; None if a fault leaves it without one."""
         net, evaluator = self._circuit.defined, self._wirer.evaluator
         span = net.node.name.span
         kept = {
@@ -101,11 +103,14 @@ class Prober:
             for name, value in (kept | (parameters or {})).items()
         }
         given = self._report.given_input if inputs is None else self._input_part(inputs)
-        evaluator.steps = 0
+        evaluator.steps, self.met_limit = 0, False
         try:
             return self._wirer.net(net, evaluator.bind(net, arguments, span), given)
-        except (Fault, RecursionError):
-            return None
+        except Fault as fault:
+            self.met_limit = fault.diagnostic.code == "limit"
+        except RecursionError:
+            self.met_limit = True
+        return None
 
     @limits.deep
     def fails_at_any_size(self) -> bool:

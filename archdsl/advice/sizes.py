@@ -11,13 +11,18 @@ from archdsl.analysis.checker import ABOUT_SIZES
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import SpecError
 from archdsl.diagnostics.render import Paint, plain, printable
-from archdsl.diagnostics.words import listed
+from archdsl.diagnostics.words import counted, listed
 from archdsl.layers import Tensor
 from archdsl.layers.tensor import AXIS_NAMES
 
 _FROM_ONE = 512
 _AROUND = 256
 _LONGEST_PERIOD = 128
+_FAR = 2**24
+_AROUND_EDGE = 16
+
+Params = Callable[[int], int | None]
+"""The net's parameter count at a size; None where it does not take that size."""
 
 
 class Axis(NamedTuple):
@@ -84,8 +89,12 @@ def pattern(
 ) -> tuple[int, list[int]] | None:
     """A period and the remainders that work, if that explains every size tried from the smallest on."""
     good = set(working)
-    later = [size for size in tried if size >= min(good)]
-    for period in range(1, min(_LONGEST_PERIOD, len(later) // 3) + 1):
+    smallest = min(good)
+    later = [size for size in tried if size >= smallest]
+    periods = list(range(1, min(_LONGEST_PERIOD, len(later) // 3) + 1))
+    if len(starts := [first for first, _ in runs(good)]) > 2:
+        periods.append(starts[1] - starts[0])
+    for period in periods:
         remainders = {size % period for size in good}
         if all((size % period in remainders) == (size in good) for size in later):
             return period, sorted(remainders)
@@ -95,14 +104,20 @@ def pattern(
 def in_words(working: Collection[int], tried: Collection[int]) -> str:
     if not working:
         return "no size"
-    smallest, found = min(working), pattern(working, tried)
-    if found is None:
+    smallest, largest = min(working), max(working)
+    unbounded = pattern(working, tried)
+    found = unbounded or pattern(working, [size for size in tried if size <= largest])
+    if found is None or (found[0] == 1 and not unbounded):
+        if largest >= _FAR:
+            return f"{ranges_text(working)}, among others"
         return f"only {ranges_text(working, tried=tried)}"
     period, remainders = found
     if period == 1:
         return "any size" if smallest == 1 else f"{smallest} or more"
-    start = f", from {smallest} up" if smallest > period else ""
     plus = "" if remainders == [0] else f" plus {ranges_text(remainders, 'or')}"
+    if not unbounded:
+        return f"any multiple of {period}{plus}, from {smallest} to {largest}"
+    start = f", from {smallest} up" if smallest > period else ""
     return f"any multiple of {period}{plus}{start}"
 
 
@@ -151,16 +166,23 @@ def _axis(
         circuit = prober.run(prober.resized(sizes, x))
         return circuit.params if circuit and not circuit.failed else None
 
-    tried = sorted(set(_sizes_to_try(x.spatial[axis], params)))
+    near = set(_near_sizes(x.spatial[axis], params))
+    tried = sorted(near.union(_far_sizes(near, params, own_params)))
     working = [size for size in tried if params(size) is not None]
     return Axis(
         name, tried, working, [size for size in working if params(size) == own_params]
     )
 
 
-def _sizes_to_try(own: int, params: Callable[[int], int | None]) -> Iterator[int]:
+def _near_sizes(own: int, params: Params) -> Iterator[int]:
     yield from range(1, _FROM_ONE + 1)
     yield from range(max(own - _AROUND, 1), own + _AROUND + 1)
+    # These show a period that is too long to repeat among those.
+    yield from (
+        2 * own,
+        3 * own,
+        *(2**power for power in range((4 * own).bit_length())),
+    )
     if own <= _FROM_ONE + _AROUND or params(own) is None:
         return
     # A long input leaves a gap, in which the smallest size and the ends of the own weights' range may lie.
@@ -174,7 +196,37 @@ def _sizes_to_try(own: int, params: Callable[[int], int | None]) -> Iterator[int
         ),
     ]
     for edge in edges:
-        yield from range(max(edge - 16, 1), edge + 16)
+        yield from _around(edge)
+
+
+def _around(edge: int) -> range:
+    return range(max(edge - _AROUND_EDGE, 1), edge + _AROUND_EDGE)
+
+
+def _far_sizes(near: set[int], params: Params, own_params: int | None) -> Iterator[int]:
+    """A very large size that should work, going by `near`, and those where working or fitting ends."""
+    working = [size for size in near if params(size) is not None]
+    if not working:
+        return
+    largest = max(working)
+    period, _ = pattern(working, [size for size in near if size <= largest]) or (
+        largest,
+        None,
+    )
+    alike = range(largest, max(largest, _FAR) + 2 * period, period)
+    yield alike[-1]
+    edges = (
+        [bisect_left(alike, True, key=lambda size: params(size) is None)]
+        if params(alike[-1]) is None
+        else []
+    )
+    if params(largest) == own_params != params(alike[-1]):
+        edges.append(
+            bisect_left(alike, True, key=lambda size: params(size) != own_params)
+        )
+    for edge in edges:
+        yield from alike[max(edge - 1, 0) : edge + 1]
+        yield from _around(alike[edge])
 
 
 def _summary(report: Report, axes: list[Axis]) -> list[str]:
@@ -193,9 +245,7 @@ def _summary(report: Report, axes: list[Axis]) -> list[str]:
             lines.append(
                 f"  {_same_weights(axis)} the same weights; other sizes change the parameter count."
             )
-        lines.append(
-            f"  Verified by checking every size from {ranges_text(axis.tried)}."
-        )
+        lines.append(f"  Verified by checking {_tried_text(axis.tried)}.")
     if len(axes) > 1:
         lines.append(
             "Each axis was varied with the others as written."
@@ -203,6 +253,13 @@ def _summary(report: Report, axes: list[Axis]) -> list[str]:
             else "The axes were varied together."
         )
     return lines
+
+
+def _tried_text(tried: list[int]) -> str:
+    long = [run for run in runs(tried) if run[1] - run[0] >= _AROUND]
+    others = len(tried) - sum(last - first + 1 for first, last in long)
+    stretches = listed(f"{first} to {last}" for first, last in long)
+    return f"every size from {stretches}, and {counted(others, 'other')} up to {tried[-1]:,}"
 
 
 def _same_weights(axis: Axis) -> str:
