@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,6 +115,69 @@ def test_without_a_spec_everything_under_specs_is_built(run):
         "b.py",
         "one.py",
     ]
+
+
+@pytest.mark.parametrize(("emit", "name"), [("torch", "net.py"), ("onnx", "net.onnx")])
+def test_build_replaces_only_its_own_unedited_file(run, emit, name):
+    def build(width, *options):
+        spec = f"[4] → Linear({width})"
+        return run("build", "-e", spec, "--emit", emit, "-o", name, *options)
+
+    build(2)
+    first = Path(name).read_bytes()
+    assert (build(3).exit_code, Path(name).read_bytes() == first) == (0, False)
+    for theirs in (first.replace(b"i", b"j", 1), first + b"\n# mine", b"mine"):
+        Path(name).write_bytes(theirs)
+        refused = build(3)
+        assert (refused.exit_code, "--force" in refused.stderr) == (2, True)
+        assert Path(name).read_bytes() == theirs
+    assert (build(3, "--force").exit_code, Path(name).read_bytes() == theirs) == (
+        0,
+        False,
+    )
+
+
+def test_build_knows_its_file_with_other_line_ends(run):
+    source = run("build", "lenet5").stdout
+    Path("net.py").write_bytes(source.replace("\n", "\r\n").encode())
+    assert run("build", "alexnet", "-o", "net.py").exit_code == 0
+
+
+def test_building_all_writes_nothing_if_one_file_was_edited(run):
+    Path("nets.arch").write_text("net A = [4] -> Tanh\nnet B = [4] -> Tanh")
+    Path("generated").mkdir()
+    Path("generated/b.py").write_text("mine")
+    assert run("build").exit_code == 2
+    assert [path.read_text() for path in Path("generated").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("output", ["net.txt", "link.py", "imported.py"])
+def test_build_never_replaces_a_spec(run, output):
+    Path("parts.arch").write_text("block B = Tanh")
+    Path("net.txt").write_text('from "parts" import B\nnet N = [4] -> B')
+    Path("link.py").symlink_to("net.txt")
+    Path("imported.py").symlink_to("parts.arch")
+    before = Path(output).read_text()
+    assert run("build", "net.txt", "-o", output, "--force").exit_code == 2
+    assert Path(output).read_text() == before
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    "arguments", [["build", "lenet5"], ["check", "lenet5"], ["--help"]]
+)
+def test_a_full_disk_behind_the_output_is_one_line(arguments):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "archdsl", *arguments],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert (done.returncode, done.stderr) == (
+        2,
+        "error: cannot write the output: No space left on device\n",
+    )
 
 
 def test_a_failed_build_leaves_the_old_file(run):

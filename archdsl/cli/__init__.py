@@ -1,7 +1,9 @@
 """The command line. Each command is a module, imported only when it runs or is listed."""
 
+import errno
 import gc
 import os
+import sys
 from importlib import import_module
 from keyword import iskeyword
 from typing import Any
@@ -71,5 +73,14 @@ def main() -> None:
     console.survive_any_encoding()
     try:
         cli(prog_name="archdsl")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        console.complain(
+            f"cannot write {error.filename or 'the output'}: {error.strerror}"
+        )
+        # Python would try to flush what is left as it exits, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(2)
     finally:
         gc.freeze()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from archdsl import files
+from archdsl import files, stamps
 from archdsl.advice.review import review
 from archdsl.analysis.report import Report
 from archdsl.cli import console, options
@@ -33,11 +33,17 @@ from archdsl.lower import generate
 @click.option(
     "--weights", metavar="SOURCE", help="For ONNX: a checkpoint, or hf:owner/name."
 )
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Replace a file that was edited, or that archdsl did not write.",
+)
 def command(
     nets: Selection,
     emit: str,
     output: Path | None,
     weights: str | None,
+    force: bool,
 ) -> None:
     """Write a net as PyTorch source, or as an ONNX model.
 
@@ -53,26 +59,44 @@ def command(
             f"{output} is the name of a spec; write to a .py or .onnx file"
         )
     if emit == "onnx":
-        _build_onnx(nets.sound_report(), output, weights)
+        _build_onnx(nets.sound_report(), output, weights, force)
         return
     if weights:
         raise UsageError("--weights goes with --emit onnx; source holds no weights")
     if not nets.is_given:
-        _build_all(nets, output or Path("generated"))
+        _build_all(nets, output or Path("generated"), force)
         return
-    source = generate(nets.sound_report()).source
+    report = nets.sound_report()
     if output is None or str(output) == "-":
-        console.say_file(source)
+        console.say_file(_source(report))
     else:
-        files.write_text(output, source)
+        stamps.require_replaceable(output, "torch", _inputs(report), force)
+        files.write_text(output, _source(report))
 
 
-def _build_onnx(report: Report, output: Path | None, weights: str | None) -> None:
+def _source(report: Report) -> str:
+    return stamps.stamped_source(generate(report).source)
+
+
+def _inputs(report: Report) -> list[Path]:
+    """The files that a net is read from: its spec, all that this imports, and a run's files."""
+    namespaces = report.sound_circuit().defined.namespace.with_imports()
+    run = report.target and report.target.run
+    return [
+        *filter(None, (each.file.source.path for each in namespaces)),
+        *(run.glob("*.json") if run else ()),
+        *(run.glob("*.safetensors") if run else ()),
+    ]
+
+
+def _build_onnx(
+    report: Report, output: Path | None, weights: str | None, force: bool
+) -> None:
     if output is None:
         raise UsageError("an ONNX model goes to a file: add -o net.onnx")
-    if weights and output.resolve() == Path(weights).resolve():
-        raise UsageError(f"{output} is the checkpoint; write to another file")
     options.require_extra("onnx", "onnx", "onnxscript")
+    inputs = _inputs(report) + ([Path(weights)] if weights else [])
+    stamps.require_replaceable(output, "onnx", inputs, force)
 
     from archdsl.runtime.building import build
     from archdsl.runtime.exporting import export_onnx
@@ -89,7 +113,7 @@ def _build_onnx(report: Report, output: Path | None, weights: str | None) -> Non
     console.say(printable(f"Wrote {output}. {note}"), err=True)
 
 
-def _build_all(nets: Selection, folder: Path) -> None:
+def _build_all(nets: Selection, folder: Path, force: bool) -> None:
     results = [review(located(spec), nets.overrides) for spec in nets.each()]
     diagnostics = distinct(
         diagnostic for checked in results for diagnostic in checked.diagnostics
@@ -105,5 +129,9 @@ def _build_all(nets: Selection, folder: Path) -> None:
                 f"two nets are called {report.name}, so one file would replace the other; rename one"
             )
     for name, report in by_file.items():
-        files.write_text(folder / f"{name}.py", generate(report).source)
+        stamps.require_replaceable(
+            folder / f"{name}.py", "torch", _inputs(report), force
+        )
+    for name, report in by_file.items():
+        files.write_text(folder / f"{name}.py", _source(report))
         console.say(printable(str(folder / f"{name}.py")))
