@@ -172,6 +172,7 @@ def test_a_full_disk_behind_the_output_is_one_line(arguments):
             [sys.executable, "-m", "archdsl", *arguments],
             stdout=full,
             stderr=subprocess.PIPE,
+            check=False,
             text=True,
         )
     assert (done.returncode, done.stderr) == (
