@@ -16,7 +16,7 @@ _MOST_LINKS = 40
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that takes the place of `path` if the block succeeds."""
     try:
-        if (descriptor := _descriptor(path)) is not None:
+        if (descriptor := open_descriptor(path)) is not None:
             # Opening it again by name would empty a file that the shell opened with >>.
             with tempfile.TemporaryDirectory() as folder:
                 scratch = Path(folder, path.name)
@@ -58,7 +58,7 @@ def leftovers(folder: Path) -> list[Path]:
     return list(folder.glob(f"{_SCRATCH}*"))
 
 
-def _descriptor(path: Path) -> int | None:
+def open_descriptor(path: Path) -> int | None:
     """The open file that a path such as /dev/stdout or /dev/fd/3 stands for, through any links."""
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and path.parent.resolve() == Path("/dev/fd").resolve():

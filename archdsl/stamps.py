@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from archdsl.diagnostics import UsageError
+from archdsl.files import open_descriptor
 
 _CHUNK = 1 << 24
 
@@ -59,7 +60,7 @@ def require_replaceable(
 ) -> None:
     """Raises `UsageError` if writing `path` would lose something. `inputs` are never replaced."""
     try:
-        if not path.is_file():
+        if not path.is_file() or open_descriptor(path) is not None:
             return
         if any(each.exists() and path.samefile(each) for each in inputs):
             raise UsageError(f"the net is built from {path}; write to another file")

@@ -183,6 +183,7 @@ def prepared(text):
         "ConvT(4, 3, s=2, p=1, op=1) → LeakyReLU(0.2) → AP(3, s=2, p=1) → AdaptiveAP(3) → FC(5)",
         "Mul(Id, GAP → Linear(4) → Hardsigmoid) → LN → Concat(Id, SiLU, Hardswish)",
         "Concat(GMP, GSP, Tokens → GSP)",
+        "AP(3, s=2, p=1, count_include_pad=false)",
         "Res(ChannelsLast → Linear(4) → Scale(2) → ChannelsFirst)",
         "Conv(4, 4, s=3, p=same) → Conv(4, 2, d=3, g=2, p=same) → Conv(2, 1, s=3, p=same)",
         "Tokens → ClassToken → PosEmbed → Attention(2, causal=true) → Transpose → Select(-1)",

@@ -9,7 +9,7 @@ from onnx_ir import Model
 from onnx_ir.passes.common import NameFixPass, OutputFixPass
 from torch import nn
 
-from archdsl import files
+from archdsl import files, stamps
 from archdsl.analysis.graph import Graph
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import numbered
@@ -45,6 +45,8 @@ def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
     _name_inputs_and_outputs(program.model, graph)
     with files.replacing(path) as scratch:
         program.save(scratch)
+        if scratch.is_file():
+            stamps.stamp_onnx(scratch)
         for data in scratch.parent.glob("*.data"):
             data.replace(path.resolve().with_name(data.name))
 

@@ -111,7 +111,8 @@ def _pool(op: Any, _: Any, x: Any) -> Any:
         "kernel_shape": list(reach),
     }
     if op.kind == "AP":
-        return ops.avg_pool(x, exclude_pad=False, **window)
+        counts_padding = op.node.layer.count_include_pad
+        return ops.avg_pool(x, exclude_pad=not counts_padding, **window)
     return ops.max_pool(x, dilations=[1] * len(reach), **window)
 
 
