@@ -15,7 +15,9 @@ from torch import Tensor, distributed, nn
 from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Settings
 from archdsl.diagnostics import UsageError
+from archdsl.runtime.examples import placement
 from archdsl.runtime.tuning import optimize
+from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.training.images import Images
 
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
@@ -65,6 +67,8 @@ def tuned(net: nn.Module, report: Report, batch: int, samples: int) -> nn.Module
     if macs >= _MACS_WORTH_TUNING:
         pays = macs * samples >= _TOTAL_MACS_WORTH_TUNING
         return optimize(net, batch, training=True) if pays else net
+    if placement(net)[0].type not in channels_last_devices(net):
+        return net
     # In small nets channels-last costs nothing to set up, and its pooling is quicker.
     for layer in net.modules():
         if isinstance(layer, nn.Conv2d):
