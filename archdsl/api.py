@@ -8,6 +8,7 @@ from archdsl.analysis.locate import Target, locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import Fault, Source, SpecError, UsageError
+from archdsl.memo import Memos
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from archdsl.runtime.weights import Weights
 
 Spec = str | os.PathLike[str]
+
+# Calls share these, so that a search over architectures checks each block once.
+_MEMOS = Memos()
 
 
 def _target(spec: Spec | None, text: str | None) -> Target:
@@ -44,7 +48,7 @@ def check(
     `spec` is a path, `path:Net` or a bundled net's name; `text` is a spec itself. `input`
     replaces the input's shape, and other keywords replace the net's parameters.
     """
-    report = review_one(_target(spec, text), Overrides(overrides, input))
+    report = review_one(_target(spec, text), Overrides(overrides, input), _MEMOS)
     report.as_html = _as_html
     return report
 

@@ -1,10 +1,9 @@
 """The size of input that archdsl refuses. Each is far above real use."""
 
-import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -27,44 +26,30 @@ BOXES = 2_000
 NUMBER = 2**63 - 1
 
 _PYTHON_FRAMES = 12_000
-_LOCK = threading.RLock()
+_RECURSION_LIMIT = threading.RLock()
 
 
 def exceeded(what: str, limit: int, span: Span, help: str | None = None) -> Fault:
     return Fault("limit", f"{what}: the limit is {limit:,}", span, help=help)
 
 
-@contextmanager
-def deep_stack() -> Iterator[None]:
-    """Give Python's stack room for specs that nest as deeply as the limits allow.
-
-    The cycle collector rests meanwhile: it would search the growing trees again and again,
-    and make time grow faster than their size. Both settings belong to the whole process,
-    so threads take turns.
-    """
-    with _LOCK:
-        frames, collecting = sys.getrecursionlimit(), gc.isenabled()
-        sys.setrecursionlimit(max(frames, _PYTHON_FRAMES))
-        gc.disable()
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(frames)
-            if collecting:
-                gc.enable()
-
-
 def deep(function: Callable[Given, Result]) -> Callable[Given, Result]:
-    """Runs a function within `deep_stack`, and below one very large frame.
+    """Let a recursive function go as deep as the limits allow. It must be safe to call twice.
 
-    CPython keeps frames in 16 KB blocks from the system, and a recursion that goes back and forth
-    over the end of one gets and returns a block each time, at a third of a check's time. A large
-    frame gets a larger block, with room to spare.
+    Ordinary specs fit in Python's stack. For one that does not, the function runs again with a
+    higher recursion limit. That setting belongs to the process, so such calls take turns.
     """
 
-    def roomy(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
-        with deep_stack():
+    @wraps(function)
+    def call(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
+        with suppress(RecursionError):
             return function(*arguments, **keywords)
+        with _RECURSION_LIMIT:
+            frames = sys.getrecursionlimit()
+            sys.setrecursionlimit(max(frames, _PYTHON_FRAMES))
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                sys.setrecursionlimit(frames)
 
-    roomy.__code__ = roomy.__code__.replace(co_stacksize=1 << 14)
-    return wraps(function)(roomy)
+    return call

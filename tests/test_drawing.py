@@ -121,3 +121,8 @@ def test_none_of_the_tools_imports_torch(python):
         archdsl.check("resnet18")._repr_html_()
         print("torch" in sys.modules)"""
     assert python("-c", script).strip() == "False"
+
+
+def test_the_volumes_of_a_net_with_a_false_claim_stop_there():
+    report = archdsl.check(text="1×8×8 → Conv(2, 3) → Flatten → [100] → Linear(2)")
+    assert "2×6×6" in texts(archdsl.draw(report, "volumes"))

@@ -193,7 +193,10 @@ def prepared(text):
 def test_openvino_gives_the_same_results(chain):
     program, inputs, expected = prepared(f"[4, 10, 9] → {chain}")
     run = engine.Engine(
-        engine.translate(program, inputs), list(program.outputs), inputs, torch.float32
+        engine.translate(program, inputs),
+        list(program.graph.outputs),
+        inputs,
+        torch.float32,
     )
     assert max(map(relative_error, results(run(inputs)), expected)) < 1e-4
 
@@ -211,7 +214,14 @@ def test_fusing_keeps_the_results_and_the_order():
         "→ Res(Conv(4, 1)) → Add(a, Id) → Mul(Id, Id)"
     )
     rewrites.fuse(program)
-    assert [op.kind for op in program] == ["Conv", "Conv", "Conv", "Conv", "Add", "Mul"]
+    assert [node.kind for node in program.graph] == [
+        "Conv",
+        "Conv",
+        "Conv",
+        "Conv",
+        "Add",
+        "Mul",
+    ]
     assert (
         max(map(relative_error, results(as_module(program)(*inputs)), expected)) < 1e-6
     )

@@ -9,6 +9,9 @@ import pytest
 
 import archdsl
 from archdsl import limits, memo
+from archdsl.advice.review import review_one
+from archdsl.analysis.locate import locate
+from archdsl.analysis.overrides import Overrides
 
 
 @pytest.mark.parametrize("net", ["efficientnet_b0", "densenet121", "unet", "fpn"])
@@ -16,8 +19,8 @@ def test_a_check_is_the_same_after_checks_at_other_sizes(net):
     sizes = [(3, side, side) for side in (224, 8, 250, 256)]
     in_turn = [archdsl.check(net, input=size).to_json() for size in sizes]
     for size, found in zip(sizes, in_turn):
-        memo.forget_all()
-        assert archdsl.check(net, input=size).to_json() == found
+        afresh = review_one(locate(net), Overrides(input=size), memo.Memos())
+        assert afresh.to_json() == found
 
 
 def test_an_earlier_check_does_not_get_a_spec_under_the_limit_on_steps(monkeypatch):
@@ -38,6 +41,12 @@ def test_old_specs_are_let_go(monkeypatch):
         checked(width)
     gc.collect()
     assert first() is None
+
+
+def test_an_ordinary_check_changes_no_setting_of_the_interpreter(monkeypatch):
+    monkeypatch.delattr(sys, "setrecursionlimit")
+    monkeypatch.delattr(gc, "disable")
+    assert "class UNet" in archdsl.emit("unet")
 
 
 def test_threads_get_the_same_answers_and_leave_the_process_as_it_was():

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 import archdsl
 from archdsl.layers import registry
@@ -69,6 +70,40 @@ def test_a_wrong_size_rule_is_caught():
         AssertionError, match=r"declares \[\(2,\)\], but its module has \[\(4,\)\]"
     ):
         check_layer("Halve", [8])
+
+
+TWO_INPUTS = """
+import archdsl
+
+@archdsl.register
+class Bilinear(archdsl.Layer):
+    named_inputs = ("input2",)
+    out: int
+
+    def output(self, x, input2):
+        return x.resized(self.out)
+
+    def weights(self, x, input2):
+        return {"weight": (self.out, x.features, input2.features), "bias": (self.out,)}
+
+    def module(self, x, input2):
+        return archdsl.Module("nn.Bilinear", x.features, input2.features, self.out)
+"""
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_layer_with_two_inputs_works_like_any_other():
+    exec(TWO_INPUTS, {"__name__": "bilinear"})  # noqa: S102
+    text = "Inputs(a=[3], b=[5]) → fused: Bilinear(out=2, input2=b)"
+    report, model = archdsl.check(text=text), archdsl.load(text=text).eval()
+    a, b = torch.randn(4, 3), torch.randn(4, 5)
+    expected = torch.bilinear(a, b, model.fused.weight, model.fused.bias)
+    assert (report.params, report.memory(1).weights) == (32, 128)
+    assert "Bilinear" in archdsl.draw(report)
+    for module in (model, archdsl.optimize(model, batch=4)):
+        torch.testing.assert_close(module(a, b), expected)
+    (problem,) = archdsl.check(text="[3] → Bilinear(out=2)").errors
+    assert problem.message == "Bilinear needs the input `input2`"
 
 
 @pytest.mark.usefixtures("own_registry")

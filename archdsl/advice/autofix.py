@@ -65,7 +65,7 @@ class _Trial:
             self._premises |= proposed
             self.revision = Revision(target.source, self._premises)
             self._target = target._replace(source=self.revision.source)
-            self._checked = check_file(self._target, overrides)
+            self._checked = check_file(self._target, overrides, checked.memos)
 
     def _is_ours(self, span: Span) -> bool:
         return span.source == self.revision.source

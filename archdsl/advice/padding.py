@@ -22,6 +22,7 @@ from archdsl.analysis.report import Report
 from archdsl.diagnostics import Edit, Fault
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.layers import Tensor
+from archdsl.memo import Memos
 from archdsl.symbols import Undecided
 from archdsl.syntax import tree
 from archdsl.wiring import applying, claims
@@ -30,6 +31,7 @@ from archdsl.wiring.circuit import (
     Failure,
     Instance,
     Nest,
+    RepeatStep,
     Step,
     Use,
     Wire,
@@ -65,14 +67,16 @@ class _Cure(NamedTuple):
 
 def padding_edits(checked: Checked, target: Target, overrides: Overrides) -> list[Edit]:
     cures = {
-        report.name: list(_Pass(report.circuit).cures())
+        report.name: list(_Pass(report.circuit, report.memos).cures())
         for report in _open_to_edits(checked)
         if report.circuit
     }
 
     def rechecked(chosen: Iterable[_Cure]) -> tuple[Revision, list[Report]]:
         revision = Revision(target.source, (cure.edit for cure in chosen))
-        after = check_file(target._replace(source=revision.source), overrides)
+        after = check_file(
+            target._replace(source=revision.source), overrides, checked.memos
+        )
         return revision, [each for each in after.reports if cures.get(each.name)]
 
     if not all(cure.suits_any_input for cure in chain(*cures.values())):
@@ -125,16 +129,19 @@ def _open_to_edits(checked: Checked) -> list[Report]:
 
 
 class _Pass:
-    def __init__(self, net: Instance) -> None:
+    def __init__(self, net: Instance, memos: Memos) -> None:
         self._definition = net.defined.node
         self._steps = [
             step for step in all_steps(net.steps) if not isinstance(step, Nest)
         ]
-        self._wirer = Wirer(Evaluator())
+        self._wirer = Wirer(Evaluator(), memos)
         self._tensors: Tensors = {wire: wire.tensor for wire in net.inputs}
+        repeats = [
+            step for step in all_steps(net.steps) if isinstance(step, RepeatStep)
+        ]
         self._uses = Counter(
             last_argument(step.call)
-            for step in self._steps
+            for step in (*self._steps, *all_steps([*repeats]))
             if isinstance(step, Apply) and not step.implied
         )
         self._cured_layers: dict[Step, dict[str, Any]] = {}
@@ -199,7 +206,7 @@ class _Pass:
             match step:
                 case Apply():
                     again = self._resized(step, tensors, **arguments)
-                    applying.infer(again)
+                    applying.infer(again, self._wirer.memos)
                     tensors[step.output] = again.output.tensor
                 case Use():
                     self._wirer.evaluator.steps = 0
@@ -219,16 +226,10 @@ class _Pass:
 
     def _resized(self, step: Apply, tensors: Tensors, **arguments: Any) -> Apply:
         """A copy of a step that takes its inputs from `tensors`."""
-        inputs = [tensors[wire] for wire in step.inputs]
-        others = (
-            {"others": tuple(inputs[1:])}
-            if step.fork
-            else dict(zip(step.side_inputs, inputs[1:]))
-        )
-        update = others | self._cured_layers.get(step, {}) | arguments
+        update = self._cured_layers.get(step, {}) | arguments
         return replace(
             step,
-            layer=step.layer.model_copy(update=update),
-            inputs=[Wire(tensor, step.span) for tensor in inputs],
+            layer=step.layer.model_copy(update=update) if update else step.layer,
+            inputs=[Wire(tensors[wire], step.span) for wire in step.inputs],
             output=Wire(Tensor.unknown(), step.span),
         )

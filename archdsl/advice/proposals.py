@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from archdsl.analysis.graph import Place
+from archdsl.analysis.flattening import Place
 from archdsl.diagnostics import Edit, Fix, Source, Span
 from archdsl.evaluate import plan
 from archdsl.layers import Tensor

@@ -8,7 +8,7 @@ from archdsl.advice.editing import edited, is_faulted
 from archdsl.advice.other_input import other_input
 from archdsl.advice.proposals import proposals
 from archdsl.analysis.checker import ABOUT_SIZES, Checked, check_file
-from archdsl.analysis.graph import Place
+from archdsl.analysis.flattening import Place
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
@@ -44,6 +44,7 @@ class _Search:
         self._target, self._overrides = target, overrides
         self._before = _faults(checked.errors)
         self._safe = set(safe_edits(checked, target, overrides))
+        self._memos = checked.memos
         self._nets = len(checked.reports)
         self._work = _WORK
         self._cost = (
@@ -60,7 +61,9 @@ class _Search:
             return None
         try:
             return check_file(
-                self._target._replace(source=edited(source, fix.edits)), self._overrides
+                self._target._replace(source=edited(source, fix.edits)),
+                self._overrides,
+                self._memos,
             ).errors
         except UsageError:
             return None

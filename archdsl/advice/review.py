@@ -6,17 +6,20 @@ from archdsl.analysis.checker import Checked, check_file, the_report
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
+from archdsl.memo import Memos
 
 
-def review(target: Target, overrides: Overrides) -> Checked:
-    checked = check_file(target, overrides)
+def review(target: Target, overrides: Overrides, memos: Memos | None = None) -> Checked:
+    checked = check_file(target, overrides, memos)
     _add_fixes(checked, target, overrides)
     return checked
 
 
-def review_one(target: Target, overrides: Overrides) -> Report:
+def review_one(
+    target: Target, overrides: Overrides, memos: Memos | None = None
+) -> Report:
     """The report of the one net that `target` stands for."""
-    checked = check_file(target, overrides, only_one=True)
+    checked = check_file(target, overrides, memos, only_one=True)
     report = the_report(checked, target)
     if not report.ok:
         report.find_fixes = partial(_add_fixes, checked, target, overrides)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
-from archdsl.analysis.graph import Graph, Input, Node
+from archdsl.graph import Graph, Node, Value
 from archdsl.layers.merge import Arithmetic
 
 
@@ -18,8 +18,8 @@ class Route(NamedTuple):
     outputs: frozenset[str]
 
 
-class Chain(NamedTuple):
-    """Layers that follow one another with no fork or merge between them. Chains sort by likeness."""
+class Stretch(NamedTuple):
+    """Layers that follow one another with no fork or merge between them. Stretches sort by likeness."""
 
     inputs: list[str]
     labels: list[tuple[str, ...]]
@@ -33,62 +33,68 @@ class Branches:
 
     def __init__(self, graph: Graph, numbers: dict[Hashable, int]) -> None:
         self.graph, self._numbers = graph, numbers
-        self._users = graph.users()
         self.routes = self._routes()
-        self.computes: dict[Node | Input, int] = {}
+        self.computes: dict[Value, int] = {}
         """Equal for two layers that apply the same steps to the same inputs."""
-        self.stands: dict[Node, tuple[int, int]] = {}
+        self.stands: dict[Value, tuple[int, int]] = {}
         """Equal for two layers at the same place in equal chains."""
-        self._chains: dict[Node | Input, Chain] = {}
+        self._chains: dict[Value, Stretch] = {}
         self._describe()
 
     def _number(self, *what: Hashable) -> int:
         return self._numbers.setdefault(what, len(self._numbers))
 
-    def _routes(self) -> dict[Node | Input, Route]:
+    def _routes(self) -> dict[Value, Route]:
         graph, empty = self.graph, frozenset[str]()
-        inputs: dict[Node | Input, frozenset[str]] = {
+        inputs: dict[Value, frozenset[str]] = {
             each: frozenset([each.name]) for each in graph.inputs
         }
         for node in graph.nodes:
-            inputs[node] = empty.union(*(inputs[each] for each in node.inputs))
+            inputs[node.output] = empty.union(*(inputs[each] for each in node.inputs))
         outputs = dict.fromkeys(inputs, empty)
         for name, end in graph.outputs.items():
-            if end:
-                outputs[end] |= {name}
+            outputs[end] |= {name}
         for node in reversed(graph.nodes):
             for source in node.inputs:
-                outputs[source] |= outputs[node]
+                outputs[source] |= outputs[node.output]
         return {each: Route(inputs[each], outputs[each]) for each in inputs}
 
     def _describe(self) -> None:
-        depths: dict[Node | Input, int] = dict.fromkeys(self.graph.inputs, 0)
+        depths: dict[Value, int] = dict.fromkeys(self.graph.inputs, 0)
         for each in self.graph.inputs:
             self.computes[each] = self._number(each.name)
-            self._chains[each] = Chain([each.name], [], 0, ())
+            self._chains[each] = Stretch([each.name], [], 0, ())
         calls = {node: (node.kind, node.layer.arguments()) for node in self.graph.nodes}
         for node, call in calls.items():
-            depths[node] = 1 + max((depths[each] for each in node.inputs), default=0)
+            depths[node.output] = 1 + max(
+                (depths[each] for each in node.inputs), default=0
+            )
             operands = [self.computes[each] for each in node.inputs]
             if is_commutative(node):
                 operands.sort()
-            self.computes[node] = self._number(call, *operands)
-            if node in self._chains:
+            self.computes[node.output] = self._number(call, *operands)
+            if node.output in self._chains:
                 continue
             members = list(self._chain_from(node))
-            chain = Chain(
-                sorted(self.routes[node].inputs),
+            chain = Stretch(
+                sorted(self.routes[node.output].inputs),
                 sorted({each.labels for each in members} - {()}),
-                depths[node],
+                depths[node.output],
                 tuple(calls[each] for each in members),
             )
             number = self._number(chain.calls)
             for place, member in enumerate(members):
-                self._chains[member], self.stands[member] = chain, (number, place)
+                self._chains[member.output], self.stands[member.output] = (
+                    chain,
+                    (number, place),
+                )
 
     def _chain_from(self, node: Node) -> Iterator[Node]:
         yield node
-        while len(users := self._users[node]) == 1 and len(users[0].inputs) == 1:
+        while (
+            len(users := self.graph.users(node.output)) == 1
+            and len(users[0].inputs) == 1
+        ):
             node = users[0]
             yield node
 
@@ -96,12 +102,15 @@ class Branches:
         """A running order that stays the same when branches or outputs are only reordered."""
         outputs = self.graph.outputs
         names = sorted(first_outputs) + [n for n in outputs if n not in first_outputs]
-        starts = [*(outputs[name] for name in names), *self.graph.nodes]
-        waiting = [(each, False) for each in reversed(starts)]
+        starts = [
+            *(outputs[name] for name in names),
+            *(node.output for node in self.graph),
+        ]
+        waiting = [(each.producer, False) for each in reversed(starts)]
         order: dict[Node, None] = {}
         while waiting:
             node, is_ready = waiting.pop()
-            if not isinstance(node, Node) or node in order:
+            if node is None or node in order:
                 continue
             if is_ready:
                 order[node] = None
@@ -109,5 +118,8 @@ class Branches:
             sources = sorted(
                 node.inputs, key=lambda each: (self._chains[each], self.computes[each])
             )
-            waiting += [(node, True), *((each, False) for each in reversed(sources))]
+            waiting += [
+                (node, True),
+                *((each.producer, False) for each in reversed(sources)),
+            ]
         return list(order)

@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 from archdsl import limits
 from archdsl.analysis import expectations
-from archdsl.analysis.graph import Place, size_trace
+from archdsl.analysis.flattening import Place
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
+from archdsl.analysis.size_trace import size_trace
 from archdsl.diagnostics import Diagnostic, Fault, Span, UsageError, distinct
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.files import Defined, Namespace, link
-from archdsl.evaluate.names import check_names
+from archdsl.evaluate.names import name_errors
+from archdsl.memo import Memos
 from archdsl.wiring.wirer import Wirer
 
 ABOUT_SIZES = ("shape-mismatch", "too-small", "claim")
@@ -23,6 +25,7 @@ class Checked(NamedTuple):
     reports: list[Report]
     shared: list[Diagnostic]
     """The errors of the file as a whole."""
+    memos: Memos
 
     @property
     def errors(self) -> list[Diagnostic]:
@@ -41,15 +44,20 @@ class Checked(NamedTuple):
 
 
 @limits.deep
-def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> Checked:
+def check_file(
+    target: Target,
+    overrides: Overrides,
+    memos: Memos | None = None,
+    only_one: bool = False,
+) -> Checked:
     """With `only_one`, a file of several nets is a `UsageError` unless `target` names one."""
-    overrides = overrides.over(target.saved)
+    overrides, memos = overrides.over(target.saved), memos or Memos()
     try:
-        namespace = link(target.source)
+        namespace = link(target.source, memos)
         shared = [
             problem
             for each in namespace.with_imports()
-            for problem in check_names(each.file)
+            for problem in name_errors(each.names)
         ]
         # A file of blocks alone is a library, unless a net is asked for.
         if not namespace.nets and (only_one or not namespace.members):
@@ -58,11 +66,11 @@ def check_file(target: Target, overrides: Overrides, only_one: bool = False) -> 
                 "input", "the spec has no net", Span(target.source, 0, 0), help=help
             )
     except Fault as fault:
-        return Checked([], [fault.diagnostic])
+        return Checked([], [fault.diagnostic], memos)
     nets = _chosen(namespace, target, only_one)
     _require_parameters(nets, overrides)
-    reports = [_check_net(net, target, overrides, shared) for net in nets]
-    return Checked(reports, shared)
+    reports = [_check_net(net, target, overrides, memos, shared) for net in nets]
+    return Checked(reports, shared, memos)
 
 
 def the_report(checked: Checked, target: Target) -> Report:
@@ -110,9 +118,9 @@ def _require_parameters(nets: list[Defined], overrides: Overrides) -> None:
             raise UsageError(f"{owner} parameter {name!r}; {advice}")
 
 
-def _check_net(
-    net: Defined, target: Target, overrides: Overrides, shared: list[Diagnostic]
-) -> Report:
+@limits.deep
+def _wired(net: Defined, target: Target, overrides: Overrides, memos: Memos) -> Report:
+    """A report with the circuit, and the faults that were met on the way to it."""
     evaluator = Evaluator()
     arguments = overrides.arguments(net, evaluator)
     given = overrides.input_part(net, evaluator)
@@ -121,24 +129,33 @@ def _check_net(
         target=target._replace(source=net.namespace.file.source, net=net.name),
         given_input=given,
         overridden=(*arguments, *(["input"] if given else [])),
+        memos=memos,
     )
-    found = list(shared)
     try:
         if all(parameter.default for parameter in net.parameters.values()):
-            report.circuit = Wirer(evaluator).net(
-                net, evaluator.bind(net, arguments, net.node.name.span), given
-            )
+            scope = evaluator.bind(net, arguments, net.node.name.span)
+            report.circuit = Wirer(evaluator, memos).net(net, scope, given)
     except Fault as fault:
-        found.append(fault.diagnostic)
-    except RecursionError:
-        found.append(
-            limits.exceeded(
-                f"{net.name} is nested too deeply", limits.NESTING, net.node.name.span
-            ).diagnostic
-        )
+        report.faults.append(fault.diagnostic)
     if report.circuit and report.circuit.failed:
-        found += _located(report.places)
-    found += evaluator.recovered
+        report.faults += _located(report.places)
+    report.faults += evaluator.recovered
+    return report
+
+
+def _check_net(
+    net: Defined,
+    target: Target,
+    overrides: Overrides,
+    memos: Memos,
+    shared: list[Diagnostic],
+) -> Report:
+    try:
+        report = _wired(net, target, overrides, memos)
+    except RecursionError:
+        what = f"{net.name} is nested too deeply"
+        fault = limits.exceeded(what, limits.NESTING, net.node.name.span)
+        report = Report(net.name, [fault.diagnostic])
 
     def actual(quantity: str) -> list[int]:
         return report.sizes if quantity == "size" else [getattr(report, quantity)]
@@ -149,7 +166,11 @@ def _check_net(
         for node in net.node.expectations
     ]
     report.faults = distinct(
-        found + [each.problem for each in report.expectations if each.problem]
+        [
+            *shared,
+            *report.faults,
+            *(each.problem for each in report.expectations if each.problem),
+        ]
     )
     return report
 

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from archdsl import limits
 from archdsl.analysis.branches import Branches, Route
-from archdsl.analysis.graph import Graph, Node
 from archdsl.analysis.rewiring import Rewiring
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.graph import Graph, Node, Value
 from archdsl.layers.merge import Concat
 
 Scores = NDArray[np.int32]
@@ -74,15 +74,15 @@ class Comparison(NamedTuple):
         """For each tensor of the old net that still fits, its key in the new one."""
         layers = [(old, new) for old, new, _ in self.pairs if old and new]
         # Of the runs of a reused layer, the first decides.
-        layers.sort(key=lambda pair: sum(each.name != each.module for each in pair))
+        layers.sort(key=lambda pair: sum(not each.is_first_run for each in pair))
         moves: dict[str, str] = {}
         taken = set()
         for old, new in layers:
             # A layer whose weight has changed shape starts anew as a whole.
             if old.weights.get("weight") != new.weights.get("weight"):
                 continue
-            shapes = new.weights | new.layer.buffers(new.x)
-            for name, shape in (old.weights | old.layer.buffers(old.x)).items():
+            shapes = new.weights | new.ask(new.layer.buffers)
+            for name, shape in (old.weights | old.ask(old.layer.buffers)).items():
                 was, now = f"{old.module}.{name}", f"{new.module}.{name}"
                 if shapes.get(name) == shape and was not in moves and now not in taken:
                     moves[was] = now
@@ -187,14 +187,14 @@ def _may_pair(
             [
                 all(
                     was & now or not (was | now) & names
-                    for was, now, names in zip(route, new.routes[node], kept)
+                    for was, now, names in zip(route, new.routes[node.output], kept)
                 )
                 for node in news
             ],
             bool,
         )
 
-    return lambda node: on_route(old.routes[node]) | (pinned == node.module)
+    return lambda node: on_route(old.routes[node.output]) | (pinned == node.module)
 
 
 def _perhaps_crossed(
@@ -203,24 +203,24 @@ def _perhaps_crossed(
     """The old layers that look more like a layer on a branch beside their partner than like it."""
     formers = {b: a for a, b in partners.items()}
     downstream = cache(lambda node: new.graph.downstream([node]))
-    looks: list[tuple[Mapping[Any, Hashable], Mapping[Any, Hashable]]] = [
+    looks: list[tuple[Mapping[Value, Hashable], Mapping[Value, Hashable]]] = [
         (old.stands, new.stands),
         (old.computes, new.computes),
     ]
     for was, now in looks:
         unexplained = defaultdict(list)
         for node in new.graph.nodes:
-            if node not in formers or was[formers[node]] != now[node]:
-                unexplained[now[node]].append(node)
+            if node not in formers or was[formers[node].output] != now[node.output]:
+                unexplained[now[node.output]].append(node)
         for a, b in partners.items():
-            if not a.weights or was[a] == now[b] or _is_pinned(b):
+            if not a.weights or was[a.output] == now[b.output] or _is_pinned(b):
                 continue
             if any(
                 rival.weights == a.weights == b.weights
                 and not _is_pinned(rival)
                 and rival not in downstream(b)
                 and b not in downstream(rival)
-                for rival in unexplained[was[a]]
+                for rival in unexplained[was[a.output]]
             ):
                 yield a
 

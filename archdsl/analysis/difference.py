@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from archdsl.analysis.comparison import Pair, compare
-from archdsl.analysis.graph import Node
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import aligned
 from archdsl.diagnostics.render import Paint, plain, printable
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.graph import Node
 
 _MARKS = {
     "added": ("+", "good"),
@@ -105,7 +105,8 @@ def _cells(pair: Pair) -> list[str]:
             else node.kind
         )
 
-    gain = (pair.new.params if pair.new else 0) - (pair.old.params if pair.old else 0)
+    before, after = ((node.params or 0) if node else 0 for node in (pair.old, pair.new))
+    gain = after - before
     names, calls, shapes = (
         both(*map(show, nodes))
         for show in (lambda node: node.name, call, lambda node: str(node.tensor))

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from archdsl.analysis.graph import Graph, Node
 from archdsl.diagnostics import Diagnostic, Span
 from archdsl.evaluate.files import Defined
-from archdsl.evaluate.names import survey
+from archdsl.graph import Graph, Node
 from archdsl.layers.activation import Activation, Softmax
 from archdsl.layers.noise import DO, DropPath
 
@@ -48,7 +47,7 @@ def _is_allowed(warning: Diagnostic) -> bool:
 
 
 def _unused_parameters(net: Defined) -> Iterator[Diagnostic]:
-    for definition, name in survey(net.namespace.file).unused_parameters:
+    for definition, name in net.namespace.names.unused_parameters:
         if not name.text.startswith("_"):
             message = f"{definition.name.text} never uses its parameter `{name.text}`"
             yield _warning(
@@ -57,10 +56,8 @@ def _unused_parameters(net: Defined) -> Iterator[Diagnostic]:
 
 
 def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
-    users, outputs = graph.users(), set(graph.outputs.values())
-
     def only_user(node: Node) -> Node | None:
-        return users[node][0] if len(users[node]) == 1 and node not in outputs else None
+        return graph.only_user(node.output)
 
     for node in graph.nodes:
         layer, kind = node.layer, node.kind
@@ -69,7 +66,9 @@ def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
             last = node
             while following and following.kind in ("DO", "Flatten"):
                 last, following = following, only_user(following)
-            yield from _relu(node, only_user(node), following, ends=not users[last])
+            yield from _relu(
+                node, only_user(node), following, ends=not graph.users(last.output)
+            )
         elif kind == "Linear":
             yield from _linear(node, only_user(node))
         elif isinstance(layer, Softmax) and node.x.features == 1:
@@ -96,9 +95,9 @@ def _relu(
     node: Node, user: Node | None, consumer: Node | None, ends: bool
 ) -> Iterator[Diagnostic]:
     """`consumer` is the next layer that is not dropout or a flatten."""
-    before = node.inputs[0]
+    before = node.inputs[0].producer
     plain = _WITHOUT_RELU.get(node.written)
-    is_logits = plain or (isinstance(before, Node) and before.kind == "Linear")
+    is_logits = plain or (before and before.kind == "Linear")
     what = f"the ReLU in {node.written}" if plain else "this ReLU"
     help = f"write {plain} in place of {node.written}" if plain else "remove it"
     if is_logits and ends:

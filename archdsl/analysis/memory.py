@@ -5,14 +5,13 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from archdsl.analysis.graph import Graph, Input, Node
-from archdsl.layers import Layout
+from archdsl.graph import Graph, Node, Value
+from archdsl.layers import DType
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
 from archdsl.layers.normalisation import Norm
 
 _BYTES = 4
-Value = Node | Input
 
 
 class Memory(NamedTuple):
@@ -28,8 +27,10 @@ class Memory(NamedTuple):
 def estimate(graph: Graph, batch: int) -> Memory:
     owners: dict[Value, Value] = {source: source for source in graph.inputs}
     for node in graph.nodes:
-        owners[node] = owners[node.inputs[0]] if node.layer.is_view else node
-    params = sum(node.params for node in graph.nodes)
+        owners[node.output] = (
+            owners[node.inputs[0]] if node.layer.is_view else node.output
+        )
+    params = sum(node.params or 0 for node in graph.nodes)
     weights = params + graph.buffers
 
     largest = max(
@@ -47,7 +48,7 @@ def estimate(graph: Graph, batch: int) -> Memory:
 
 
 def _size(value: Value) -> int:
-    return prod(value.tensor.shape) * (2 if value.tensor.layout is Layout.IDS else 1)
+    return prod(value.tensor.shape) * (2 if value.tensor.dtype is DType.INTEGER else 1)
 
 
 def _forward_peak(graph: Graph, owners: dict[Value, Value]) -> int:
@@ -55,30 +56,28 @@ def _forward_peak(graph: Graph, owners: dict[Value, Value]) -> int:
     held_until = _held_until(nodes)
     last_use: dict[Value, int] = {}
     for position, node in enumerate(nodes):
-        last_use.setdefault(owners[node], position)
+        last_use.setdefault(owners[node.output], position)
         for source in node.inputs:
             # What one layer hands to the next within a statement is gone as soon as it is used.
             until = (
                 position
                 if _continues(node, nodes[position - 1])
-                and source is nodes[position - 1]
+                and source.producer is nodes[position - 1]
                 else held_until[position]
             )
             last_use[owners[source]] = max(last_use.get(owners[source], 0), until)
     last_use |= {
-        owners[value]: end
-        for value in (*graph.inputs, *graph.outputs.values())
-        if value
+        owners[value]: end for value in (*graph.inputs, *graph.outputs.values())
     }
 
     change = [0] * (end + 2)
     change[0] = sum(map(_size, graph.inputs))
     for position, node in enumerate(nodes):
-        if owners[node] is node:
-            working = node.layer.scratch(node.x)
-            change[position] += _size(node) + working
+        if owners[node.output] is node.output:
+            working = node.ask(node.layer.scratch)
+            change[position] += _size(node.output) + working
             change[position + 1] -= working
-            change[last_use[node] + 1] -= _size(node)
+            change[last_use[node.output] + 1] -= _size(node.output)
     return max(accumulate(change))
 
 
@@ -89,7 +88,7 @@ def _continues(node: Node, previous: Node) -> bool:
     )
     return (
         wraps
-        and previous in node.inputs
+        and previous.output in node.inputs
         and node.within == previous.within
         and not _in_sequence(node)
     )
@@ -119,7 +118,7 @@ def _in_sequence(node: Node) -> bool:
 
 def _backward_peak(graph: Graph, owners: dict[Value, Value], batch: int) -> int:
     def kept_by(node: Node) -> set[Value]:
-        values = {"input": node.inputs, "output": (node,), "nothing": ()}[
+        values = {"input": node.inputs, "output": node.outputs, "nothing": ()}[
             node.layer.keeps
         ]
         return {owners[value] for value in values}
@@ -128,23 +127,23 @@ def _backward_peak(graph: Graph, owners: dict[Value, Value], batch: int) -> int:
     keepers.update(graph.inputs)
     held = batch * (
         sum(map(_size, keepers))
-        + sum(node.layer.also_keeps(node.x) for node in graph.nodes)
+        + sum(node.ask(node.layer.also_keeps) for node in graph.nodes)
     )
-    waiting = {owners[value] for value in graph.outputs.values() if value}
+    waiting = {owners[value] for value in graph.outputs.values()}
     flowing = batch * sum(map(_size, waiting))
     # The loss keeps log-probabilities, and makes their gradient and that of the logits.
     peak = held + 3 * flowing
     for node in reversed(graph.nodes):
         new = {
-            owners[source] for source in node.inputs if isinstance(owners[source], Node)
+            owners[source] for source in node.inputs if owners[source].producer
         } - waiting
         waiting |= new
         flowing += batch * sum(map(_size, new))
-        held += node.params
+        held += node.params or 0
         peak = max(peak, held + flowing)
-        if node in waiting:
-            flowing -= batch * _size(node)
-        held -= batch * node.layer.also_keeps(node.x)
+        if node.output in waiting:
+            flowing -= batch * _size(node.output)
+        held -= batch * node.ask(node.layer.also_keeps)
         for value in kept_by(node):
             keepers[value] -= 1
             held -= 0 if keepers[value] else batch * _size(value)

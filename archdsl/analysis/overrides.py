@@ -3,7 +3,6 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from archdsl import limits
@@ -11,8 +10,9 @@ from archdsl.diagnostics import Fault, Source, UsageError
 from archdsl.evaluate import plan
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.files import Defined
-from archdsl.evaluate.names import check_names
+from archdsl.evaluate.names import scan_names
 from archdsl.evaluate.plan import Argument, Arguments
+from archdsl.evaluate.scope import Scope
 from archdsl.records import record
 from archdsl.syntax import parse, tree
 
@@ -50,7 +50,7 @@ class Overrides:
         node = _expression("input", input_text(self.input))
         try:
             return evaluator.as_part(
-                evaluator.value(node, evaluator.scope(net.namespace)), node.span
+                evaluator.value(node, Scope(net.namespace)), node.span
             )
         except Fault as fault:
             raise _unusable("input", fault) from None
@@ -81,16 +81,15 @@ def _parameter_value(
         return text.strip("\"'") if isinstance(given, Expression) else text
     node = _expression(name, text)
     try:
-        return evaluator.value(node, evaluator.scope(net.namespace))
+        return evaluator.value(node, Scope(net.namespace))
     except Fault as fault:
         raise _unusable(name, fault) from None
 
 
-@lru_cache(maxsize=64)
 def _expression(name: str, text: str) -> tree.Node:
     try:
         file = parse(Source(name, text))
-        list(check_names(file))
+        scan_names(file)
     except Fault as fault:
         raise _unusable(name, fault) from None
     if len(file.definitions) != 1 or not file.definitions[0].bare:

@@ -7,20 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 from archdsl import limits
 from archdsl.analysis.expectations import Outcome
-from archdsl.analysis.graph import Graph, Node, Place, flatten, shape_json, size_trace
+from archdsl.analysis.flattening import Place, Unchecked, flatten
 from archdsl.analysis.lints import warnings_for
 from archdsl.analysis.locate import Target
 from archdsl.analysis.memory import Memory, estimate
 from archdsl.analysis.receptive import receptive_fields
+from archdsl.analysis.size_trace import size_trace
 from archdsl.analysis.table import table
 from archdsl.diagnostics import Diagnostic, SpecError, distinct
 from archdsl.evaluate import plan
+from archdsl.graph import Graph, Node
 from archdsl.layers import Shape
+from archdsl.memo import Memos
 from archdsl.records import record
 from archdsl.wiring.circuit import Instance
 
 if TYPE_CHECKING:
     import networkx as nx
+
+_NODE_DATA = ("kind", "shape", "params", "macs", "layer")
 
 
 @record
@@ -40,6 +45,8 @@ class Report:
     overridden: tuple[str, ...] = ()
     """The names of the overridden parameters, and `input` if that is."""
     expectations: list[Outcome] = field(default_factory=list)
+    memos: Memos = field(default_factory=Memos)
+    """Those of its check, which serve the probes that advice makes."""
     find_fixes: Callable[[], None] | None = None
     as_html: "Callable[[Report], str] | None" = None
     """How Jupyter shows it. That takes a picture, which is a later stage's work."""
@@ -75,14 +82,14 @@ class Report:
         return self.circuit is not None and not self.circuit.failed
 
     @cached_property
+    @limits.deep
     def params(self) -> int | None:
-        with limits.deep_stack():
-            return self.circuit.params if self.circuit and self.complete else None
+        return self.circuit.params if self.circuit and self.complete else None
 
     @cached_property
+    @limits.deep
     def macs(self) -> int | None:
-        with limits.deep_stack():
-            return self.circuit.macs if self.circuit and self.complete else None
+        return self.circuit.macs if self.circuit and self.complete else None
 
     @property
     def inputs(self) -> list[Shape]:
@@ -99,9 +106,9 @@ class Report:
         )
 
     @cached_property
+    @limits.deep
     def _flattened(self) -> tuple[Graph, list[Place]]:
-        with limits.deep_stack():
-            return flatten(self.circuit) if self.circuit else (Graph([]), [])
+        return flatten(self.circuit) if self.circuit else (Graph(), [])
 
     @property
     def flat(self) -> Graph:
@@ -111,14 +118,26 @@ class Report:
     def places(self) -> list[Place]:
         return self._flattened[1]
 
-    @property
+    @cached_property
     def layers(self) -> list[Node]:
-        return self.flat.nodes
+        return [node for node in self.flat if not isinstance(node.layer, Unchecked)]
 
     @cached_property
     def graph(self) -> "nx.DiGraph[str]":
         """The layers by name, each with its `kind`, `shape`, `params`, `macs` and `layer`."""
-        return self.flat.to_networkx()
+        import networkx as nx
+
+        graph: nx.DiGraph[str] = nx.DiGraph()
+        for node in self.layers:
+            graph.add_node(
+                node.name, **{each: getattr(node, each) for each in _NODE_DATA}
+            )
+            graph.add_edges_from(
+                (source.name, node.name, {"shape": source.shape})
+                for source in node.inputs
+                if source.name in graph
+            )
+        return graph
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -141,12 +160,13 @@ class Report:
         layers, extra = [node.to_json() for node in self.layers], {}
         if batch and self.complete:
             extra["memory"] = {"batch": batch, **self.memory(batch)._asdict()}
-            for layer, seen in zip(layers, receptive_fields(self.flat).values()):
-                layer["receptive_field"] = seen
+            fields = receptive_fields(self.flat)
+            for layer, node in zip(layers, self.layers):
+                layer["receptive_field"] = fields[node.output]
         return {
             "name": self.name,
             "ok": self.ok,
-            "inputs": [shape_json(source.tensor) for source in self.flat.inputs],
+            "inputs": [source.json_shape for source in self.flat.inputs],
             "outputs": [list(shape) for shape in self.outputs],
             "params": self.params,
             "buffers": self.flat.buffers if self.complete else None,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from archdsl.analysis.branches import is_commutative
-from archdsl.analysis.graph import Graph, Input, Node
 from archdsl.diagnostics.words import listed
+from archdsl.graph import Graph, Node, Value
 
 
 def _paired_names(old: list[str], new: list[str]) -> dict[str, str]:
@@ -24,30 +24,30 @@ class Rewiring:
             {each.name: each for each in graph.inputs} for graph in (old, new)
         )
         inputs = _paired_names(list(old_inputs), list(new_inputs))
-        pairs: list[tuple[Node | Input, Node | Input]] = [
+        pairs: list[tuple[Value, Value]] = [
             *((old_inputs[name], new_inputs[twin]) for name, twin in inputs.items()),
-            *partners.items(),
+            *((a.output, b.output) for a, b in partners.items()),
         ]
-        self._origin: dict[Node | Input | None, Node | Input] = {
+        self._origin: dict[Value | None, Value] = {
             each: pair[1] for pair in pairs for each in pair
         }
         """For a value of either net, the paired layer or input of the new net that it comes from."""
         # An added or removed layer is reported itself, so it does not also rewire the next.
         for node in (*old.nodes, *new.nodes):
-            if node not in self._origin and node.inputs[0] in self._origin:
-                self._origin[node] = self._origin[node.inputs[0]]
+            if node.output not in self._origin and node.inputs[0] in self._origin:
+                self._origin[node.output] = self._origin[node.inputs[0]]
         self._modules = {(a.module, b.module) for a, b in partners.items()}
         self._old_modules = Counter(module for module, _ in self._modules)
         self._new_modules = Counter(module for _, module in self._modules)
 
-    def _operands(self, node: Node) -> list[Node | Input | None]:
+    def _operands(self, node: Node) -> list[Value | None]:
         return [self._origin.get(each) for each in node.inputs]
 
     def changes(self, old: Node, new: Node) -> tuple[str, ...]:
         """What differs in the inputs of a pair of layers, and in the weights that they share."""
         before, after = self._operands(old), self._operands(new)
         changes = []
-        if old.side_inputs != new.side_inputs or (
+        if old.input_names != new.input_names or (
             Counter(before) != Counter(after)
             if is_commutative(new)
             else before != after
@@ -59,9 +59,9 @@ class Rewiring:
         ) not in self._modules:
             changes.append(f"tied to {new.tied_to}" if new.tied_to else "untied")
         if new.weights:
-            if new.name != new.module and self._new_modules[new.module] > 1:
+            if not new.is_first_run and self._new_modules[new.module] > 1:
                 changes.append(f"now reuses {new.module}")
-            elif old.name != old.module and self._old_modules[old.module] > 1:
+            elif not old.is_first_run and self._old_modules[old.module] > 1:
                 changes.append(f"no longer reuses {old.module}")
         return tuple(changes)
 
@@ -85,14 +85,14 @@ class Rewiring:
             yield f"Outputs: {_names(old)} → {_names(new)}"
         for name, twin in _paired_names(list(old), list(new)).items():
             was, now = old[name], new[twin]
-            if was and now and self._origin.get(was) is not self._origin.get(now):
+            if self._origin.get(was) is not self._origin.get(now):
                 output = f"Output {twin}" if twin else "The output"
                 yield f"{output} comes from {now.name}, not {was.name}"
 
 
 def _arguments(node: Node) -> str:
-    keywords = [""] * (len(node.inputs) - len(node.side_inputs))
-    keywords += [f"{name}=" for name in node.side_inputs]
+    keywords = [""] * (len(node.inputs) - len(node.input_names))
+    keywords += [f"{name}=" for name in node.input_names]
     return f"({', '.join(key + each.name for key, each in zip(keywords, node.inputs))})"
 
 

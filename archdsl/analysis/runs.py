@@ -13,6 +13,7 @@ from archdsl import files
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.diagnostics import Source, UsageError
 from archdsl.evaluate.files import SUFFIX, link
+from archdsl.memo import Memos
 from archdsl.resources import RUN_RECORD
 
 FORMAT = 1
@@ -196,7 +197,7 @@ def is_finished(folder: Path) -> bool:
 
 def self_contained(source: Source) -> dict[str, str]:
     """A spec and then all that it imports, as the files of one folder, by name."""
-    namespaces = link(source).with_imports()
+    namespaces = link(source, Memos()).with_imports()
     stems: list[str] = []
     for namespace in namespaces:
         path = namespace.file.source.path

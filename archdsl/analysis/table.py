@@ -43,6 +43,7 @@ def table(
     )
 
 
+@limits.deep
 def cells_of(
     report: "Report", verbose: bool = False, batch: int | None = None
 ) -> list[list[str]]:
@@ -55,17 +56,16 @@ def cells_of(
     ]
     outputs = ", ".join(str(wire.tensor) for wire in report.circuit.outputs.values())
     total = ["Total", "", "", outputs, f"{report.params:,}", f"{report.macs:,}"]
-    with limits.deep_stack():
-        listed_rows = list(rows(report.circuit, unfold=verbose or batch is not None))
-    cells = [_cells(row, verbose) for row in listed_rows]
+    listed_rows = list(rows(report.flat, unfold=verbose))
+    cells = [_cells(row) for row in listed_rows]
     if batch:
         heading.append("Receptive field")
-        fields = (
-            shape_text(field) if field else "all"
-            for field in receptive_fields(report.flat).values()
-        )
+        fields = receptive_fields(report.flat)
         for row, line in zip(listed_rows, cells):
-            line.append(next(fields) if row.is_layer else "")
+            field = fields[row.output]
+            line.append(
+                "" if row.params is None else shape_text(field) if field else "all"
+            )
     return [heading, *body, *cells, total]
 
 
@@ -84,15 +84,15 @@ def aligned(table: Iterable[Sequence[str]], numeric_from: int) -> list[str]:
     ]
 
 
-def _cells(row: Row, verbose: bool) -> list[str]:
+def _cells(row: Row) -> list[str]:
     params = f"{row.params:,}" if row.params else ""
-    if verbose and row.arithmetic and row.arithmetic != str(row.params):
+    if row.arithmetic and row.arithmetic != str(row.params):
         params = f"{row.arithmetic} = {params or 0}"
     return [
         "  " * min(row.depth, _DEEPEST_INDENT) + row.name,
         row.kind if row.times == 1 else f"{row.kind} ×{row.times}",
         row.arguments,
-        str(row.output),
+        str(row.output.tensor),
         params,
         f"{row.macs:,}" if row.macs else "",
     ]

@@ -14,6 +14,7 @@ from archdsl.cli import console, options
 from archdsl.cli.selection import Selection, located
 from archdsl.diagnostics import Diagnostic, UsageError, distinct
 from archdsl.diagnostics.render import printable
+from archdsl.memo import Memos
 
 
 @click.command("check")
@@ -55,12 +56,14 @@ def command(
     reports: list[Report] = []
     diagnostics: list[Diagnostic] = []
     unusable: list[str] = []
+    memos = Memos()
     for spec in nets.each():
         try:
             target = located(spec)
             checked = review(
                 _mended(target, nets.overrides, as_json) if fix else target,
                 nets.overrides,
+                memos,
             )
         except UsageError as error:
             unusable.append(str(error))

@@ -7,6 +7,7 @@ from archdsl.analysis.locate import bundled_nets, locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.cli import console
 from archdsl.layers.tensor import shape_text
+from archdsl.memo import Memos
 
 
 @click.command("list")
@@ -17,8 +18,9 @@ def command() -> None:
     archdsl list | grep resnet
     """
     rows = [["Net", "File", "Input", "Parameters", "MACs"]]
+    memos = Memos()
     for path in dict.fromkeys(bundled_nets().values()):
-        for report in check_file(locate(path), Overrides()).reports:
+        for report in check_file(locate(path), Overrides(), memos).reports:
             inputs = ", ".join(map(shape_text, report.inputs))
             rows.append(
                 [

@@ -11,6 +11,7 @@ from archdsl.drawing.canvas import Canvas
 Style = Literal["blocks", "volumes"]
 
 
+@limits.deep
 def picture(report: Report, style: Style = "blocks", depth: int = 0) -> Canvas:
     """A faulty net is drawn as far as it goes. Raises `SpecError` if there is no net."""
     if style not in get_args(Style):
@@ -18,10 +19,9 @@ def picture(report: Report, style: Style = "blocks", depth: int = 0) -> Canvas:
     if report.circuit is None:
         raise SpecError(report.errors)
     canvas = Canvas(report.name)
-    with limits.deep_stack():
-        if style == "volumes":
-            volumes.draw(canvas, report)
-        else:
-            diagram.draw(canvas, report, depth)
+    if style == "volumes":
+        volumes.draw(canvas, report)
+    else:
+        diagram.draw(canvas, report, depth)
     canvas.add_footnotes([error.message for error in report.errors])
     return canvas

@@ -3,181 +3,172 @@
 from collections import Counter
 from collections.abc import Callable
 
-from archdsl.analysis.rows import block_arguments
+from archdsl.analysis.flattening import Unchecked
 from archdsl.drawing import canvas
 from archdsl.drawing.folding import folded
-from archdsl.drawing.node import SYMBOLS, Node, call_text
+from archdsl.drawing.symbol import OPERATORS, Symbol, call_text
+from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers import Layout
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
 from archdsl.layers.noise import DO, DropPath
 from archdsl.layers.normalisation import LRN, Norm
-from archdsl.wiring.circuit import (
-    Again,
-    Apply,
-    Failure,
-    Group,
-    Instance,
-    Step,
-    Use,
-    Wire,
-)
 
 _FOLLOWERS = Activation | Norm | LRN | DO | DropPath
 
 
+class Outline:
+    """A graph as a tree of regions."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.contents = graph, graph.contents()
+        self.faulty = {
+            region for node in graph if node.problem for region in node.regions()
+        }
+
+    def size(self, item: Node | Region) -> int:
+        return 1 if isinstance(item, Node) else sum(map(self.size, self.contents[item]))
+
+
 class Panel:
-    """Blocks within `depth` levels are opened in place; `closed` gets those that are not."""
+    """One block, or for None the net. Blocks within `depth` levels are opened; `closed` gets the others."""
 
     def __init__(
-        self, title: str, instance: Instance, depth: int, is_net: bool
+        self, title: str, outline: Outline, block: Region | None, depth: int
     ) -> None:
-        self.title = title
-        self.closed: list[Use] = []
-        made = {
-            wire: Node(
-                wire.name or ("input" if is_net else "in"),
-                canvas.PLAIN_FILL,
-                wire.tensor,
-            )
-            for wire in instance.inputs
+        self.title, self._outline = title, outline
+        self.closed: list[Region] = []
+        graph = outline.graph
+        inputs = (
+            block.inputs if block else [(value.name, value) for value in graph.inputs]
+        )
+        outputs = {"out": graph.region_outputs[block][""]} if block else graph.outputs
+        self._drawn = {
+            value: Symbol(name or "in", canvas.PLAIN_FILL, value.tensor)
+            for name, value in inputs
         }
-        self.nodes = [
-            node for wire, node in made.items() if wire.used or instance.failed
-        ]
-        self._add(instance.steps, made, depth, "")
-        for name, wire in instance.outputs.items():
-            if wire in made and wire.tensor.layout is not Layout.UNKNOWN:
-                self.nodes.append(
-                    Node(
-                        name or ("output" if is_net else "out"),
-                        canvas.PLAIN_FILL,
-                        wire.tensor,
-                        [made[wire]],
-                    )
-                )
+        self.symbols = list(self._drawn.values())
+        self._add(block, depth, "")
+        for name, value in outputs.items():
+            if value.tensor.layout is not Layout.UNKNOWN:
+                self._append(name or "output", [value], value)
         self._join(self._absorbs)
         self._join(self._repeats)
-        self.nodes, self.repeats = folded(self.nodes)
+        self.symbols, self.repeats = folded(self.symbols)
 
-    def _add(
-        self, steps: list[Step], made: dict[Wire, Node], depth: int, holder: str
-    ) -> None:
-        for step in steps:
-            name = step.label.name if step.label else holder
-            if isinstance(step, Group):
-                self._add(step.steps, made, depth, name)
-            elif isinstance(step, Use) and (depth > 0 or not step.name):
-                inner = {
-                    own: made[wire]
-                    for own, wire in zip(step.instance.inputs, step.inputs)
-                    if wire in made
-                }
-                self._add(step.instance.steps, inner, depth - bool(step.name), name)
-                leaving = [(step.instance.output, step.output), *step.taps.values()]
-                made |= {
-                    outside: inner[inside]
-                    for inside, outside in leaving
-                    if inside in inner
-                }
-            elif not (
-                sources := [made[wire] for wire in step.consumed() if wire in made]
-            ):
-                continue
-            elif isinstance(step, Failure) and not step.problem:
-                made[step.output] = sources[0]
-            elif step.problem or all(
-                wire.tensor.layout is not Layout.UNKNOWN for wire in step.inputs
-            ):
-                made[step.output] = node = self._node(step, sources, name)
-                self.nodes.append(node)
-                for path, tap in step.taps.items() if isinstance(step, Use) else ():
-                    made[tap.outside] = Node(
-                        ".".join((name, *path)),
-                        canvas.PLAIN_FILL,
-                        tap.outside.tensor,
-                        [node],
-                    )
-                    self.nodes.append(made[tap.outside])
+    def _append(self, title: str, inputs: list[Value], output: Value) -> Symbol | None:
+        """None if nothing that is drawn leads to it."""
+        sources = [self._drawn[value] for value in inputs if value in self._drawn]
+        if not sources:
+            return None
+        self.symbols.append(Symbol(title, canvas.PLAIN_FILL, output.tensor, sources))
+        return self.symbols[-1]
 
-    def _node(self, step: Step, sources: list[Node], name: str) -> Node:
-        node = Node(
-            step.span.brief,
-            canvas.PLAIN_FILL,
-            step.output.tensor,
-            sources,
-            name=name,
-            faulty=bool(step.problem),
+    def _add(self, region: Region | None, depth: int, holder: str) -> None:
+        for item in self._outline.contents[region]:
+            name = item.label or holder
+            if isinstance(item, Node):
+                self._add_layer(item, name)
+            elif item.kind in ("sequence", "merge"):
+                self._add(item, depth, name)
+            elif item.kind == "block" and (depth > 0 or not item.attribute):
+                self._add(item, depth - bool(item.attribute), name)
+            else:
+                self._add_closed(item, name)
+
+    def _add_closed(self, region: Region, name: str) -> None:
+        inputs = [value for _, value in region.inputs]
+        outputs = self._outline.graph.region_outputs[region]
+        title = call_text(region.title, region.arguments)
+        if _is_lost(inputs) or not (symbol := self._append(title, inputs, outputs[""])):
+            return
+        symbol.name, symbol.fill = name, canvas.BLOCK_FILL
+        symbol.faulty = region in self._outline.faulty
+        if region.kind == "block":
+            self.closed.append(region)
+            symbol.signature = region.call, name
+        for labels, value in outputs.items():
+            self._drawn[value] = symbol
+            if labels:
+                tap = Symbol(
+                    f"{name}.{labels}", canvas.PLAIN_FILL, value.tensor, [symbol]
+                )
+                self.symbols.append(tap)
+                self._drawn[value] = tap
+
+    def _add_layer(self, node: Node, name: str) -> None:
+        layer = node.layer
+        if isinstance(layer, Unchecked) and not node.problem:
+            if node.inputs[0] in self._drawn:
+                self._drawn[node.output] = self._drawn[node.inputs[0]]
+            return
+        if _is_lost(node.inputs) and not node.problem:
+            return
+        title = OPERATORS.get(layer.kind) or call_text(
+            layer.kind, layer.arguments().replace(", bias=false", "")
         )
-        if isinstance(step, Use):
-            self.closed.append(step)
-            node.title, node.fill = (
-                call_text(step.call.block.name, block_arguments(step.call)),
-                canvas.BLOCK_FILL,
-            )
-            node.signature, node.faulty = (step.call.key, name), step.instance.failed
-        elif isinstance(step, Again):
-            node.title, node.fill = f"Reuse({step.original.name})", canvas.BLOCK_FILL
-        elif isinstance(step, Apply):
-            layer = step.layer
-            node.title, node.fill = (
-                SYMBOLS.get(layer.kind)
-                or call_text(layer.kind, layer.arguments().replace(", bias=false", "")),
-                canvas.fill_of(layer),
-            )
-            node.signature = None if isinstance(layer, Merge) else (layer, name)
-            node.takes_followers = bool(step.weights) and not isinstance(
-                layer, _FOLLOWERS
-            )
-            node.name = "" if node.is_symbol or isinstance(layer, _FOLLOWERS) else name
-        return node
+        if not (symbol := self._append(title, node.inputs, node.output)):
+            return
+        self._drawn[node.output], symbol.faulty = symbol, bool(node.problem)
+        if isinstance(layer, Unchecked):
+            symbol.title, symbol.name = node.span.brief, name
+            return
+        follows = isinstance(layer, _FOLLOWERS)
+        symbol.fill = canvas.fill_of(layer)
+        symbol.signature = None if isinstance(layer, Merge) else (layer, name)
+        symbol.takes_followers = bool(node.weights) and not follows
+        symbol.name = "" if symbol.is_operator or follows else name
 
     def _join(self, joins: "Joins") -> None:
         """Merge each box into the one that feeds it alone, where `joins` has done so."""
-        users = Counter(source for node in self.nodes for source in node.sources)
-        replaced: dict[Node, Node] = {}
-        for node in self.nodes:
-            alone = len(node.sources) == 1 and users[node.sources[0]] == 1
-            node.sources = [replaced.get(source, source) for source in node.sources]
-            before = node.sources[0] if node.sources else node
+        users = Counter(source for symbol in self.symbols for source in symbol.sources)
+        replaced: dict[Symbol, Symbol] = {}
+        for symbol in self.symbols:
+            alone = len(symbol.sources) == 1 and users[symbol.sources[0]] == 1
+            symbol.sources = [replaced.get(source, source) for source in symbol.sources]
+            before = symbol.sources[0] if symbol.sources else symbol
             if (
-                (alone or self._only_adds_side_inputs(node, before, users))
-                and not (node.faulty or before.faulty)
-                and joins(before, node)
+                (alone or self._only_adds_side_inputs(symbol, before, users))
+                and not (symbol.faulty or before.faulty)
+                and joins(before, symbol)
             ):
-                replaced[node], before.tensor = before, node.tensor
-        self.nodes = [node for node in self.nodes if node not in replaced]
+                replaced[symbol], before.tensor = before, symbol.tensor
+        self.symbols = [symbol for symbol in self.symbols if symbol not in replaced]
 
     @staticmethod
     def _only_adds_side_inputs(
-        node: Node, before: Node, users: "Counter[Node]"
+        symbol: Symbol, before: Symbol, users: "Counter[Symbol]"
     ) -> bool:
         """As with layers that each take the same mask."""
         return (
-            len(node.sources) > 1
-            and node.sources[1:] == before.sources[1:]
+            len(symbol.sources) > 1
+            and symbol.sources[1:] == before.sources[1:]
             and users[before] == 1
         )
 
     @staticmethod
-    def _absorbs(before: Node, node: Node) -> bool:
-        follows = isinstance(node.signature, tuple) and isinstance(
-            node.signature[0], _FOLLOWERS
+    def _absorbs(before: Symbol, symbol: Symbol) -> bool:
+        follows = isinstance(symbol.signature, tuple) and isinstance(
+            symbol.signature[0], _FOLLOWERS
         )
         if not (follows and before.takes_followers and len(before.details) < 3):
             return False
-        before.details.append(node.title.partition("(")[0])
+        before.details.append(symbol.title.partition("(")[0])
         return True
 
     @staticmethod
-    def _repeats(before: Node, node: Node) -> bool:
-        if node.signature is None or (before.signature, before.details) != (
-            node.signature,
-            node.details,
+    def _repeats(before: Symbol, symbol: Symbol) -> bool:
+        if symbol.signature is None or (before.signature, before.details) != (
+            symbol.signature,
+            symbol.details,
         ):
             return False
         before.times += 1
         return True
 
 
-Joins = Callable[[Node, Node], bool]
+def _is_lost(inputs: list[Value]) -> bool:
+    return any(value.tensor.layout is Layout.UNKNOWN for value in inputs)
+
+
+Joins = Callable[[Symbol, Symbol], bool]

@@ -11,9 +11,8 @@ import networkx as nx
 
 from archdsl import limits
 from archdsl.analysis.report import Report
-from archdsl.analysis.rows import block_arguments
 from archdsl.diagnostics import UsageError
-from archdsl.drawing.boxes import Panel
+from archdsl.drawing.boxes import Outline, Panel
 from archdsl.drawing.canvas import (
     ALARM,
     FAINT,
@@ -25,7 +24,8 @@ from archdsl.drawing.canvas import (
     Text,
     text_width,
 )
-from archdsl.drawing.node import Node, call_text
+from archdsl.drawing.symbol import Symbol, call_text
+from archdsl.graph import Region
 from archdsl.layers import Layout
 from archdsl.records import record
 
@@ -38,24 +38,24 @@ _LABEL_ROOM, _BEND_ROOM, _ARROW_ROOM, _BRACKET = 15, 24, 9, 17
 class _Slot:
     """A box, or a lane for one tensor, in a row."""
 
-    node: Node
+    symbol: Symbol
     is_lane: bool
     above: list["_Slot"] = field(default_factory=list)
     x: float = 0
 
     @property
     def size(self) -> tuple[float, float]:
-        node = self.node
-        if self.is_lane or node.is_symbol:
+        symbol = self.symbol
+        if self.is_lane or symbol.is_operator:
             return (0, 0) if self.is_lane else (22, 22)
         return max(
-            text_width(node.title, 12), text_width(node.caption, 10), 40
-        ) + 16, 36 if node.caption else 24
+            text_width(symbol.title, 12), text_width(symbol.caption, 10), 40
+        ) + 16, 36 if symbol.caption else 24
 
     @property
     def label(self) -> str:
         """The shape, where it has changed."""
-        tensor, sources = self.node.tensor, self.node.sources
+        tensor, sources = self.symbol.tensor, self.symbol.sources
         same = sources and all(str(source.tensor) == str(tensor) for source in sources)
         return (
             ""
@@ -69,38 +69,32 @@ class _Slot:
         half = self.size[0] / 2
         count = (
             0
-            if self.is_lane or self.node.times == 1
-            else text_width(f"×{self.node.times}", 13) + 6
+            if self.is_lane or self.symbol.times == 1
+            else text_width(f"×{self.symbol.times}", 13) + 6
         )
         return half, max(half + count, text_width(self.label, 10) + 6)
 
 
 def draw(canvas: Canvas, report: Report, depth: int) -> None:
-    assert report.circuit is not None
     totals = f" · {report.params:,} parameters" if report.complete else ""
-    panels, seen = (
-        [Panel(report.name + totals, report.circuit, depth, is_net=True)],
-        set(),
-    )
+    outline = Outline(report.flat)
+    panels = [Panel(report.name + totals, outline, None, depth)]
+    seen: set[int] = set()
     for panel in panels:
-        # The use with the most layers shows the optional ones; one with a fault shows the fault.
-        for block in dict.fromkeys(
-            use.call.block for use in panel.closed if use.call.block not in seen
-        ):
-            seen.add(block)
-            use = max(
-                (use for use in panel.closed if use.call.block is block),
-                key=lambda use: (use.instance.failed, use.instance.size),
+        uses: dict[int, list[Region]] = {}
+        for block in panel.closed:
+            if block.definition not in seen:
+                uses.setdefault(block.definition, []).append(block)
+        seen.update(uses)
+        for blocks in uses.values():
+            # The use with the most layers shows the optional ones; one with a fault shows the fault.
+            shown = max(
+                blocks, key=lambda each: (each in outline.faulty, outline.size(each))
             )
             panels.append(
-                Panel(
-                    call_text(block.name, block_arguments(use.call)),
-                    use.instance,
-                    0,
-                    is_net=False,
-                )
+                Panel(call_text(shown.title, shown.arguments), outline, shown, 0)
             )
-    if sum(len(panel.nodes) for panel in panels) > limits.BOXES:
+    if sum(len(panel.symbols) for panel in panels) > limits.BOXES:
         raise UsageError(
             f"the picture would have over {limits.BOXES:,} boxes; "
             "draw it at a lower --depth, or make blocks of its repeats"
@@ -125,29 +119,29 @@ def draw(canvas: Canvas, report: Report, depth: int) -> None:
 
 
 def _rows(panel: Panel) -> list[list[_Slot]]:
-    graph: nx.DiGraph[Node] = nx.DiGraph()
-    graph.add_nodes_from(panel.nodes)
+    graph: nx.DiGraph[Symbol] = nx.DiGraph()
+    graph.add_nodes_from(panel.symbols)
     graph.add_edges_from(
-        (source, node) for node in panel.nodes for source in node.sources
+        (source, symbol) for symbol in panel.symbols for source in symbol.sources
     )
     levels = {
-        node: level
-        for level, nodes in enumerate(nx.topological_generations(graph))
-        for node in nodes
+        symbol: level
+        for level, symbols in enumerate(nx.topological_generations(graph))
+        for symbol in symbols
     }
     rows: list[list[_Slot]] = [[] for _ in range(max(levels.values()) + 1)]
-    slots: dict[tuple[Node, int], _Slot] = {}
-    for node in panel.nodes:
-        slot = slots[node, levels[node]] = _Slot(node, is_lane=False)
-        for source in dict.fromkeys(node.sources):
-            for level in range(levels[source] + 1, levels[node]):
+    slots: dict[tuple[Symbol, int], _Slot] = {}
+    for symbol in panel.symbols:
+        slot = slots[symbol, levels[symbol]] = _Slot(symbol, is_lane=False)
+        for source in dict.fromkeys(symbol.sources):
+            for level in range(levels[source] + 1, levels[symbol]):
                 if (source, level) not in slots:
                     slots[source, level] = _Slot(
                         source, True, [slots[source, level - 1]]
                     )
                     rows[level].append(slots[source, level])
-            slot.above.append(slots[source, levels[node] - 1])
-        rows[levels[node]].append(slot)
+            slot.above.append(slots[source, levels[symbol] - 1])
+        rows[levels[symbol]].append(slot)
 
     for row in rows:
         _place(row)
@@ -244,7 +238,7 @@ def _draw_panel(
     left, right = _sides(rows)
     shift = frame.x + (frame.width - right - left - _bracket_room(panel)) / 2
     heights = _heights(rows)
-    boxes: dict[Node, Box] = {}
+    boxes: dict[Symbol, Box] = {}
     ends: dict[_Slot, list[tuple[float, float]]] = {}
     for row, top, (tallest, labels, _) in zip(
         rows, accumulate(map(sum, heights), initial=frame.y + _HEADING), heights
@@ -261,8 +255,8 @@ def _draw_panel(
                 )
             ends[slot] = [(x, y + down), (x, top + tallest + labels)]
             if not slot.is_lane:
-                boxes[slot.node] = Box(x - across / 2, y, across, down)
-                _draw_box(canvas, slot.node, boxes[slot.node])
+                boxes[slot.symbol] = Box(x - across / 2, y, across, down)
+                _draw_box(canvas, slot.symbol, boxes[slot.symbol])
             if slot.label:
                 canvas.write(
                     Text(x + 5, top + tallest + 12, slot.label, 10, "start", FAINT)
@@ -290,12 +284,12 @@ def _draw_bracket(
     )
 
 
-def _draw_box(canvas: Canvas, node: Node, box: Box) -> None:
-    is_round = node.is_symbol or node.signature is None
+def _draw_box(canvas: Canvas, symbol: Symbol, box: Box) -> None:
+    is_round = symbol.is_operator or symbol.signature is None
     canvas.boxes.append(
         box._replace(
-            fill=node.fill,
-            stroke=ALARM if node.faulty else FAINT,
+            fill=symbol.fill,
+            stroke=ALARM if symbol.faulty else FAINT,
             radius=11 if is_round else 5,
         )
     )
@@ -303,21 +297,21 @@ def _draw_box(canvas: Canvas, node: Node, box: Box) -> None:
     canvas.write(
         Text(
             centre,
-            box.y + (15.5 if node.is_symbol else 16),
-            node.title,
+            box.y + (15.5 if symbol.is_operator else 16),
+            symbol.title,
             12,
-            colour=ALARM if node.faulty else INK,
-            bold=node.faulty,
+            colour=ALARM if symbol.faulty else INK,
+            bold=symbol.faulty,
         )
     )
-    if node.caption:
-        canvas.write(Text(centre, box.y + 29, node.caption, 10, colour=FAINT))
-    if node.times > 1:
+    if symbol.caption:
+        canvas.write(Text(centre, box.y + 29, symbol.caption, 10, colour=FAINT))
+    if symbol.times > 1:
         canvas.write(
             Text(
                 box.x + box.width + 5,
                 box.y + box.height / 2 + 4.5,
-                f"×{node.times}",
+                f"×{symbol.times}",
                 13,
                 "start",
                 bold=True,

@@ -4,61 +4,67 @@ from collections.abc import Hashable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from archdsl.analysis.rows import longest_run
-from archdsl.drawing.node import Node
+from archdsl.drawing.symbol import Symbol
+from archdsl.repeats import longest_run
 
 
-class Repeat(NamedTuple):
-    first: Node
-    last: Node
+class Bracket(NamedTuple):
+    """Marks the symbols from `first` to `last` as one round of a repeat."""
+
+    first: Symbol
+    last: Symbol
     times: int
 
 
-def folded(nodes: list[Node]) -> tuple[list[Node], list[Repeat]]:
-    """`nodes` are in running order."""
-    stretches = _stretches(nodes)
+def folded(symbols: list[Symbol]) -> tuple[list[Symbol], list[Bracket]]:
+    """`symbols` are in running order."""
+    stretches = _stretches(symbols)
     signatures = [_signature(stretch) for stretch in stretches]
-    kept: list[Node] = []
-    repeats: list[Repeat] = []
-    stand_ins: dict[Node, Node] = {}
+    kept: list[Symbol] = []
+    repeats: list[Bracket] = []
+    stand_ins: dict[Symbol, Symbol] = {}
     start = 0
     while start < len(stretches):
         period, count = longest_run(signatures, start)
         shown = [
-            node for stretch in stretches[start : start + period] for node in stretch
+            symbol
+            for stretch in stretches[start : start + period]
+            for symbol in stretch
         ]
         kept += shown
         start += period * count
         if count > 1:
-            repeats.append(Repeat(shown[0], shown[-1], count))
+            repeats.append(Bracket(shown[0], shown[-1], count))
             stand_ins[stretches[start - 1][-1]] = shown[-1]
-    for node in kept:
-        node.sources = [stand_ins.get(source, source) for source in node.sources]
+    for symbol in kept:
+        symbol.sources = [stand_ins.get(source, source) for source in symbol.sources]
     return kept, repeats
 
 
-def _stretches(nodes: list[Node]) -> list[list[Node]]:
-    """The nodes, cut after each one that no edge passes by."""
-    places = {node: place for place, node in enumerate(nodes)}
-    reads = [min(map(places.__getitem__, node.sources), default=-1) for node in nodes]
+def _stretches(symbols: list[Symbol]) -> list[list[Symbol]]:
+    """The symbols, cut after each one that no edge passes by."""
+    places = {symbol: place for place, symbol in enumerate(symbols)}
+    reads = [
+        min(map(places.__getitem__, symbol.sources), default=-1) for symbol in symbols
+    ]
     earliest_from = list(accumulate(reversed(reads), min))[::-1]
     cuts = [
-        place for place in range(1, len(nodes)) if earliest_from[place] == place - 1
+        place for place in range(1, len(symbols)) if earliest_from[place] == place - 1
     ]
-    return [nodes[start:end] for start, end in pairwise([0, *cuts, len(nodes)])]
+    return [symbols[start:end] for start, end in pairwise([0, *cuts, len(symbols)])]
 
 
-def _signature(stretch: list[Node]) -> Hashable:
-    places = {node: place for place, node in enumerate(stretch)}
+def _signature(stretch: list[Symbol]) -> Hashable:
+    places = {symbol: place for place, symbol in enumerate(stretch)}
     return tuple(
-        node
-        if node.faulty
+        symbol
+        if symbol.faulty
         else (
-            node.title,
-            node.caption,
-            node.signature,
-            node.times,
-            *((places.get(source), str(source.tensor)) for source in node.sources),
+            symbol.title,
+            symbol.caption,
+            symbol.signature,
+            symbol.times,
+            *((places.get(source), str(source.tensor)) for source in symbol.sources),
         )
-        for node in stretch
+        for symbol in stretch
     )

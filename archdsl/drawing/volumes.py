@@ -1,10 +1,10 @@
 """The classic figure: feature maps as boxes scaled to their size, with kernel and stride between them."""
 
+from collections.abc import Iterable
 from itertools import groupby
 from math import log2
 from typing import NamedTuple
 
-from archdsl.analysis.graph import Graph, Input, Node
 from archdsl.analysis.report import Report
 from archdsl.drawing.canvas import (
     ALARM,
@@ -18,6 +18,7 @@ from archdsl.drawing.canvas import (
     fill_of,
     text_width,
 )
+from archdsl.graph import Graph, Node, Value
 from archdsl.layers import Tensor
 from archdsl.layers.arguments import per_axis
 from archdsl.layers.convolution import Convolution
@@ -73,31 +74,28 @@ def draw(canvas: Canvas, report: Report) -> None:
         canvas.write(Text(x + 10, middle + 5, "→ ✗", 16, "start", ALARM, bold=True))
 
 
-def _longest_way(graph: Graph) -> list[Node | Input]:
+def _longest_way(graph: Graph) -> list[Value]:
     """The way from an input through the most layers whose sizes are known."""
-    lengths: dict[Node | Input, int] = {
-        source: 0 for source in graph.inputs if known(source.tensor)
-    }
-    for node in graph.nodes:
-        if known(node.tensor) and (
-            before := [lengths[source] for source in node.inputs if source in lengths]
-        ):
-            lengths[node] = 1 + max(before)
-    way = [max(lengths, key=lengths.__getitem__)] if lengths else []
-    while way and isinstance(last := way[-1], Node):
-        way.append(
-            max(
-                (source for source in last.inputs if source in lengths),
-                key=lengths.__getitem__,
-            )
-        )
+    lengths = {source: 0 for source in graph.inputs if known(source.tensor)}
+
+    def longest(values: Iterable[Value]) -> Value | None:
+        reached = (value for value in values if value in lengths)
+        return max(reached, key=lengths.__getitem__, default=None)
+
+    for node in graph:
+        if known(node.x, node.tensor) and (before := longest(node.inputs)):
+            lengths[node.output] = lengths[before] + 1
+    way, last = [], longest(lengths)
+    while last:
+        way.append(last)
+        last = longest(last.producer.inputs if last.producer else ())
     return way[::-1]
 
 
-def _volumes(way: list[Node | Input], by_stage: bool) -> list[_Volume]:
+def _volumes(way: list[Value], by_stage: bool) -> list[_Volume]:
     """One for each run of layers with one shape; `by_stage`, for each run with one spatial size."""
     volumes = [_Volume(source.tensor, PLAIN_FILL, []) for source in way[:1]]
-    nodes = [node for node in way if isinstance(node, Node)]
+    nodes = [value.producer for value in way if value.producer]
     shown = [
         node
         for node in nodes

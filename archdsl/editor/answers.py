@@ -14,6 +14,7 @@ from archdsl.evaluate.calls import argument_names
 from archdsl.evaluate.files import Defined, Namespace, link
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import reference, registry
+from archdsl.memo import Memos
 from archdsl.symbols import known
 from archdsl.syntax import tree
 from archdsl.syntax.typed import normalise
@@ -45,14 +46,14 @@ class Completion(NamedTuple):
 class Answers:
     """Completion and hover on layers need only the text, so they work while it does not parse."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, memos: Memos) -> None:
         self.source = source
-        self.checked = check_file(Target(source), Overrides())
+        self.checked = check_file(Target(source), Overrides(), memos)
 
     @cached_property
     def _namespace(self) -> Namespace | None:
         with suppress(Fault):
-            return link(self.source)
+            return link(self.source, self.checked.memos)
         return None
 
     @cached_property

@@ -1,7 +1,7 @@
 """The Language Server Protocol, on pygls."""
 
 from bisect import bisect_left
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Diagnostic, Fault, Source, Span
 from archdsl.editor.answers import Answers
+from archdsl.memo import Memos
 from archdsl.syntax.formatter import formatted
 
 # Whole texts, because pygls would split lines at characters that the protocol does not.
@@ -29,7 +30,7 @@ _KINDS = {
     "layer": types.CompletionItemKind.Function,
     "keyword": types.CompletionItemKind.Keyword,
 }
-_answers = lru_cache(maxsize=8)(Answers)
+_answers = lru_cache(maxsize=8)(partial(Answers, memos=Memos()))
 
 
 def _source(uri: str) -> Source:
@@ -159,7 +160,7 @@ def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
 
     if not any(map(is_here, _answers(source).checked.errors)):
         return []
-    checked = review(Target(source), Overrides())
+    checked = review(Target(source), Overrides(), _answers(source).checked.memos)
     return [
         types.CodeAction(
             fix.description[0].upper() + fix.description[1:],

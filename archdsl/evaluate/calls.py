@@ -134,9 +134,7 @@ def _unknown_argument(
 
 @cache
 def argument_names(entry: Entry) -> list[str]:
-    return [
-        name for name, field in entry.layer.model_fields.items() if not field.exclude
-    ]
+    return [*entry.layer.model_fields, *entry.layer.named_inputs]
 
 
 def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:

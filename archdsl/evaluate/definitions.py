@@ -11,7 +11,6 @@ from archdsl.diagnostics.words import listed
 from archdsl.evaluate import legend, plan, values
 from archdsl.evaluate.files import Defined, Namespace
 from archdsl.evaluate.functions import Form, Function
-from archdsl.evaluate.names import survey
 from archdsl.evaluate.plan import Arguments
 from archdsl.evaluate.scope import Scope
 from archdsl.layers.activation import Abs
@@ -113,7 +112,7 @@ class Definitions(ABC):
             self._constants[member] = _IN_PROGRESS
             try:
                 self._constants[member] = self.call_function(member, {}, span)
-            except (Fault, Undecided):
+            except Exception:
                 del self._constants[member]
                 raise
         if self._constants[member] is _IN_PROGRESS:
@@ -130,12 +129,10 @@ class Definitions(ABC):
             constants = dict(self._constants)
             try:
                 for node in namespace.file.defaults:
-                    part = self.as_part(
-                        self.value(node, self.scope(namespace)), node.span
-                    )
+                    part = self.as_part(self.value(node, Scope(namespace)), node.span)
                     for call in legend.layer_calls(part, "default"):
                         found[call.entry] = found.get(call.entry, {}) | call.arguments
-            except Fault:
+            except Exception:
                 del self._defaults[namespace]
                 raise
             finally:
@@ -143,14 +140,11 @@ class Definitions(ABC):
         table = self._defaults[namespace]
         return table.get(Entry(entry.layer), {}) | table.get(entry, {}) if table else {}
 
-    def scope(self, namespace: Namespace) -> Scope:
-        return Scope(namespace, survey(namespace.file))
-
     def bind(
         self, defined: Defined, arguments: Arguments, span: Span, cin: Any = None
     ) -> Scope:
         """The scope of a definition, with a value for each parameter."""
-        scope = self.scope(defined.namespace)
+        scope = Scope(defined.namespace)
         if defined.node.keyword == "block":
             scope.names["cin"] = cin
         missing = [
@@ -208,7 +202,7 @@ class Definitions(ABC):
             else:
                 entries.append(self.as_part(self.value(entry, scope), entry.span))
         if entries:
-            legend.fill(scope.legend, entries, scope.survey.mentioned[node])
+            legend.fill(scope.legend, entries, scope.namespace.names.mentioned[node])
         body = (
             self.value(node.body, scope)
             if node.keyword == "let"

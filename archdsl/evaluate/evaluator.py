@@ -82,7 +82,7 @@ class Evaluator(Definitions):
             return scope.names[name]
         if member:
             return self.member(member, node.span)
-        found = scope.survey.built_in(name)
+        found = scope.namespace.names.built_in(name)
         if isinstance(found, Entry):
             return plan.LayerCall(
                 node.span,
@@ -95,7 +95,7 @@ class Evaluator(Definitions):
         if found is UNKNOWN:
             help = (
                 "if it is a label, an `if` has left it out"
-                if name in scope.survey.declared
+                if name in scope.namespace.names.declared
                 else None
             )
             raise Fault(

@@ -3,9 +3,12 @@
 from functools import cached_property
 from pathlib import Path
 
-from archdsl import limits, memo
+from archdsl import limits
 from archdsl.diagnostics import Fault, Source, Span, UsageError
 from archdsl.diagnostics.words import listed, near_spellings
+from archdsl.evaluate.names import NameUsage, duplicate, scan_names
+from archdsl.layers import registry
+from archdsl.memo import Memos
 from archdsl.records import record
 from archdsl.resources import SPECS
 from archdsl.syntax import parse, tree
@@ -33,9 +36,16 @@ class Defined:
 
 @record
 class Namespace:
+    """A parsed file with its own definitions and those that it imports."""
+
     file: tree.File
     members: dict[str, Defined]
     imported: list["Namespace"]
+
+    @cached_property
+    def names(self) -> NameUsage:
+        """Raises `Fault` if the file is nested too deeply to evaluate."""
+        return scan_names(self.file)
 
     @property
     def nets(self) -> list[Defined]:
@@ -71,24 +81,27 @@ def decode(data: bytes, name: str, path: Path | None = None) -> Source:
         ) from None
 
 
-@memo.memoised
-def _parsed(source: Source) -> tree.File:
-    memo.make_room_for(source.text)
-    return parse(source)
-
-
-def link(source: Source) -> Namespace:
+def link(source: Source, memos: Memos) -> Namespace:
     """Parse a spec and all that it imports. Raises `Fault` at the first that cannot be."""
-    return _Linker().link(source)
+    memos.follow_registry(registry.revision())
+    return _Linker(memos).link(source)
+
+
+def _parsed(source: Source, memos: Memos) -> tree.File:
+    if (file := memos.trees.get(source)) is None:
+        memos.make_room_for(source.text)
+        file = memos.trees.remember(source, parse(source))
+    return file
 
 
 class _Linker:
-    def __init__(self) -> None:
+    def __init__(self, memos: Memos) -> None:
+        self._memos = memos
         self._linked: dict[Path, Namespace] = {}
         self._open: list[Path | None] = []
 
     def link(self, source: Source) -> Namespace:
-        file = _parsed(source)
+        file = _parsed(source, self._memos)
         self._open.append(
             source.path and source.path.resolve() if file.imports else None
         )
@@ -96,7 +109,9 @@ class _Linker:
             self._import(statement.module, source) for statement in file.imports
         )
         self._open.pop()
-        return _namespace(file, imported)
+        # It is the same object for as long as no text has changed, so that it can key other memos.
+        kept, key = self._memos.namespaces, (file, imported)
+        return kept.get(key) or kept.remember(key, _namespace(file, imported))
 
     def _import(self, module: tree.Word, importer: Source) -> Namespace:
         try:
@@ -133,9 +148,7 @@ class _Linker:
         return self._linked[real]
 
 
-@memo.memoised
 def _namespace(file: tree.File, imported: tuple[Namespace, ...]) -> Namespace:
-    """The same object for as long as no text has changed, so that results can be kept by it."""
     namespace = Namespace(file, {}, list(imported))
     named = [
         (name, _member(other, name))
@@ -151,15 +164,6 @@ def _namespace(file: tree.File, imported: tuple[Namespace, ...]) -> Namespace:
             raise duplicate(name, declared[name.text])
         declared[name.text], namespace.members[name.text] = name.span, member
     return namespace
-
-
-def duplicate(name: tree.Word, first: Span) -> Fault:
-    return Fault(
-        "duplicate",
-        f"`{name.text}` is defined twice",
-        name.span,
-        related=[(first, "first here")],
-    )
 
 
 def _locate(module: tree.Word, importer: Source) -> Path:

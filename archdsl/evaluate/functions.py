@@ -200,7 +200,7 @@ _FUNCTIONS = [
     ),
     Function(
         "Ids",
-        lambda *sizes: Tensor(sizes, Layout.IDS),
+        Tensor.ids,
         (_size,),
         most=_ANY,
         keywords=("length",),

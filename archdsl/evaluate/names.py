@@ -5,11 +5,9 @@ from dataclasses import field
 from typing import Any
 
 from archdsl import limits
-from archdsl.diagnostics import Diagnostic, Fault
-from archdsl.evaluate.files import duplicate
+from archdsl.diagnostics import Diagnostic, Fault, Span
 from archdsl.evaluate.functions import BUILT_INS, BY_LOWER_NAME
 from archdsl.layers import registry
-from archdsl.memo import memoised
 from archdsl.records import record
 from archdsl.syntax import tree
 
@@ -17,8 +15,8 @@ UNKNOWN: Any = object()
 
 
 @record
-class Survey:
-    """What one pass over a file's tree finds."""
+class NameUsage:
+    """The names that a file defines and uses."""
 
     declared: set[str] = field(default_factory=set)
     """Every name that the file defines, in any scope."""
@@ -47,10 +45,9 @@ def _is_exact(name: str) -> bool:
     return name in BUILT_INS or name in registry.NAMES
 
 
-@memoised
-def survey(file: tree.File) -> Survey:
+def scan_names(file: tree.File) -> NameUsage:
     """Raises `Fault` if the tree is nested too deeply to evaluate."""
-    result = Survey()
+    result = NameUsage()
     members = {name.text for statement in file.imports for name in statement.names}
     members |= {node.name.text for node in file.definitions if not node.bare}
     result.declared |= members
@@ -61,8 +58,16 @@ def survey(file: tree.File) -> Survey:
     return result
 
 
-def check_names(file: tree.File) -> Iterator[Diagnostic]:
-    found = survey(file)
+def duplicate(name: tree.Word, first: Span) -> Fault:
+    return Fault(
+        "duplicate",
+        f"`{name.text}` is defined twice",
+        name.span,
+        related=[(first, "first here")],
+    )
+
+
+def name_errors(found: NameUsage) -> Iterator[Diagnostic]:
     yield from found.faults
     for node, visible in found.free:
         if found.built_in(node.name) is UNKNOWN:
@@ -72,7 +77,7 @@ def check_names(file: tree.File) -> Iterator[Diagnostic]:
 
 
 class _Scanner:
-    def __init__(self, result: Survey, members: set[str]) -> None:
+    def __init__(self, result: NameUsage, members: set[str]) -> None:
         self._result, self._members = result, members
         self._labels: set[str] = set()
         self._used: set[tree.Word] = set()

@@ -6,7 +6,6 @@ from typing import Any
 from archdsl.diagnostics import Fault
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Namespace
-from archdsl.evaluate.names import Survey
 from archdsl.records import record
 from archdsl.syntax import tree
 
@@ -56,12 +55,9 @@ class Scope:
     """One use of a definition. A `for` adds its variables to a copy."""
 
     namespace: Namespace
-    survey: Survey
     names: dict[str, Any] = field(default_factory=dict)
     labels: Labels = field(default_factory=Labels)
     legend: plan.Legend = field(default_factory=plan.Legend)
 
     def nested(self) -> "Scope":
-        return Scope(
-            self.namespace, self.survey, dict(self.names), self.labels, self.legend
-        )
+        return Scope(self.namespace, dict(self.names), self.labels, self.legend)

@@ -166,3 +166,23 @@ def size_in_shape(value: Any, span: Span) -> Any:
         )
         raise wrong_type("each size in a shape", "1 or more", size, span, help)
     return size
+
+
+def block_arguments(call: plan.BlockCall) -> str:
+    written = [
+        (bool(named), f"{name}={value_text(value)}" if named else value_text(value))
+        for name, (value, _, named) in call.arguments.items()
+    ]
+    # A partly applied block got its named arguments before the positional ones.
+    return ", ".join(text for _, text in sorted(written, key=lambda pair: pair[0]))
+
+
+def value_text(value: Any) -> str:
+    """Any value, briefly, as a spec would write it."""
+    if isinstance(value, plan.Part):
+        return value.span.brief
+    if is_list(value):
+        return f"[{', '.join(map(value_text, value[:8]))}{', …' if value[8:] else ''}]"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return getattr(value, "name", None) or spec_text(value)

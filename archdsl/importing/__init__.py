@@ -71,8 +71,10 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
         trace = training.with_dropout(model, trace, inputs, recorder.entered)
         unexplained = sizes.generalise(model, trace, inputs)
 
-    with limits.deep_stack():
-        ops = tidied(trace.ops, trace.outputs)
+    ops = tidied(trace.ops, trace.outputs)
+
+    @limits.deep
+    def written() -> tuple[Structurer, str]:
         structurer = Structurer(ops, trace.outputs, recorder.weight_behind)
         net = structurer.net(trace.inputs)
         blocks = generalise(net, name)
@@ -82,9 +84,11 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
             if values[1:]
             else value_text(values[0].tensor)
         )
-        text = _left_out(model, structurer.in_order, recorder) + printing.spec_text(
-            name, head, folded(net), blocks
-        )
+        return structurer, _left_out(
+            model, structurer.in_order, recorder
+        ) + printing.spec_text(name, head, folded(net), blocks)
+
+    structurer, text = written()
     if recorder.broken:
         return (
             "# The model does not run. `archdsl check` on this spec says why.\n" + text

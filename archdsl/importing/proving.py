@@ -94,7 +94,7 @@ def prove(
     nodes = [
         node
         for node in report.layers
-        if (node.weights or node.buffers) and node.name == node.module
+        if (node.weights or node.buffers) and node.is_first_run
     ]
     has_constants = any(node.kind == "Affine" for node in report.layers)
     model = build(report, "cpu" if has_constants else "meta", None).eval()

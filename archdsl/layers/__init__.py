@@ -5,6 +5,6 @@ Nothing here imports torch.
 
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module
-from archdsl.layers.tensor import Layout, Shape, Tensor
+from archdsl.layers.tensor import DType, Layout, Shape, Tensor
 
-__all__ = ["Formula", "Layer", "Layout", "Misfit", "Module", "Shape", "Tensor"]
+__all__ = ["DType", "Formula", "Layer", "Layout", "Misfit", "Module", "Shape", "Tensor"]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from math import isclose
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
-from archdsl.layers.tensor import Shape, Tensor
+from archdsl.layers.tensor import Shape
 from archdsl.symbols import Sym, Undecided, element, element_kind, kind_of
 
 PADDING_RULES = ("half", "same", "valid")
@@ -86,13 +86,10 @@ def one_or_several(
     return validate_each
 
 
-def _instance(cls: type, wanted: str) -> PlainValidator:
-    def validate(value: Any) -> Any:
-        if value is not None and not isinstance(value, cls):
-            raise ValueError(wanted)
-        return value
-
-    return PlainValidator(validate)
+def _initialiser(value: Any) -> Any:
+    if value is not None and not isinstance(value, Init):
+        raise ValueError("normal(std), kaiming, xavier or zeros")
+    return value
 
 
 def _flag(value: Any) -> Any:
@@ -131,9 +128,7 @@ Probability = Annotated[
     float, PlainValidator(number("a number from 0 to 1", lambda value: 0 <= value <= 1))
 ]
 Flag = Annotated[bool, PlainValidator(_flag)]
-Start = Annotated[Init | None, _instance(Init, "normal(std), kaiming, xavier or zeros")]
-TAKES_LABEL = _instance(Tensor, "a label from further left")
-Labelled = Annotated[Tensor | None, TAKES_LABEL]
+Start = Annotated[Init | None, PlainValidator(_initialiser), Field(repr=False)]
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 from archdsl.layers.arguments import (
     Count,
     Flag,
-    Labelled,
     MaybeCount,
     MaybePositive,
     Probability,
@@ -23,6 +22,7 @@ class Attention(Layer):
     """
 
     positional = ("heads",)
+    named_inputs = optional_inputs = ("context", "mask")
     stem = "attn"
 
     heads: Count
@@ -31,11 +31,11 @@ class Attention(Layer):
     rope: MaybePositive = None
     bias: Flag = True
     dropout: Probability = 0
-    context: Labelled = None
-    mask: Labelled = None
     init: Start = None
 
-    def check(self, x: Tensor) -> None:
+    def check(
+        self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None
+    ) -> None:
         self.require_features_last(x)
         self.require_multiple(x.features, "features", self.heads, "heads", x)
         if self.kv_heads is not None:
@@ -46,23 +46,22 @@ class Attention(Layer):
             self.require_multiple(
                 x.features // self.heads, "features a head", 2, "halves for rope", x
             )
-        keys = self.context or x
+        keys = context or x
         self.require_features_last(keys)
-        if self.mask and (
-            len(self.mask.shape) != keys.rank
-            or any(map(differ, self.mask.shape, keys.spatial))
+        if mask and (
+            len(mask.shape) != keys.rank or any(map(differ, mask.shape, keys.spatial))
         ):
-            message = f"the mask of Attention is {self.mask}, not one value for each position of {keys}"
+            message = f"the mask of Attention is {mask}, not one value for each position of {keys}"
             raise Misfit("shape-mismatch", message, result=x)
-        if self.context and (self.rope is not None or self.causal):
+        if context and (self.rope is not None or self.causal):
             message = "`causal` and `rope` compare positions in one sequence, so they cannot take a context"
             raise Misfit("value", message, result=x)
 
-    def _projections(self, x: Tensor) -> dict[str, Shape]:
+    def _projections(self, x: Tensor, context: Tensor | None) -> dict[str, Shape]:
         width = x.features
         shared = (
             width // self.heads * (self.kv_heads or self.heads),
-            (self.context or x).features,
+            (context or x).features,
         )
         return {
             "q_proj": (width, width),
@@ -71,45 +70,47 @@ class Attention(Layer):
             "o_proj": (width, width),
         }
 
-    def weights(self, x: Tensor) -> dict[str, Shape]:
+    def weights(
+        self, x: Tensor, context: Tensor | None = None, **_: Tensor
+    ) -> dict[str, Shape]:
         weights = {}
-        for name, shape in self._projections(x).items():
+        for name, shape in self._projections(x, context).items():
             weights[f"{name}.weight"] = shape
             if self.bias:
                 weights[f"{name}.bias"] = shape[:1]
         return weights
 
-    def macs(self, x: Tensor) -> int:
-        queries, keys = x.positions, (self.context or x).positions
-        out, fan_in = self._projections(x)["k_proj"]
+    def macs(self, x: Tensor, context: Tensor | None = None, **_: Tensor) -> int:
+        queries, keys = x.positions, (context or x).positions
+        out, fan_in = self._projections(x, context)["k_proj"]
         return 2 * (
             queries * x.features**2 + keys * out * fan_in + queries * keys * x.features
         )
 
-    def also_keeps(self, x: Tensor) -> int:
+    def also_keeps(self, x: Tensor, context: Tensor | None = None, **_: Tensor) -> int:
         """Queries, keys, values and the heads' results. The fused kernel keeps no scores."""
-        keys = (self.context or x).positions * self._projections(x)["k_proj"][0]
+        keys = (context or x).positions * self._projections(x, context)["k_proj"][0]
         return 2 * (x.positions * x.features + keys)
 
-    def footprint(self, x: Tensor) -> None:
+    def footprint(self, x: Tensor, **_: Tensor) -> None:
         return None
 
-    def arithmetic(self, x: Tensor) -> str:
+    def arithmetic(self, x: Tensor, context: Tensor | None = None, **_: Tensor) -> str:
         terms = [
             f"({fan_in}+1)×{out}" if self.bias else f"{fan_in}×{out}"
-            for out, fan_in in self._projections(x).values()
+            for out, fan_in in self._projections(x, context).values()
         ]
         return (
             f"4×{terms[0]}" if terms[0] == terms[1] else f"2×{terms[0]} + 2×{terms[1]}"
         )
 
-    def module(self, x: Tensor) -> Module:
+    def module(self, x: Tensor, context: Tensor | None = None, **_: Tensor) -> Module:
         return Module(
             "Attention",
             x.features,
             self.heads,
             kv_heads=unless(None, self.kv_heads),
-            context_dim=unless(None, self.context.features if self.context else None),
+            context_dim=unless(None, context.features if context else None),
             causal=unless(False, self.causal),
             rope=unless(None, self.rope),
             bias=unless(True, self.bias),

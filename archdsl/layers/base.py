@@ -1,16 +1,16 @@
 """What every layer declares about itself."""
 
-from collections.abc import Iterable
-from functools import cache
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from archdsl.diagnostics.words import counted, listed
-from archdsl.layers.arguments import TAKES_LABEL, Init
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
 from archdsl.symbols import known, same
+
+Result = TypeVar("Result")
 
 Kept = Literal["input", "output", "nothing"]
 Footprint = list[tuple[float, float]]
@@ -40,7 +40,8 @@ class Misfit(Exception):
 class Layer(BaseModel):
     """One kind of layer. Its fields are its arguments and its docstring is its reference.
 
-    Every method takes the layer's input. By default a layer keeps the shape and has no
+    Each rule takes the layer's inputs: `x`, then a merge's other branches, then by name those of
+    `named_inputs` that the spec gives. By default a layer keeps the shape of `x` and has no
     weights. It must give a `module`, a `formula`, or both.
     """
 
@@ -50,6 +51,10 @@ class Layer(BaseModel):
 
     positional: ClassVar[tuple[str, ...]] = ()
     """The arguments that may be given without their name, in order."""
+    named_inputs: ClassVar[tuple[str, ...]] = ()
+    """Its further inputs, which a spec gives as `name=label`."""
+    optional_inputs: ClassVar[tuple[str, ...]] = ()
+    """Those of `named_inputs` that a spec may leave out."""
     aliases: ClassVar[tuple[str, ...]] = ()
     with_relu: ClassVar[str | None] = None
     """The name of this layer followed by a ReLU."""
@@ -64,70 +69,56 @@ class Layer(BaseModel):
     is_view: ClassVar[bool] = False
     """Whether the output shares the input's memory."""
 
-    def check(self, x: Tensor) -> None:
-        """Raise `Misfit` if PyTorch would fail on this input."""
+    def check(self, x: Tensor, /, *others: Any, **named: Any) -> None:
+        """Raise `Misfit` if PyTorch would fail on these inputs."""
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor, /, *others: Any, **named: Any) -> Tensor:
         return x
 
-    def weights(self, x: Tensor) -> dict[str, Shape]:
+    def weights(self, x: Tensor, /, *others: Any, **named: Any) -> dict[str, Shape]:
         return {}
 
-    def buffers(self, x: Tensor) -> dict[str, Shape]:
+    def buffers(self, x: Tensor, /, *others: Any, **named: Any) -> dict[str, Shape]:
         return {}
 
-    def macs(self, x: Tensor) -> int:
+    def macs(self, x: Tensor, /, *others: Any, **named: Any) -> int:
         return 0
 
-    def also_keeps(self, x: Tensor) -> int:
+    def also_keeps(self, x: Tensor, /, *others: Any, **named: Any) -> int:
         """How many more values it holds for the backward pass, for one sample."""
         return 0
 
-    def scratch(self, x: Tensor) -> int:
-        """How many values it holds for a moment in inference, beside its input and output."""
-        return self.also_keeps(x)
+    def scratch(self, x: Tensor, /, *others: Any, **named: Any) -> int:
+        """How many values it holds for a moment in inference, beside its inputs and output."""
+        return self.also_keeps(x, *others, **named)
 
-    def footprint(self, x: Tensor) -> Footprint | None:
+    def footprint(self, x: Tensor, /, *others: Any, **named: Any) -> Footprint | None:
         """None if each output position can depend on every input position."""
-        return [(1, 1)] * x.rank if self.output(x).spatial == x.spatial else None
+        y = self.output(x, *others, **named)
+        return [(1, 1)] * x.rank if y.spatial == x.spatial else None
 
-    def module(self, x: Tensor) -> Module | None:
+    def module(self, x: Tensor, /, *others: Any, **named: Any) -> Module | None:
         return None
 
-    def formula(self, x: Tensor) -> Formula | None:
+    def formula(self, x: Tensor, /, *others: Any, **named: Any) -> Formula | None:
         return None
 
-    def arithmetic(self, x: Tensor) -> str:
+    def arithmetic(self, x: Tensor, /, *others: Any, **named: Any) -> str:
         """How the parameter count comes about."""
-        return " + ".join(map(shape_text, self.weights(x).values()))
-
-    @classmethod
-    @cache
-    def label_arguments(cls) -> tuple[str, ...]:
-        """The arguments that take a label. The layer sees that label's `Tensor`."""
-        return tuple(
-            name
-            for name, field in cls.model_fields.items()
-            if TAKES_LABEL in field.metadata
-        )
+        return " + ".join(map(shape_text, self.weights(x, *others, **named).values()))
 
     @property
     def kind(self) -> str:
         return type(self).__name__
 
     def arguments(self) -> str:
-        """The arguments as a spec would give them, without defaults, labels and `init`."""
+        """The arguments as a spec would give them, without defaults, `tie` and `init`."""
         shown = []
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
-            if (
-                same(value, field.default)
-                or field.exclude
-                or isinstance(value, Tensor | Init)
-            ):
-                continue
-            bare = name in self.positional and field.is_required()
-            shown.append(spec_text(value) if bare else f"{name}={spec_text(value)}")
+            if field.repr and not same(value, field.default):
+                bare = name in self.positional and field.is_required()
+                shown.append(spec_text(value) if bare else f"{name}={spec_text(value)}")
         return ", ".join(shown)
 
     def require_map(self, x: Tensor, ranks: Iterable[int] = (1, 2, 3)) -> None:
@@ -183,6 +174,16 @@ class Layer(BaseModel):
 
 class Pointwise(Layer):
     """A layer that treats every value alike, whatever the shape."""
+
+
+def called_with(
+    function: Callable[..., Result], inputs: Sequence[object], names: Sequence[str]
+) -> Result:
+    """Call a layer's rule, or its module, with its inputs. The last of them go by `names`."""
+    if not names:
+        return function(*inputs)
+    split = len(inputs) - len(names)
+    return function(*inputs[:split], **dict(zip(names, inputs[split:])))
 
 
 def spec_text(value: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from archdsl.layers.arguments import Count, Integer, MaybeCount, Start, optional, whole
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
-from archdsl.layers.tensor import Layout, Shape, Tensor, differ
+from archdsl.layers.tensor import DType, Layout, Shape, Tensor, differ
 from archdsl.symbols import known
 
 
@@ -24,7 +24,7 @@ class Embed(Layer):
     init: Start = None
 
     def check(self, x: Tensor) -> None:
-        if x.layout is not Layout.IDS:
+        if x.dtype is not DType.INTEGER:
             message = f"Embed needs token ids, but gets {x.describe()}"
             raise Misfit("layout", message, "start the net with Ids(length=…)")
         if self.padding_idx is None:

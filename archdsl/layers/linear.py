@@ -1,13 +1,12 @@
 """Fully connected layers, and factors per feature."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from archdsl.layers.arguments import (
     Count,
     Flag,
-    Labelled,
     Number,
     Start,
     any_number,
@@ -38,7 +37,8 @@ class Linear(Layer):
 
     out: Count
     bias: Flag = True
-    tie: Labelled = None
+    tie: Annotated[Literal[True] | None, Field(repr=False)] = None
+    """True if the spec names a label here. Wiring finds the weight."""
     init: Start = None
 
     def output(self, x: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
-"""Layers that join branches. Their methods take the first branch; `others` holds the rest."""
+"""Layers that join branches. Their rules take one tensor for each."""
 
+from collections.abc import Sequence
 from functools import reduce
-from typing import Annotated, Any, ClassVar, Literal
-
-from pydantic import Field, PlainValidator
+from typing import Any, ClassVar, Literal
 
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import Flag
@@ -12,19 +11,18 @@ from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import AXIS_NAMES, Layout, Tensor, differ
 from archdsl.symbols import Sym, known, opaque, same
 
+Branches = Sequence[Tensor]
+
 
 class Merge(Layer):
+    """A layer whose inputs are the results of its branches."""
+
     most_branches: ClassVar[int | None] = None
     keeps: ClassVar[Kept] = "nothing"
 
-    others: Annotated[
-        tuple[Tensor, ...], PlainValidator(tuple), Field(exclude=True)
-    ] = ()
-
     def _mismatch(
-        self, x: Tensor, result: Tensor | None = None, rule: str = ""
+        self, branches: Branches, result: Tensor | None = None, rule: str = ""
     ) -> Misfit:
-        branches = (x, *self.others)
         alike = len({branch.layout for branch in branches}) == 1
         shapes = listed(
             branches if alike else [branch.describe() for branch in branches]
@@ -35,9 +33,9 @@ class Merge(Layer):
             result=result,
         )
 
-    def _require_one_layout(self, x: Tensor, branches: list[Tensor]) -> None:
-        if len({(branch.layout, branch.rank) for branch in branches}) > 1:
-            raise self._mismatch(x)
+    def _require_one_layout(self, branches: Branches, aligned: Branches) -> None:
+        if len({(branch.layout, branch.rank) for branch in aligned}) > 1:
+            raise self._mismatch(branches)
 
 
 def _agreed(sizes: tuple[int, ...]) -> int:
@@ -56,9 +54,8 @@ class Arithmetic(Merge):
     def _broadcasts(self) -> bool:
         return True
 
-    def aligned(self, x: Tensor) -> list[Tensor]:
+    def aligned(self, branches: Branches) -> Branches:
         """The branches, each vector given the other axes of the widest branch."""
-        branches = [x, *self.others]
         if not self._broadcasts():
             return branches
         widest = max(branches, key=lambda branch: branch.rank)
@@ -68,32 +65,34 @@ class Arithmetic(Merge):
             for branch in branches
         ]
 
-    def _axes(self, x: Tensor) -> list[tuple[int, ...]]:
-        axes = list(zip(*(branch.shape for branch in self.aligned(x))))
+    def _axes(self, branches: Branches) -> list[tuple[int, ...]]:
+        axes = list(zip(*(branch.shape for branch in self.aligned(branches))))
         if not self._broadcasts():
             return axes
         return [
             tuple(size for size in sizes if not same(size, 1)) or (1,) for sizes in axes
         ]
 
-    def check(self, x: Tensor) -> None:
-        self._require_one_layout(x, self.aligned(x))
-        if any(map(_disagree, self._axes(x))):
-            raise self._mismatch(x, self.output(x))
+    def check(self, *branches: Tensor) -> None:
+        self._require_one_layout(branches, self.aligned(branches))
+        if any(map(_disagree, self._axes(branches))):
+            raise self._mismatch(branches, self.output(*branches))
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, *branches: Tensor) -> Tensor:
         size_of = _broadcast if self._broadcasts() else _agreed
-        return self.aligned(x)[0]._replace(shape=tuple(map(size_of, self._axes(x))))
+        return self.aligned(branches)[0]._replace(
+            shape=tuple(map(size_of, self._axes(branches)))
+        )
 
-    def formula(self, x: Tensor) -> Formula:
-        result = self.output(x)
+    def formula(self, *branches: Tensor) -> Formula:
+        result = self.output(*branches)
         spread = ", ".join(["None"] * result.rank)
         index = (
             f"[:, {spread}]" if result.layout is Layout.LAST else f"[:, :, {spread}]"
         )
         operands = (
             f"{{{number}}}{index if branch.rank < result.rank else ''}"
-            for number, branch in enumerate((x, *self.others))
+            for number, branch in enumerate(branches)
         )
         return Formula(f" {self.operator} ".join(operands))
 
@@ -150,8 +149,9 @@ class Concat(Merge):
             return x.rank if last else 0
         return AXIS_NAMES[x.rank].index(self.axis) + (not last)
 
-    def check(self, x: Tensor) -> None:
-        self._require_one_layout(x, [x, *self.others])
+    def check(self, *branches: Tensor) -> None:
+        self._require_one_layout(branches, branches)
+        x, *others = branches
         if self.axis != "features" and self.axis not in AXIS_NAMES.get(x.rank, ()):
             names = listed(
                 (f'"{name}"' for name in ("features", *AXIS_NAMES.get(x.rank, ()))),
@@ -161,19 +161,22 @@ class Concat(Merge):
                 "value", f"{x.describe()} has no {self.axis} axis", f"use {names}"
             )
         position = self.position(x)
-        for other in self.others:
+        for other in others:
             if any(
                 differ(a, b)
                 for axis, (a, b) in enumerate(zip(x.shape, other.shape))
                 if axis != position
             ):
                 raise self._mismatch(
-                    x, self.output(x), f", but only their {self.axis} may differ"
+                    branches,
+                    self.output(*branches),
+                    f", but only their {self.axis} may differ",
                 )
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, *branches: Tensor) -> Tensor:
+        x = branches[0]
         position = self.position(x)
-        axes = enumerate(zip(x.shape, *(other.shape for other in self.others)))
+        axes = enumerate(zip(*(branch.shape for branch in branches)))
         return x._replace(
             shape=tuple(
                 sum(sizes) if axis == position else _agreed(sizes)
@@ -181,8 +184,9 @@ class Concat(Merge):
             )
         )
 
-    def formula(self, x: Tensor) -> Formula:
-        operands = ", ".join(f"{{{number}}}" for number in range(1 + len(self.others)))
+    def formula(self, *branches: Tensor) -> Formula:
+        x = branches[0]
+        operands = ", ".join(f"{{{number}}}" for number in range(len(branches)))
         dim = x.feature_axis if self.axis == "features" else self.position(x) + 1
         return Formula.call("torch.cat", f"[{operands}]", dim=dim)
 

@@ -107,7 +107,7 @@ class Reshape(View):
         return Formula(template, sizes=sizes)
 
     def arguments(self) -> str:
-        shape, layout, _ = self.shape
+        shape, layout = self.shape.shape, self.shape.layout
         return (
             f"Seq({', '.join(map(str, shape))})"
             if layout is Layout.LAST

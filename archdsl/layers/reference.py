@@ -42,7 +42,10 @@ def signature(layer: type[Layer]) -> str:
     shown = {
         name: name if field.is_required() else f"{name}={spec_text(field.default)}"
         for name, field in layer.model_fields.items()
-        if not field.exclude
+    }
+    shown |= {
+        name: f"{name}={'none' if name in layer.optional_inputs else 'label'}"
+        for name in layer.named_inputs
     }
     leading = [shown.pop(name) for name in layer.positional]
     if layer is merge.Res:

@@ -19,7 +19,6 @@ from archdsl.layers import (
     resize,
 )
 from archdsl.layers.base import Layer
-from archdsl.memo import forget_all
 
 AnyLayer = TypeVar("AnyLayer", bound=type[Layer])
 
@@ -52,6 +51,7 @@ class Entry(NamedTuple):
 
 NAMES: set[str] = set()
 _BY_LOWER_NAME: dict[str, Entry] = {}
+_REGISTERED: list[type[Layer]] = []
 
 
 def names_of(layer: type[Layer]) -> list[str]:
@@ -77,6 +77,10 @@ def register(layer: AnyLayer) -> AnyLayer:
         raise UsageError(
             f"{layer.__name__} has no field {unknown.pop()!r}, but lists it as positional"
         )
+    if clashing := set(layer.named_inputs) & fields.keys():
+        raise UsageError(
+            f"{clashing.pop()!r} of {layer.__name__} cannot be both a field and an input"
+        )
     for name in names_of(layer):
         earlier = _BY_LOWER_NAME.get(name.lower())
         # Running a notebook's cell again defines the same layer anew.
@@ -87,8 +91,13 @@ def register(layer: AnyLayer) -> AnyLayer:
     for name in names_of(layer):
         NAMES.add(name)
         _BY_LOWER_NAME[name.lower()] = Entry(layer, relu=name == layer.with_relu)
-    forget_all()
+    _REGISTERED.append(layer)
     return layer
+
+
+def revision() -> int:
+    """A number that changes whenever a layer is registered."""
+    return len(_REGISTERED)
 
 
 def find(name: str) -> Entry | None:

@@ -7,7 +7,6 @@ from pydantic import PlainValidator
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import (
     Flag,
-    Labelled,
     MaybeSizes,
     one_or_several,
     optional,
@@ -29,23 +28,20 @@ class Resize(Layer):
 
     keeps = "nothing"
     sized_by: ClassVar[tuple[str, ...]]
+    named_inputs = optional_inputs = ("like",)
 
-    like: Labelled = None
-
-    def check(self, x: Tensor) -> None:
+    def check(self, x: Tensor, like: Tensor | None = None) -> None:
         self.require_map(x)
-        if (
-            sum(getattr(self, name) is not None for name in (*self.sized_by, "like"))
-            != 1
-        ):
+        given = [like, *(getattr(self, name) for name in self.sized_by)]
+        if sum(each is not None for each in given) != 1:
             ways = listed(
                 [f"`{name}`" for name in (*self.sized_by, "like=label")], "or"
             )
             raise Misfit("value", f"{self.kind} takes one of {ways}")
-        if self.like and not (self.like.is_map and self.like.rank == x.rank):
+        if like and not (like.is_map and like.rank == x.rank):
             raise Misfit(
                 "layout",
-                f"{self.kind} cannot size the map {x} like {self.like.describe()}",
+                f"{self.kind} cannot size the map {x} like {like.describe()}",
             )
 
 
@@ -62,9 +58,9 @@ class Up(Resize):
     mode: Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"] = "nearest"
     align_corners: Flag = False
 
-    def check(self, x: Tensor) -> None:
-        super().check(x)
-        result = self.output(x)
+    def check(self, x: Tensor, like: Tensor | None = None) -> None:
+        super().check(x, like)
+        result = self.output(x, like)
         if {"bilinear": 2, "bicubic": 2, "trilinear": 3}.get(
             self.mode, x.rank
         ) != x.rank:
@@ -79,16 +75,18 @@ class Up(Resize):
         if any(known(size) and size < 1 for size in result.spatial):
             raise Misfit("too-small", f"Up shrinks {x} to nothing", result=x.blurred())
 
-    def output(self, x: Tensor) -> Tensor:
-        if self.like:
-            return x.resized(spatial=self.like.spatial)
+    def output(self, x: Tensor, like: Tensor | None = None) -> Tensor:
+        if like:
+            return x.resized(spatial=like.spatial)
         if self.size is not None:
             return x.resized(spatial=per_axis(self.size, x.rank))
         return x.resized(spatial=map(_scaled, x.spatial, per_axis(self.scale, x.rank)))
 
-    def footprint(self, x: Tensor) -> Footprint:
+    def footprint(self, x: Tensor, like: Tensor | None = None) -> Footprint:
         cells = {"nearest": 1, "bicubic": 4}.get(self.mode, 2)
-        return [(cells, n / out) for n, out in zip(x.spatial, self.output(x).spatial)]
+        return [
+            (cells, n / out) for n, out in zip(x.spatial, self.output(x, like).spatial)
+        ]
 
     def _options(self, x: Tensor) -> dict[str, Any]:
         mode = _LINEAR_MODES[x.rank] if self.mode == "linear" else self.mode
@@ -97,10 +95,10 @@ class Up(Resize):
             "align_corners": unless(False, self.align_corners),
         }
 
-    def module(self, x: Tensor) -> Module | None:
+    def module(self, x: Tensor, like: Tensor | None = None) -> Module | None:
         return (
             None
-            if self.like
+            if like
             else Module(
                 "nn.Upsample",
                 size=unless(None, self.size),
@@ -109,8 +107,8 @@ class Up(Resize):
             )
         )
 
-    def formula(self, x: Tensor) -> Formula | None:
-        if not self.like:
+    def formula(self, x: Tensor, like: Tensor | None = None) -> Formula | None:
+        if not like:
             return None
         return Formula.call(
             "F.interpolate", "{0}, size={1}.shape[2:]", **self._options(x)
@@ -135,9 +133,9 @@ class Crop(Resize):
     size: MaybeSizes = None
     margin: Annotated[int | Shape | None, optional(one_or_several(whole(0)))] = None
 
-    def check(self, x: Tensor) -> None:
-        super().check(x)
-        result = self.output(x)
+    def check(self, x: Tensor, like: Tensor | None = None) -> None:
+        super().check(x, like)
+        result = self.output(x, like)
         if any(known(size) and size < 1 for size in result.spatial):
             message = f"the margin of Crop leaves nothing of {shape_text(x.spatial)}"
             raise Misfit("too-small", message, result=x.blurred())
@@ -147,19 +145,17 @@ class Crop(Resize):
             message = f"Crop cannot take {shape_text(result.spatial)} from {shape_text(x.spatial)}"
             raise Misfit("too-small", message, result=result)
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         if self.margin is not None:
             margins = per_axis(self.margin, x.rank)
             return x.resized(spatial=(n - 2 * m for n, m in zip(x.spatial, margins)))
-        return x.resized(
-            spatial=self.like.spatial if self.like else per_axis(self.size, x.rank)
-        )
+        return x.resized(spatial=like.spatial if like else per_axis(self.size, x.rank))
 
-    def footprint(self, x: Tensor) -> Footprint:
+    def footprint(self, x: Tensor, like: Tensor | None = None) -> Footprint:
         return [(1, 1)] * x.rank
 
-    def formula(self, x: Tensor) -> Formula:
-        if self.like:
+    def formula(self, x: Tensor, like: Tensor | None = None) -> Formula:
+        if like:
             return Formula("center_crop({0}, {1}.shape[2:])")
         if self.margin is not None:
             bounds, slices = {}, ""

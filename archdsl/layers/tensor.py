@@ -22,13 +22,30 @@ class Layout(Enum):
     __hash__ = object.__hash__
 
 
+class DType(Enum):
+    """The kind of a tensor's values. Which float it is, `load` decides."""
+
+    FLOAT = "float"
+    INTEGER = "integer"
+
+    __hash__ = object.__hash__
+
+
 class Tensor(NamedTuple):
-    """A shape without the batch axis. Any size may be a `Sym` in place of an `int`."""
+    """The type of a value: its shape without the batch axis, its layout and its dtype.
+
+    Any size may be a `Sym` in place of an `int`.
+    """
 
     shape: Shape
     layout: Layout = Layout.FIRST
     patches: bool = False
     """Tokens cut from a map, whose number fixes what each position means."""
+    dtype: DType = DType.FLOAT
+
+    @classmethod
+    def ids(cls, *sizes: int) -> "Tensor":
+        return cls(sizes, Layout.IDS, dtype=DType.INTEGER)
 
     @classmethod
     def unknown(cls) -> "Tensor":
@@ -72,9 +89,9 @@ class Tensor(NamedTuple):
         features = self.features if features is None else features
         sizes = self.spatial if spatial is None else tuple(spatial)
         if self.layout is Layout.IDS:
-            return Tensor(sizes, Layout.IDS)
+            return Tensor.ids(*sizes)
         shape = (*sizes, features) if self.layout is Layout.LAST else (features, *sizes)
-        return Tensor(shape, self.layout, self.patches)
+        return Tensor(shape, self.layout, self.patches, self.dtype)
 
     def blurred(self) -> "Tensor":
         """The same kind of tensor, of unknown size."""

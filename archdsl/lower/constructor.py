@@ -105,7 +105,7 @@ class Constructor:
         return f"nn.Sequential({', '.join(self._entries(step.nested()))})"
 
     def _layer(self, step: Apply) -> str:
-        module = step.layer.module(step.x)
+        module = step.ask(step.layer.module)
         assert module is not None
         target = (
             module.target

@@ -27,7 +27,7 @@ def net_parameters(report: Report, evaluator: StagedEvaluator) -> NetParameters:
     """As in `load`, a default follows the parameters that it mentions unless it was overridden."""
     checked = report.sound_circuit()
     net = checked.defined
-    found = NetParameters(evaluator.scope(net.namespace), {}, {})
+    found = NetParameters(Scope(net.namespace), {}, {})
     names, factors = found.scope.names, _used_only_as_factors(net.node)
     for name, parameter in net.parameters.items():
         value = checked.arguments[name]
@@ -56,7 +56,7 @@ def block_defaults(
         default = parameter.default
         if name in variables and default and not _mentions(default, own):
             with contextlib.suppress(Fault):
-                value = evaluator.value(default, evaluator.scope(block.namespace))
+                value = evaluator.value(default, Scope(block.namespace))
                 if kind_of(value) is not None:
                     defaults[variables[name]] = value
     return defaults

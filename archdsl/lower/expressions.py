@@ -13,6 +13,7 @@ from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.layers import Module, Tensor
 from archdsl.lower import helpers
+from archdsl.memo import Memos
 from archdsl.records import record
 from archdsl.symbols import (
     Binds,
@@ -210,7 +211,7 @@ class Printer:
 
     def _factory(self, call: plan.LayerCall) -> str:
         """What makes an activation when it is called without arguments."""
-        module = validated(call).module(Tensor((1,)))
+        module = validated(call, Memos()).module(Tensor((1,)))
         assert module is not None
         arguments = self.arguments(module)
         return (

@@ -139,7 +139,7 @@ class Forward:
             elif isinstance(step, Group) and step.sequential:
                 self._sequential(step)
             elif isinstance(step, Apply) and members.is_inline(step):
-                formula = step.layer.formula(step.x)
+                formula = step.ask(step.layer.formula)
                 assert formula is not None
                 self._formula(step, formula, step.inputs)
             else:
@@ -164,7 +164,7 @@ class Forward:
         call = self._members.call(step)
         if call is None:
             assert isinstance(step, Apply)
-            self._call(step, self._path(step), step.inputs, step.side_inputs)
+            self._call(step, self._path(step), step.inputs, step.input_names)
             return
         modules = [self._members.path(module, self._show) for module in call.modules]
         if call.outputs == [step.output] and step.output not in call.inputs:

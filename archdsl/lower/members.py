@@ -99,14 +99,14 @@ class Members:
             return True
         return (
             not (step.label or step.in_sequence)
-            and step.layer.formula(step.x) is not None
+            and step.ask(step.layer.formula) is not None
         )
 
     def call(self, step: Step) -> Call | None:
         """The generated class behind a step; None if PyTorch or a helper has one."""
         if (
             isinstance(step, Apply)
-            and step.layer.module(step.x)
+            and step.ask(step.layer.module)
             or isinstance(step, Group)
             and step.sequential
         ):

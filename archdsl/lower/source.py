@@ -9,8 +9,8 @@ from ruff.__main__ import find_ruff_bin
 
 from archdsl import limits
 from archdsl.analysis.report import Report
-from archdsl.analysis.rows import value_text
 from archdsl.diagnostics.words import listed
+from archdsl.evaluate.values import value_text
 from archdsl.layers import Layout, Tensor
 from archdsl.lower import helpers
 from archdsl.lower.drafts import Draft
@@ -30,17 +30,17 @@ class Program(NamedTuple):
     """The net's class. Called without arguments, it builds the net as it was checked."""
 
 
+@limits.deep
 def generate(report: Report) -> Program:
     """The Python source of a net. Raises `SpecError` if the net has errors."""
     decisions = Decisions()
-    with limits.deep_stack():
-        while True:
-            library = Library(decisions)
-            try:
-                net, fixed = library.net(report)
-                break
-            except Undecided as error:
-                decisions.settle(error)
+    while True:
+        library = Library(decisions)
+        try:
+            net, fixed = library.net(report)
+            break
+        except Undecided as error:
+            decisions.settle(error)
 
     drafts, twins = _merged(library.drafts)
     used = helpers.needed_by(

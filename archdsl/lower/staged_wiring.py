@@ -11,9 +11,11 @@ from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
+from archdsl.lower.numbering import Namer
 from archdsl.lower.rounds import Rounds, counter_of, form_of, length_of
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
 from archdsl.lower.staging import LoopAt
+from archdsl.memo import Memos
 from archdsl.symbols import (
     Sym,
     Undecided,
@@ -204,6 +206,14 @@ class StagedBuilder(Builder):
             return self._cycle(part.loop, x, replace(part, loop=None, stem=None))
         return super().series(part, x)
 
+    def repeat(self, part: plan.Repeat, x: Wire) -> Wire:
+        return super().series(plan.Chain(part.span, (part.part,) * part.count), x)
+
+    def finish(self, *arguments: Any, **options: Any) -> Instance:
+        instance = super().finish(*arguments, **options)
+        Namer(instance.reserved_names).name(instance.steps, {})
+        return instance
+
     def _worth_a_loop(self, count: int, body: plan.Part) -> bool:
         if count < 2 or self.wirer.inline:
             return False
@@ -305,7 +315,7 @@ class StagedWirer(Wirer):
     evaluator: StagedEvaluator
 
     def __init__(self, evaluator: StagedEvaluator) -> None:
-        super().__init__(evaluator)
+        super().__init__(evaluator, Memos())
         self.inline = 0
         self._open: dict[Defined, int] = {}
         self._assumed: set[Defined] = set()

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.analysis.graph import Graph
 from archdsl.analysis.locate import Target
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
+from archdsl.graph import Graph
 from archdsl.lower import generate
 from archdsl.runtime import code
 from archdsl.runtime.deferring import DeferredDraws

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.analysis.graph import Graph
-from archdsl.layers import Layout
+from archdsl.graph import Graph
+from archdsl.layers import DType
 from archdsl.layers.embedding import Embed
 from archdsl.runtime import precision
 
@@ -34,7 +34,7 @@ def example_inputs(
     inputs = []
     for source in graph.inputs:
         shape = (batch, *source.tensor.shape)
-        if source.tensor.layout is Layout.IDS:
+        if source.tensor.dtype is DType.INTEGER:
             sizes = [
                 node.layer.vocab
                 for node in graph.nodes

@@ -10,9 +10,9 @@ from onnx_ir.passes.common import NameFixPass, OutputFixPass
 from torch import nn
 
 from archdsl import files, stamps
-from archdsl.analysis.graph import Graph
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import numbered
+from archdsl.graph import Graph
 from archdsl.runtime import examples
 
 

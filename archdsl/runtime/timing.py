@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from archdsl.analysis.graph import Node
+from archdsl.graph import Node
+from archdsl.layers.base import called_with
 from archdsl.runtime import examples
 from archdsl.runtime.building import Origin
 from archdsl.runtime.tuning.program import program_of
@@ -54,18 +55,16 @@ def profile(
     model: nn.Module, origin: Origin, inputs: tuple[Tensor, ...]
 ) -> list[LayerTime]:
     """Each layer of the plain model in inference, timed alone on the tensors that reach it."""
-    program = program_of(model.eval(), origin)
-    values: dict[Any, Tensor] = dict(zip(program.inputs.values(), inputs))
+    graph, modules = program_of(model.eval(), origin)
+    values = dict(zip(graph.inputs, inputs))
     times = []
     with torch.no_grad():
-        for op, node in zip(program, origin.graph.nodes):
-            positional, named = op.arguments([values[source] for source in op.inputs])
-            assert op.module is not None
-            call = partial(op.module, *positional, **named)
-            values[op] = call()
-            times.append(LayerTime(node, seconds(call, inputs[0].device, 0.005)))
-            for source in op.inputs:
-                source.users.remove(op)
-                if not source.users:
-                    del values[source]
+        for node, original in zip(graph, origin.graph):
+            given = [values[value] for value in node.inputs]
+            call = partial(called_with, modules[node], given, node.input_names)
+            values[node.output] = call()
+            times.append(LayerTime(original, seconds(call, inputs[0].device, 0.005)))
+            for value in set(node.inputs):
+                if graph.users(value)[-1] is node:
+                    del values[value]
     return times

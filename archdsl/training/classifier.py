@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.analysis.graph import Node
 from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Decoding, Normalisation, Preprocessing
 from archdsl.diagnostics import UsageError
@@ -83,10 +82,11 @@ class Classifier(nn.Module):
 
 
 def _last_squashing(report: Report) -> str | None:
-    (node,) = report.flat.outputs.values()
-    while isinstance(node, Node) and node.kind in ("Flatten", "Reshape", "Id"):
-        node = node.inputs[0]
-    return _SQUASHING.get(node.kind) if isinstance(node, Node) else None
+    (output,) = report.flat.outputs.values()
+    node = output.producer
+    while node and node.kind in ("Flatten", "Reshape", "Id"):
+        node = node.inputs[0].producer
+    return _SQUASHING.get(node.kind) if node else None
 
 
 class _LastInput(TorchFunctionMode):

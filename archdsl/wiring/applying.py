@@ -5,23 +5,31 @@ from math import prod
 from archdsl import limits
 from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import plan, values
-from archdsl.layers import Layer, Layout, Misfit, Tensor
+from archdsl.layers import DType, Layer, Layout, Misfit, Tensor
 from archdsl.layers.activation import ReLU
+from archdsl.layers.linear import Linear
 from archdsl.layers.rearrange import Flatten
-from archdsl.memo import Memo
+from archdsl.memo import Memos
 from archdsl.symbols import Undecided, known
 from archdsl.wiring.circuit import Apply, Cost, Wire
 from archdsl.wiring.naming import layer_stem
 
 _UNKNOWN = Tensor.unknown()
 _FLATTEN, _RELU = Flatten.model_construct(), ReLU.model_construct()
-_FITTED: Memo[tuple[Layer, Tensor, Cost]] = Memo(20_000)
 
 
 def label_arguments(call: plan.LayerCall) -> dict[str, plan.Ref]:
-    refs = {}
-    for name in call.entry.layer.label_arguments():
+    """The layer's named inputs, and `tie`, as far as the call gives them."""
+    layer, refs = call.entry.layer, {}
+    for name in ("tie",) if layer is Linear else layer.named_inputs:
         value, span, _ = call.effective().get(name) or (None, call.span, True)
+        if value is None and name not in ("tie", *layer.optional_inputs):
+            raise Fault(
+                "call",
+                f"{call.entry.name} needs the input `{name}`",
+                call.span,
+                help=f"label the layer that gives it, and add {name}=label",
+            )
         if isinstance(value, plan.Ref):
             refs[name] = value
         elif value is not None:
@@ -38,7 +46,7 @@ def step_of(
     layer: Layer,
     call: plan.LayerCall,
     inputs: list[Wire],
-    side_inputs: tuple[str, ...] = (),
+    input_names: tuple[str, ...] = (),
     implied: bool = False,
 ) -> Apply:
     return Apply(
@@ -47,7 +55,7 @@ def step_of(
         Wire(_UNKNOWN, call.span),
         layer,
         call,
-        side_inputs,
+        input_names,
         implied=implied,
         stem=layer_stem(type(layer)),
     )
@@ -63,41 +71,42 @@ def implied_relu(call: plan.LayerCall, x: Wire) -> Apply:
     return step_of(_RELU, call, [x], implied=True)
 
 
-def infer(step: Apply) -> None:
+def infer(step: Apply, memos: Memos) -> None:
     """Set the output's shape, as far as it can be known, and raise `Fault` if the layer does not fit."""
     layer, x = step.layer, step.x
     # Equal calls share one layer object, so its identity is a cheap key. The entry keeps it alive.
     key = (id(layer), x) if len(step.inputs) == 1 and known(x.shape) else None
-    if fitted := _FITTED.get(key):
+    if fitted := memos.outputs.get(key):
         _, y, step.cost = fitted
     else:
         y = _checked_output(step)
-        if known(x, y, *vars(layer).values()):
-            weights = layer.weights(x)
-            step.cost = Cost(weights, sum(map(prod, weights.values())), layer.macs(x))
+        if known(y, *(wire.tensor for wire in step.inputs), *vars(layer).values()):
+            weights = step.ask(layer.weights)
+            step.cost = Cost(
+                weights, sum(map(prod, weights.values())), step.ask(layer.macs)
+            )
             if key:
-                _FITTED.remember(key, (layer, y, step.cost))
+                memos.outputs.remember(key, (layer, y, step.cost))
     step.output.tensor = y
     if y.layout is x.layout and known(x.shape, y.shape) and y.shape == x.shape:
         step.output.span = step.inputs[0].span
 
 
 def _checked_output(step: Apply) -> Tensor:
-    layer, x = step.layer, step.x
-    layouts = [wire.tensor.layout for wire in step.inputs]
-    if Layout.UNKNOWN in layouts:
+    layer = step.layer
+    if any(wire.tensor.layout is Layout.UNKNOWN for wire in step.inputs):
         raise Undecided
+    operands = step.inputs[: len(step.inputs) - len(step.input_names)]
     try:
-        if (
-            not layer.takes_ids
-            and Layout.IDS in layouts[: len(layouts) - len(step.side_inputs)]
+        if not layer.takes_ids and any(
+            wire.tensor.dtype is DType.INTEGER for wire in operands
         ):
             raise Misfit(
                 "layout",
                 f"{layer.kind} cannot take token ids",
                 "put Embed(vocab, dim) before it",
             )
-        layer.check(x)
+        step.ask(layer.check)
     except Misfit as misfit:
         step.output.tensor = misfit.result or _UNKNOWN
         fault = Fault(
@@ -115,7 +124,7 @@ def _checked_output(step: Apply) -> Tensor:
     except Undecided:
         # A check that needs an unknown size is one that was or will be made with the real one.
         pass
-    y = layer.output(x)
+    y = step.ask(layer.output)
     if any(known(size) and size > limits.NUMBER for size in y.shape):
         raise limits.exceeded(
             f"the output of {layer.kind} is too large", limits.NUMBER, step.span

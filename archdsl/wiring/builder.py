@@ -1,6 +1,6 @@
 """Lay out the steps of one definition, part by part."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from archdsl import limits
 from archdsl.diagnostics import Diagnostic, Fault, Span
 from archdsl.evaluate import forms, plan
-from archdsl.evaluate.files import Defined, duplicate
+from archdsl.evaluate.files import Defined
+from archdsl.evaluate.names import duplicate
 from archdsl.evaluate.plan import Path
 from archdsl.layers import Layout, Tensor, merge
 from archdsl.layers.rearrange import Id
@@ -22,6 +23,7 @@ from archdsl.wiring.circuit import (
     Failure,
     Group,
     Instance,
+    RepeatStep,
     Step,
     Use,
     Wire,
@@ -158,11 +160,32 @@ class Builder:
     def series(self, part: plan.Series, x: Wire) -> Wire:
         if isinstance(part, plan.Repeat):
             self.wirer.evaluator.spend(int(part.count), part.span)
-            for _ in range(part.count):
-                x = self.place(part.part, x)
-        else:
-            for item in part.children():
-                x = self.place(item, x)
+            return self.repeat(part, x)
+        for item in part.children():
+            x = self.place(item, x)
+        return x
+
+    def repeat(self, part: plan.Repeat, x: Wire) -> Wire:
+        """Once a round keeps the shape, all later ones are the same, so they are not checked again."""
+        for left in range(part.count, 0, -1):
+            start, size, labels = len(self.steps), self.size, len(self.bindings)
+            y = self.place(part.part, x)
+            is_plain = not (self.failed or part.uses_labels) and labels == len(
+                self.bindings
+            )
+            if (
+                left > 1
+                and is_plain
+                and known(x.tensor, y.tensor)
+                and y.tensor == x.tensor
+            ):
+                steps = self.steps[start:]
+                self.steps[start:] = [RepeatStep(part.span, [x], y, steps, left)]
+                self.grow((left - 1) * (self.size - size), part.span)
+                work = _STEPS_A_LAYER * sum(1 for _ in all_steps(steps))
+                self.wirer.evaluator.spend((left - 1) * work, part.span)
+                return y
+            x = y
         return x
 
     def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
@@ -203,10 +226,7 @@ class Builder:
         refs = applying.label_arguments(call)
         tie = refs.pop("tie", None)
         sides = {name: self.tensor(ref) for name, ref in refs.items()}
-        tensors = {name: wire.tensor for name, wire in sides.items()}
-        layer = validation.validated(
-            call, **tensors, **({"tie": x.tensor} if tie else {})
-        )
+        layer = validation.validated(call, self.wirer.memos)
         if layer.flattens and x.tensor.is_map:
             x = self._apply(applying.implied_flatten(call, x, self.in_sequence))
         step = applying.step_of(layer, call, [x, *sides.values()], tuple(sides))
@@ -220,7 +240,7 @@ class Builder:
 
     def _apply(self, step: Apply) -> Wire:
         try:
-            applying.infer(step)
+            applying.infer(step, self.wirer.memos)
         except (Fault, Undecided) as error:
             return self.fail(error, step)
         return self.add(step)
@@ -231,9 +251,7 @@ class Builder:
 
     def join(self, part: plan.Merge, x: Wire, first: Wire) -> Wire:
         others = [self.place(branch, x) for branch in part.branches[1:]]
-        layer = validation.validated(
-            part.call, others=tuple(wire.tensor for wire in others)
-        )
+        layer = validation.validated(part.call, self.wirer.memos)
         step = applying.step_of(layer, part.call, [first, *others])
         step.fork = part, x
         return self._apply(step)
@@ -371,7 +389,6 @@ class Builder:
         defined: Defined,
         arguments: dict[str, Any],
         outputs: dict[str, Wire],
-        written_labels: Collection[str],
         *,
         alias: bool,
         whole: bool,
@@ -385,7 +402,6 @@ class Builder:
                 span = fault.diagnostic.span
                 self.fail(fault, Failure(span, [], Wire(Tensor.unknown(), span)))
         self._merge_missing_sizes()
-        naming.assign_names(self.steps, written_labels)
         if alias and isinstance(use := self.steps[0], Use):
             use.stem, self._root.step = None, use
         return Instance(

@@ -1,18 +1,19 @@
 """A circuit: steps joined by wires. It keeps the hierarchy of blocks, and a span on every step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import field
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from archdsl.diagnostics import Diagnostic, Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
 from archdsl.layers import Layer, Shape, Tensor
+from archdsl.layers.base import Result, called_with
 from archdsl.records import record
-from archdsl.symbols import Sym, Variable
+from archdsl.symbols import Sym, Variable, opaque
 
 
 @record
@@ -37,7 +38,7 @@ class Step:
     label: plan.Label | None = field(default=None, kw_only=True)
     problem: Diagnostic | None = field(default=None, kw_only=True)
     number: Any = field(default=None, kw_only=True)
-    """Its count among its kind, or in a `Sequential` its place."""
+    """Its count among its kind, or in a `Sequential` its place. Only the generator sets this and `parent`."""
     parent: "Group | None" = field(default=None, kw_only=True)
 
     @property
@@ -46,12 +47,15 @@ class Step:
 
     @property
     def name(self) -> str:
+        return self.named(self.number, self.in_sequence)
+
+    def named(self, number: Any, in_sequence: bool) -> str:
         """Its name in the module that holds it; empty if it has none."""
         if self.label:
             return self.label.name
-        if self.stem is None:
-            return ""
-        return f"{'' if self.in_sequence else self.stem}{self.number}"
+        return (
+            "" if self.stem is None else f"{'' if in_sequence else self.stem}{number}"
+        )
 
     def lineage(self) -> list["Step"]:
         """The groups that hold it, outermost first, then itself."""
@@ -85,23 +89,21 @@ class Cost(NamedTuple):
     macs: int
 
 
-UNKNOWN_COST = Cost({}, 0, 0)
-
-
 @record
 class Apply(Step):
-    """One layer. Its inputs are the current tensor and then a merge's other branches, or `side_inputs`."""
+    """One layer. Its inputs are the current tensor and then a merge's other branches, or `input_names`."""
 
     layer: Layer
     call: plan.LayerCall
-    side_inputs: tuple[str, ...] = ()
+    input_names: tuple[str, ...] = ()
     tie: list[Step] | None = None
     """The way to the `Embed` whose weight it shares: a step for each definition passed through."""
     fork: tuple[plan.Merge, Wire] | None = None
     """For a merge, its branches as written and the tensor that feeds them."""
     division: tuple[int, int] | None = None
     """A size and the number that fails to divide it, if that is its problem."""
-    cost: Cost = UNKNOWN_COST
+    cost: Cost | None = None
+    """None while a size that it depends on is unknown."""
     implied: bool = False
     """Whether it is the flatten before a `Linear`, or the ReLU of a `CNN` or `FC`."""
 
@@ -109,19 +111,20 @@ class Apply(Step):
     def x(self) -> Tensor:
         return self.inputs[0].tensor
 
-    @property
-    def weights(self) -> dict[str, Shape]:
-        return self.cost.weights
+    def ask(self, rule: Callable[..., Result]) -> Result:
+        """What one of the layer's rules says of this step's inputs."""
+        tensors = [wire.tensor for wire in self.inputs]
+        return called_with(rule, tensors, self.input_names)
 
     @property
     def params(self) -> int:
-        return self.cost.params - (
-            prod(self.weights.get("weight", [0])) if self.tie else 0
-        )
+        if self.cost is None:
+            return cast("int", opaque())
+        return self.cost.params - (prod(self.cost.weights["weight"]) if self.tie else 0)
 
     @property
     def macs(self) -> int:
-        return self.cost.macs
+        return self.cost.macs if self.cost else opaque()
 
 
 class Tap(NamedTuple):
@@ -170,6 +173,21 @@ class Group(Nest):
     """A module with no definition of its own: an `nn.Sequential`, or a merge that needs one place."""
 
     sequential: bool
+
+
+@record
+class RepeatStep(Nest):
+    """One round of a repeat that keeps its input's shape. It stands for `times` equal rounds."""
+
+    times: int
+
+    @property
+    def params(self) -> int:
+        return self.times * super().params
+
+    @property
+    def macs(self) -> int:
+        return self.times * super().macs
 
 
 @record
@@ -262,6 +280,13 @@ class Instance:
     labels: Binding
     size: int
     failed: bool
+
+    @cached_property
+    def reserved_names(self) -> frozenset[str]:
+        """What no unlabelled step may be called: each label, whether or not an `if` left it out."""
+        written = self.defined.namespace.names.labels[self.defined.node]
+        placed = (step.label.name for step in all_steps(self.steps) if step.label)
+        return frozenset([*written, *placed, "bfloat16"])
 
     @property
     def output(self) -> Wire:

@@ -33,6 +33,8 @@ def input_tensor(claim: plan.Claim) -> Tensor:
                 )
             ],
         )
+    if claim.layout is Layout.IDS:
+        return Tensor.ids(*claim.shape)
     return Tensor(claim.shape, claim.layout or Layout.FIRST)
 
 

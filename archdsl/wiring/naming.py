@@ -9,8 +9,8 @@ from typing import Any
 from archdsl.diagnostics import Fault
 from archdsl.evaluate import plan
 from archdsl.layers import Layer
-from archdsl.symbols import Sym, assume, known, opaque, variables_of
-from archdsl.wiring.circuit import Again, Branch, Cycle, Group, Step, all_steps
+from archdsl.symbols import known, opaque
+from archdsl.wiring.circuit import Step
 
 MODULE_ATTRIBUTES = frozenset(
     """T_destination add_module apply bfloat16 buffers call_super_init children compile cpu
@@ -61,88 +61,34 @@ def block_stem(name: str) -> str:
     return f"{stem}_" if stem[-1].isdigit() else stem
 
 
-def assign_names(steps: list[Step], labels: Collection[str]) -> None:
-    """Number each step. `labels` holds all that the definition writes, left out or not."""
-    taken = {
-        *labels,
-        "bfloat16",
-        *(step.label.name for step in all_steps(steps) if step.label),
-    }
-    _Namer(taken, None).name(steps, {})
+class Numbering:
+    """Numbers the steps of one module in turn. In generated code a count may be an expression."""
 
+    def __init__(self, reserved: Collection[str], in_sequence: bool = False) -> None:
+        self._reserved, self._in_sequence = reserved, in_sequence
+        self.counts: Counts = {}
 
-class _Namer:
-    """Names the steps of one module. In generated code a count may be an expression."""
+    def name(self, step: Step) -> str:
+        return step.named(self.number(step), self._in_sequence)
 
-    def __init__(self, taken: set[str], parent: Group | None) -> None:
-        self._taken, self._parent = taken, parent
-        self._in_sequence = parent is not None and parent.sequential
-
-    def name(self, steps: list[Step], counts: Counts) -> Counts:
-        for step in steps:
-            step.parent = self._parent
-            if isinstance(step, Branch):
-                counts = self._branch(step, counts)
-            elif isinstance(step, Cycle):
-                counts = self._cycle(step, counts)
-            elif isinstance(step, Again):
-                _Namer(self._taken, None).name(step.steps, {})
-            else:
-                self._number(step, counts)
-                if isinstance(step, Group):
-                    _Namer(self._taken, step).name(step.steps, {})
-        return counts
-
-    def _number(self, step: Step, counts: Counts) -> None:
-        if step.stem is None:
-            return
+    def number(self, step: Step) -> Any:
+        """The step's place in a `Sequential`, or else its count among its kind; None if it takes neither."""
+        counts = self.counts
+        if step.stem is None or (step.label and not self._in_sequence):
+            return None
         if self._in_sequence:
-            step.number = counts.get("", 0)
-            counts[""] = step.number + 1
-        elif not step.label:
-            step.number = counts[step.stem] = self._free(
-                step.stem, counts.get(step.stem, 0) + 1
-            )
+            place = counts.get("", 0)
+            counts[""] = place + 1
+            return place
+        counts[step.stem] = self._free(step.stem, counts.get(step.stem, 0) + 1)
+        return counts[step.stem]
 
     def _free(self, stem: str, number: Any) -> Any:
         if not known(number):
             clash = any(
-                re.fullmatch(rf"{re.escape(stem)}\d+", name) for name in self._taken
+                re.fullmatch(rf"{re.escape(stem)}\d+", name) for name in self._reserved
             )
             return opaque(number) if clash else number
-        while f"{stem}{number}" in self._taken:
+        while f"{stem}{number}" in self._reserved:
             number += 1
         return number
-
-    def _branch(self, step: Branch, counts: Counts) -> Counts:
-        # Counts after an `if` are sums with this term, which is 1 if its condition held.
-        # It has no expression, so a name that depends on it makes the condition be decided.
-        held = Sym(None, (step.condition,))
-        held.key = "held", step.condition.key
-        if_true, if_false = (
-            self.name(
-                arm.steps,
-                {stem: assume(count, held, value) for stem, count in counts.items()},
-            )
-            for arm, value in zip(step.arms, (1, 0))
-        )
-        return {
-            stem: if_false.get(stem, 0)
-            + held * (if_true.get(stem, 0) - if_false.get(stem, 0))
-            for stem in if_true | if_false
-        }
-
-    def _cycle(self, step: Cycle, counts: Counts) -> Counts:
-        each = _Namer(set(), self._parent).name(step.steps, {})
-        inside, after = dict(counts), dict(counts)
-        changing = variables_of(step.target) | {step.index}
-        for stem, added in each.items():
-            before = counts.get(stem, 0)
-            inside[stem], after[stem] = (
-                before + step.index * added,
-                before + step.length * added,
-            )
-            if variables_of(added) & changing:
-                inside[stem] = after[stem] = opaque(before, added, step.index)
-        self.name(step.steps, inside)
-        return after

@@ -10,10 +10,8 @@ from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan, values
 from archdsl.layers import Layer
 from archdsl.layers.registry import Entry
-from archdsl.memo import Memo
+from archdsl.memo import Memos
 from archdsl.symbols import Undecided, known
-
-_LAYERS: Memo[Layer] = Memo(5_000)
 
 
 def missing_arguments(call: plan.LayerCall) -> list[str]:
@@ -26,16 +24,17 @@ def missing_arguments(call: plan.LayerCall) -> list[str]:
     ]
 
 
-def validated(call: plan.LayerCall, **tensors: Any) -> Layer:
-    """`tensors` replaces the arguments that are labels."""
-    key = None if tensors else call.final_key
-    if (layer := _LAYERS.get(key)) is not None:
+def validated(call: plan.LayerCall, memos: Memos) -> Layer:
+    if (layer := memos.layers.get(call.final_key)) is not None:
         return layer
     given = call.effective()
-    arguments = {name: argument.value for name, argument in given.items()} | tensors
+    arguments = {
+        name: True if name == "tie" and isinstance(value, plan.Ref) else value
+        for name, (value, _, _) in given.items()
+        if name not in call.entry.layer.named_inputs
+    }
     try:
-        layer = call.entry.layer(**arguments)
-        return _LAYERS.remember(key, layer) if key else layer
+        return memos.layers.remember(call.final_key, call.entry.layer(**arguments))
     except ValidationError as error:
         detail = error.errors(include_url=False)[0]
     name = str(detail["loc"][0]) if detail["loc"] else ""

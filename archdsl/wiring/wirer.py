@@ -11,7 +11,7 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Layout, Tensor
-from archdsl.memo import Memo
+from archdsl.memo import Memo, Memos
 from archdsl.symbols import Undecided, key_of, known
 from archdsl.wiring import claims, labels
 from archdsl.wiring.builder import Builder
@@ -23,15 +23,13 @@ Result = TypeVar("Result")
 _STEPS_A_BLOCK = 40
 _LARGEST_KEPT = 64
 _MOST_STEPS_KEPT = 2_000
-_EARLIER_PLANS: Memo[tuple[tuple[Scope, plan.Part], int]] = Memo(2_000)
 
 
 class Wirer:
     builder: type[Builder] = Builder
-    earlier: Memo[tuple[Instance, int]] = Memo(2_000)
 
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator = evaluator
+    def __init__(self, evaluator: Evaluator, memos: Memos) -> None:
+        self.evaluator, self.memos = evaluator, memos
         self._instances: dict[Hashable, Instance] = {}
 
     def net(
@@ -96,7 +94,7 @@ class Wirer:
     ) -> Instance:
         # A layer that is passed in brings its place in the text with it.
         return self._kept(
-            self.earlier,
+            self.memos.blocks,
             (key, call.passed_spans),
             call,
             lambda: self.evaluated(call, x, passed),
@@ -142,7 +140,7 @@ class Wirer:
         if call.uses_labels:
             return self.new_plan(call, cin)
         key = call.final_key, key_of(cin), call.passed_spans
-        return self._kept(_EARLIER_PLANS, key, call, lambda: self.new_plan(call, cin))
+        return self._kept(self.memos.plans, key, call, lambda: self.new_plan(call, cin))
 
     def new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
         scope = self.evaluator.bind(call.block, call.arguments, call.span, cin)
@@ -199,12 +197,10 @@ class Wirer:
                 break
             cuts = cuts | more
         arguments = {name: scope.names[name] for name in defined.parameters}
-        written_labels = scope.survey.labels[defined.node]
         return builder.finish(
             defined,
             arguments,
             outputs,
-            written_labels,
             alias=alias,
             whole=not keep,
             is_net=is_net,

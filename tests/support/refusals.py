@@ -46,11 +46,11 @@ def assert_pytorch_refuses_too(report):
         for x in tensors
     ]
     try:
-        if module := layer.module(step.x):
+        if module := step.ask(layer.module):
             built = eval(module.target, NAMES)(*module.arguments, **module.keywords)
-            output = built(inputs[0], **dict(zip(step.side_inputs, inputs[1:])))
+            output = built(inputs[0], **dict(zip(step.input_names, inputs[1:])))
         else:
-            formula = layer.formula(step.x)
+            formula = step.ask(layer.formula)
             text = formula.template.format(
                 *(f"inputs[{i}]" for i in range(len(inputs))), **formula.values
             )

@@ -55,7 +55,8 @@ def for_inference(
         )
         _lay_out(program, snapshot, dtype, may_make_nan)
         exact = Converting(as_module(program), own_dtype, dtype)
-        fast = Optimized(exact, dict(zip(program.inputs, inputs)), folded, tuning)
+        named = {value.name: x for value, x in zip(program.graph.inputs, inputs)}
+        fast = Optimized(exact, named, folded, tuning)
         if on_cpu:
             with precision.full():
                 _tune_for_cpu(fast, program, inputs, engine)
@@ -93,9 +94,8 @@ def _lay_out(
     device, _ = examples.placement(model)
     rewrites.band_lrn(program)
     rewrites.fuse(program, may_make_nan)
-    for op in program:
-        assert op.module is not None
-        op.module.to(device, dtype)
+    for node in program.graph:
+        program.modules[node].to(device, dtype)
     if device.type in channels_last_devices(model):
         rewrites.channels_last(program)
 
@@ -135,21 +135,19 @@ def _tune_for_cpu(
     batch, choices, tuning = len(inputs[0]), Choices(), fast.tuning
     own_dtype, dtype = fast.program.own_dtype, fast.program.dtype
     layers = [
-        (
-            op.kind,
-            op.node and (op.node.layer.arguments(), op.node.shape),
-            repr(op.module),
-        )
-        for op in program
+        (node.kind, node.layer.arguments(), node.shape, repr(program.modules[node]))
+        for node in program.graph
     ]
     sliced, samples = slicing.plan(program, batch, dtype)
 
     ways: Counter[str] = Counter()
-    for op in tqdm(
-        list(program), "Tuning", unit="layer", delay=2, leave=False, disable=None
+    for node in tqdm(
+        program.graph.nodes, "Tuning", unit="layer", delay=2, leave=False, disable=None
     ):
         ways.update(
-            selection.select(op, samples if op in sliced else batch, dtype, choices)
+            selection.select(
+                program, node, samples if node in sliced else batch, dtype, choices
+            )
         )
     tuning.layers = dict(ways)
     module = as_module(program, sliced, partial(slicing.Sliced, samples=samples))
@@ -196,4 +194,4 @@ def _engine(
             f"the OpenVINO engine, as archdsl cannot translate {error} for it"
         )
         return None
-    return partial(engine.Engine, model, list(program.outputs), inputs, dtype)
+    return partial(engine.Engine, model, list(program.graph.outputs), inputs, dtype)

@@ -1,90 +1,37 @@
-"""A model's checked graph as a list of operations that rewrites can edit."""
+"""A model's checked graph with a module for each node, for rewrites to edit."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from archdsl.analysis.graph import Node
 from archdsl.diagnostics import UsageError
+from archdsl.graph import Graph, Node
 from archdsl.helpers.sequences import add_sinusoids, encode_time_step
 from archdsl.helpers.simple import center_crop
+from archdsl.layers import Layer
 from archdsl.runtime.building import Origin, classes_of
-
-Value = TypeVar("Value")
 
 _FORMULA_NAMES = {"torch": torch, "F": F} | {
     f.__name__: f for f in (add_sinusoids, center_crop, encode_time_step)
 }
 
 
-@dataclass(eq=False)
-class Op:
-    module: nn.Module | None
-    """None for an input of the net."""
-    inputs: list["Op"]
-    node: Node | None = None
-    """The layer that it began as; None if the user has replaced that layer, or a rewrite made it."""
-    keywords: tuple[str, ...] = ()
-    users: list["Op"] = field(default_factory=list)
-
-    @property
-    def kind(self) -> str:
-        return self.node.kind if self.node else ""
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether it is one of archdsl's layers, and neither a plug-in nor a replacement."""
-        return self.node is not None and type(self.node.layer).__module__.startswith(
-            "archdsl.layers."
-        )
-
-    def arguments(
-        self, given: list[Value]
-    ) -> tuple[tuple[Value, ...], dict[str, Value]]:
-        """A value for each input, as the module takes them."""
-        split = len(given) - len(self.keywords)
-        return tuple(given[:split]), dict(zip(self.keywords, given[split:]))
+class Opaque(Layer):
+    """Stands in the graph for a module that is run as it is, such as one that the user has swapped in."""
 
 
-class Program:
-    def __init__(
-        self, inputs: dict[str, Op], ops: list[Op], outputs: dict[str, Op]
-    ) -> None:
-        self.inputs, self.outputs = inputs, outputs
-        self._ops = dict.fromkeys(ops)
-        for op in ops:
-            for source in op.inputs:
-                source.users.append(op)
+class Program(NamedTuple):
+    graph: Graph
+    modules: dict[Node, nn.Module]
 
-    def __iter__(self) -> Iterator[Op]:
-        """The operations in order. Those removed meanwhile are passed over."""
-        return (op for op in list(self._ops) if op in self._ops)
 
-    def only_user(self, op: Op) -> Op | None:
-        """The one operation that sees this one's result, if nothing else does."""
-        return (
-            op.users[0]
-            if len(op.users) == 1 and op not in self.outputs.values()
-            else None
-        )
-
-    def bypass(self, op: Op, source: Op | None = None) -> None:
-        """Remove an operation. Its users get `source` instead, which by default is its input."""
-        source = source or op.inputs[0]
-        for each in op.inputs:
-            each.users.remove(op)
-        for user in op.users:
-            user.inputs[user.inputs.index(op)] = source
-            source.users.append(user)
-        self.outputs = {
-            name: source if each is op else each for name, each in self.outputs.items()
-        }
-        del self._ops[op]
+def is_built_in(node: Node) -> bool:
+    """Whether it is one of archdsl's layers, and neither a plug-in nor a replacement."""
+    return type(node.layer).__module__.startswith("archdsl.layers.")
 
 
 class FormulaLayer(nn.Module):
@@ -92,7 +39,7 @@ class FormulaLayer(nn.Module):
 
     def __init__(self, node: Node) -> None:
         super().__init__()
-        formula = node.layer.formula(node.x)
+        formula = node.ask(node.layer.formula)
         assert formula is not None
         self.arity = len(node.inputs)
         values = {name: f"({value!a})" for name, value in formula.values.items()}
@@ -125,25 +72,19 @@ def _function(text: str, arity: int) -> Callable[..., Tensor]:
 
 
 def program_of(model: nn.Module, origin: Origin) -> Program:
-    """The operations of a model. They hold its modules, not copies."""
-    graph, modules = origin.graph, dict(model.named_modules(remove_duplicate=False))
+    """A copy of a model's graph. Its modules are the model's own, not copies."""
+    program = Program(origin.graph.copy(), {})
+    modules = dict(model.named_modules(remove_duplicate=False))
     replaced = _replaced_layers(model, origin)
-    ops: dict[Any, Op] = {source: Op(None, []) for source in graph.inputs}
-    for node in graph.nodes:
-        inputs = [ops[source] for source in node.inputs]
-        module = modules.get(node.module)
-        own = None if node.module in replaced else node
-        if module is None or (
-            own and node.layer.formula(node.x) and not node.layer.module(node.x)
-        ):
-            ops[node] = Op(FormulaLayer(node), inputs, node)
+    for node in program.graph:
+        if node.module in replaced:
+            node.layer = Opaque()
+        is_formula = node.ask(node.layer.formula) and not node.ask(node.layer.module)
+        if is_formula or node.module not in modules:
+            program.modules[node], node.input_names = FormulaLayer(node), ()
         else:
-            ops[node] = Op(module, inputs, own, node.side_inputs)
-    return Program(
-        {source.name: ops[source] for source in graph.inputs},
-        [ops[node] for node in graph.nodes],
-        {name: ops[end] for name, end in graph.outputs.items()},
-    )
+            program.modules[node] = modules[node.module]
+    return program
 
 
 def _replaced_layers(model: nn.Module, origin: Origin) -> set[str]:

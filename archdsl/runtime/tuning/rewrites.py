@@ -5,17 +5,19 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import fusion
 
+from archdsl.graph import Node
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Add
 from archdsl.runtime.tuning.fused import Fused
 from archdsl.runtime.tuning.lrn import BandedLRN
-from archdsl.runtime.tuning.program import Op, Program
+from archdsl.runtime.tuning.program import Opaque, Program
 
 
 def drop_dropout(program: Program) -> None:
-    for op in program:
-        if op.kind in ("DO", "DropPath") or type(op.module) is nn.Identity:
-            program.bypass(op)
+    graph, modules = program
+    for node in graph:
+        if node.kind in ("DO", "DropPath") or type(modules[node]) is nn.Identity:
+            graph.bypass(node)
 
 
 def spell_out_padding(layer: nn.Module) -> None:
@@ -28,12 +30,13 @@ def spell_out_padding(layer: nn.Module) -> None:
 
 def fold_batch_norm(program: Program) -> bool:
     """Let the layer before each batch norm do its scaling and shifting. Says whether any could."""
+    graph, modules = program
     folded = False
-    for op in program:
-        user = program.only_user(op)
-        if not (op.node and user and user.kind == "BN"):
+    for node in graph:
+        user = graph.only_user(node.output)
+        if isinstance(node.layer, Opaque) or not (user and user.kind == "BN"):
             continue
-        layer, norm = op.module, user.module
+        layer, norm = modules[node], modules[user]
         if (
             not isinstance(norm, _BatchNorm)
             or norm.running_mean is None
@@ -41,24 +44,25 @@ def fold_batch_norm(program: Program) -> bool:
         ):
             continue
         if isinstance(layer, nn.Linear):
-            op.module = fusion.fuse_linear_bn_eval(layer, norm)
+            modules[node] = fusion.fuse_linear_bn_eval(layer, norm)
         elif isinstance(layer, nn.modules.conv._ConvNd) and not (
             layer.transposed and layer.groups > 1
         ):
-            op.module = fusion.fuse_conv_bn_eval(
+            modules[node] = fusion.fuse_conv_bn_eval(
                 layer, norm, transpose=layer.transposed
             )
         else:
             continue
-        program.bypass(user)
+        graph.bypass(user)
         folded = True
     return folded
 
 
 def band_lrn(program: Program) -> None:
-    for op in program:
-        if op.node and op.kind == "LRN" and op.node.x.rank == 2:
-            op.module = BandedLRN(op.node.x.features, op.module)
+    graph, modules = program
+    for node in graph:
+        if node.kind == "LRN" and node.x.rank == 2:
+            modules[node] = BandedLRN(node.x.features, modules[node])
 
 
 def fuse(program: Program, may_meet_nan: bool = False) -> None:
@@ -66,48 +70,41 @@ def fuse(program: Program, may_meet_nan: bool = False) -> None:
 
     With `may_meet_nan` the activations go unnamed, so that every kernel leaves them to PyTorch.
     """
-    for op in program:
-        if (
-            op.kind not in ("Conv", "ConvT", "Linear")
-            or op.module is None
-            or isinstance(op.module, Fused)
+    graph, modules = program
+    for node in graph:
+        if node.kind not in ("Conv", "ConvT", "Linear") or isinstance(
+            modules[node], Fused
         ):
             continue
-        op.module = fused = Fused(op.module)
-        if (user := program.only_user(op)) and _is_plain_sum(user):
+        modules[node] = fused = Fused(modules[node])
+        if (user := graph.only_user(node.output)) and _is_plain_sum(user):
             # The other branch may come later, so the layer moves to where the sum was.
-            (other,) = (source for source in user.inputs if source is not op)
-            fused.adds, user.module, user.node = True, fused, op.node
-            program.bypass(op)
-            user.inputs, op = [op.inputs[0], other], user
-        if (
-            (user := program.only_user(op))
-            and user.node
-            and isinstance(user.node.layer, Activation)
+            (other,) = (value for value in user.inputs if value is not node.output)
+            graph.set_inputs(user, [node.inputs[0], other])
+            graph.remove(node)
+            fused.adds, modules[user], user.layer, node = True, fused, node.layer, user
+        if (user := graph.only_user(node.output)) and isinstance(
+            user.layer, Activation
         ):
-            named = not (
-                may_meet_nan or user.node.layer.arguments() or user.node.weights
-            )
-            fused.activation, fused.activation_name = (
-                user.module,
-                user.kind.lower() if named else "other",
-            )
-            program.bypass(user)
+            named = not (may_meet_nan or user.layer.arguments() or user.weights)
+            fused.activation = modules[user]
+            fused.activation_name = user.kind.lower() if named else "other"
+            graph.bypass(user)
 
 
-def _is_plain_sum(op: Op) -> bool:
-    layer = op.node.layer if op.node else None
+def _is_plain_sum(node: Node) -> bool:
+    layer = node.layer
     return (
         isinstance(layer, Add)
         and layer.operator == "+"
         and not layer.broadcast
-        and len(op.inputs) == 2
+        and len(node.inputs) == 2
     )
 
 
 def channels_last(program: Program) -> None:
     """Convolutions give their output the layout of their weight, so the maps follow."""
-    for op in program:
-        layer = op.module.layer if isinstance(op.module, Fused) else op.module
+    for module in map(program.modules.get, program.graph):
+        layer = module.layer if isinstance(module, Fused) else module
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | BandedLRN):
             layer.to(memory_format=torch.channels_last)

@@ -1,68 +1,80 @@
-"""Turn a program into a module."""
+"""Turn a program into a module. fx writes the Python that runs it."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
 
-from archdsl.runtime.tuning.program import Op, Program
+from archdsl.graph import Node, Value
+from archdsl.layers.base import called_with
+from archdsl.runtime.tuning.program import Program
 
 
 def as_module(
     program: Program,
-    first: Collection[Op] = (),
+    first: Sequence[Node] = (),
     wrap: Callable[[nn.Module], nn.Module] = lambda part: part,
 ) -> nn.Module:
     """Straight-line Python that frees each tensor after its last use.
 
-    The operations in `first` become a module of their own, which is passed through `wrap`.
+    The nodes in `first` become a module of their own, which is passed through `wrap`.
     """
-    inputs, ops, outputs = (
-        list(program.inputs.values()),
-        [op for op in program if op not in first],
-        program.outputs,
-    )
+    graph, modules = program
+    rest = [node for node in graph if node not in first]
+    whole = _Writer(graph.inputs)
     if first:
-        needed = {*outputs.values(), *(source for op in ops for source in op.inputs)}
-        results = [op for op in first if op in needed]
-        part = Op(
-            wrap(
-                _graph_module(
-                    inputs, first, lambda values: tuple(values[op] for op in results)
-                )
-            ),
-            inputs,
-        )
-        ops.insert(0, part)
-
-    def finish(values: dict[Op, fx.Node]) -> Any:
-        # The caller gets the memory layout that the plain model would give.
-        named = {
-            name: values[op].graph.call_method("contiguous", (values[op],))
-            for name, op in outputs.items()
+        needed = {
+            *graph.outputs.values(),
+            *(value for node in rest for value in node.inputs),
         }
-        return named.get("", named)
-
-    return _graph_module(inputs, ops, finish, {part: results} if first else {})
-
-
-def _graph_module(
-    inputs: list[Op],
-    ops: Collection[Op],
-    finish: Callable[[dict[Op, fx.Node]], Any],
-    several: dict[Op, list[Op]] | None = None,
-) -> fx.GraphModule:
-    graph, root = fx.Graph(), nn.Module()
-    values = {op: graph.placeholder(f"x{number}") for number, op in enumerate(inputs)}
-    for number, op in enumerate(ops):
-        name = f"op{number}"
-        root.add_module(name, op.module)
-        positional, named = op.arguments([values[source] for source in op.inputs])
-        values[op] = graph.call_module(name, positional, {**named})
-        for position, result in enumerate((several or {}).get(op, ())):
-            values[result] = graph.call_function(
-                operator.getitem, (values[op], position)
+        results = [node.output for node in first if node.output in needed]
+        part = _Writer(graph.inputs)
+        part.run(first, modules)
+        module = wrap(part.module(tuple(part.values[value] for value in results)))
+        returned = whole.call(module, graph.inputs)
+        for position, value in enumerate(results):
+            whole.values[value] = whole.graph.call_function(
+                operator.getitem, (returned, position)
             )
-    graph.output(finish(values))
-    return fx.GraphModule(root, graph)
+    whole.run(rest, modules)
+    # The caller gets the memory layout that the plain model would give.
+    named = {
+        name: whole.graph.call_method("contiguous", (whole.values[value],))
+        for name, value in graph.outputs.items()
+    }
+    return whole.module(named.get("", named))
+
+
+class _Writer:
+    """An fx graph under construction, with its node for each of our values."""
+
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self.graph, self._root = fx.Graph(), nn.ModuleDict()
+        self.values = {
+            value: self.graph.placeholder(f"x{number}")
+            for number, value in enumerate(inputs)
+        }
+
+    def call(
+        self, module: nn.Module, inputs: Sequence[Value], names: Sequence[str] = ()
+    ) -> fx.Node:
+        name = f"op{len(self._root)}"
+        self._root[name] = module
+        return called_with(
+            lambda *positional, **named: self.graph.call_module(
+                name, positional, named
+            ),
+            [self.values[value] for value in inputs],
+            names,
+        )
+
+    def run(self, nodes: Sequence[Node], modules: Mapping[Node, nn.Module]) -> None:
+        for node in nodes:
+            self.values[node.output] = self.call(
+                modules[node], node.inputs, node.input_names
+            )
+
+    def module(self, output: Any) -> fx.GraphModule:
+        self.graph.output(output)
+        return fx.GraphModule(self._root, self.graph)

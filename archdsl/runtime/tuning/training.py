@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from archdsl.analysis.graph import Node
+from archdsl.graph import Node
 from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin, classes_of
 from archdsl.runtime.tuning.choices import Choices
@@ -41,7 +41,7 @@ def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
         module = modules.get(node.module)
         if (
             module is None
-            or node.name != node.module
+            or not node.is_first_run
             or now[node.module] != origin.classes.get(node.module)
         ):
             continue
@@ -50,7 +50,7 @@ def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
         elif device.type == "cpu" and dtype is torch.float32:
             for layer in (
                 module.children()
-                if node.kind == "Attention" and not node.side_inputs
+                if node.kind == "Attention" and not node.input_names
                 else [module]
             ):
                 _select(layer, node, batch, choices)

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from archdsl.analysis.graph import Graph, Node
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.graph import Graph, Node
 from archdsl.layers.base import spec_text
 from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Config
@@ -115,13 +115,13 @@ class Activation(_Setting):
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
-        wanted, users = _ACTIVATIONS.get(str(value)), net.graph.users()
+        wanted = _ACTIVATIONS.get(str(value))
         wrong = [
             node
             for node in net.layers(self.layers)
             if not any(
                 f"{user.kind}({user.layer.arguments()})".removesuffix("()") == wanted
-                for user in users[node]
+                for user in net.graph.users(node.output)
             )
         ]
         if wrong:
@@ -144,7 +144,7 @@ class Tying(_Setting):
                 elif (
                     is_tied
                     and not node.tied_to
-                    and node in net.graph.outputs.values()
+                    and node.output in net.graph.outputs.values()
                     and node.weights == embedding.weights
                     and not net.origins(node)
                 ):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from archdsl.analysis.graph import Graph
 from archdsl.diagnostics.words import listed
+from archdsl.graph import Graph
 from archdsl.runtime import examples
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.patterns import is_named
@@ -87,7 +87,7 @@ class _Expected:
         free = [each for each in examples.results(output) if id(each) not in claimed]
         by_shape: dict[Any, list[str]] = {}
         for name, end in graph.outputs.items():
-            if end and name not in self._options:
+            if name not in self._options:
                 by_shape.setdefault((1, *end.tensor.shape), []).append(name)
         self.unclear: list[str] = []
         """Outputs of one shape, which the source has under other names."""
@@ -177,7 +177,9 @@ def trace(
         errors = expected.errors(attempt.outputs)
         # Counting from the first wrong output on lets the search put them right in turn.
         wrong = dropwhile(
-            lambda name: errors[name] <= tolerance or graph.outputs[name] in unproven,
+            lambda name: (
+                errors[name] <= tolerance or graph.outputs[name].producer in unproven
+            ),
             errors,
         )
         missed = sum(f"{name}.".startswith(provable) for name, _ in attempt.misses)

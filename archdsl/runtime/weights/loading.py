@@ -10,10 +10,10 @@ from torch import nn
 
 from archdsl.analysis.checker import check_file, the_report
 from archdsl.analysis.comparison import compare
-from archdsl.analysis.graph import Graph
 from archdsl.analysis.locate import is_run, locate
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
+from archdsl.graph import Graph
 from archdsl.runtime import examples
 from archdsl.runtime.building import build, origin_of
 from archdsl.runtime.deferring import DeferredDraws

@@ -7,8 +7,8 @@ from os.path import commonprefix
 
 from torch import Tensor
 
-from archdsl.analysis.graph import Graph
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.graph import Graph
 from archdsl.layers import Shape
 from archdsl.runtime.weights.config import Loaded
 from archdsl.runtime.weights.errors import WeightsError

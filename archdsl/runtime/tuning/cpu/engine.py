@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from archdsl.graph import Node
 from archdsl.layers import Layout
-from archdsl.runtime.tuning.program import Op, Program
+from archdsl.runtime.tuning.program import Program, is_built_in
 
 
 def _import_quietly() -> Any:
@@ -53,21 +54,19 @@ def _integers(*values: int) -> Any:
     return ops.constant(np.array(values, dtype=np.int64))
 
 
-def _along_features(values: Any, op: Op) -> Any:
-    assert op.node is not None
-    return _constant(
-        values, (1, -1) + (1,) * op.node.x.rank if op.node.x.is_map else (-1,)
-    )
+def _along_features(values: Any, node: Node) -> Any:
+    assert node is not None
+    return _constant(values, (1, -1) + (1,) * node.x.rank if node.x.is_map else (-1,))
 
 
-def _convolution(op: Any, conv: Any, x: Any) -> Any:
-    same = op.node.layer.p == "same" and not conv.transposed
+def _convolution(node: Any, conv: Any, x: Any) -> Any:
+    same = node.layer.p == "same" and not conv.transposed
     if (
         not (same or type(conv).__module__ == nn.Conv2d.__module__)
         or conv.padding_mode != "zeros"
         or (conv.transposed and conv.groups > 1)
     ):
-        raise Unsupported(op.kind)
+        raise Unsupported(node.kind)
     padding = [0] * len(conv.stride) if same else list(conv.padding)
     window = {
         "strides": list(conv.stride),
@@ -89,7 +88,7 @@ def _convolution(op: Any, conv: Any, x: Any) -> Any:
         )
     else:
         y = ops.convolution(x, _constant(conv.weight), **window)
-    return y if conv.bias is None else ops.add(y, _along_features(conv.bias, op))
+    return y if conv.bias is None else ops.add(y, _along_features(conv.bias, node))
 
 
 def _linear(linear: Any, x: Any) -> Any:
@@ -97,12 +96,12 @@ def _linear(linear: Any, x: Any) -> Any:
     return y if linear.bias is None else ops.add(y, _constant(linear.bias))
 
 
-def _pool(op: Any, _: Any, x: Any) -> Any:
-    reach, stride, padding, ceil = op.node.layer.window(op.node.x)
-    if padding is None or (ceil and op.kind == "AP"):
-        raise Unsupported(op.kind)
+def _pool(node: Any, _: Any, x: Any) -> Any:
+    reach, stride, padding, ceil = node.layer.window(node.x)
+    if padding is None or (ceil and node.kind == "AP"):
+        raise Unsupported(node.kind)
     # Padding at the end that gives PyTorch's number of windows, however it rounds.
-    sizes = zip(op.node.tensor.spatial, stride, reach, op.node.x.spatial, padding)
+    sizes = zip(node.tensor.spatial, stride, reach, node.x.spatial, padding)
     after = [max((out - 1) * s + k - n - p, p) for out, s, k, n, p in sizes]
     window = {
         "strides": list(stride),
@@ -110,54 +109,58 @@ def _pool(op: Any, _: Any, x: Any) -> Any:
         "pads_end": after,
         "kernel_shape": list(reach),
     }
-    if op.kind == "AP":
-        counts_padding = op.node.layer.count_include_pad
+    if node.kind == "AP":
+        counts_padding = node.layer.count_include_pad
         return ops.avg_pool(x, exclude_pad=not counts_padding, **window)
     return ops.max_pool(x, dilations=[1] * len(reach), **window)
 
 
-def _over_positions(reduction: Any, op: Any, x: Any, keep: bool = False) -> Any:
-    first = 1 if op.node.x.layout is Layout.LAST else 2
-    return reduction(x, _integers(*range(first, first + op.node.x.rank)), keep)
+def _over_positions(reduction: Any, node: Any, x: Any, keep: bool = False) -> Any:
+    first = 1 if node.x.layout is Layout.LAST else 2
+    return reduction(x, _integers(*range(first, first + node.x.rank)), keep)
 
 
-def _adaptive_mean(op: Any, _: Any, x: Any) -> Any:
-    if op.node.tensor.positions == 1:
-        return _over_positions(ops.reduce_mean, op, x, keep=True)
+def _adaptive_mean(node: Any, _: Any, x: Any) -> Any:
+    if node.tensor.positions == 1:
+        return _over_positions(ops.reduce_mean, node, x, keep=True)
     return (
         x
-        if op.node.tensor == op.node.x
-        else ops.adaptive_avg_pool(x, _integers(*op.node.tensor.spatial))
+        if node.tensor == node.x
+        else ops.adaptive_avg_pool(x, _integers(*node.tensor.spatial))
     )
 
 
-def _batch_norm(op: Op, norm: Any, x: Any) -> Any:
+def _batch_norm(node: Node, norm: Any, x: Any) -> Any:
     if norm.running_mean is None or not norm.affine:
-        raise Unsupported(op.kind)
+        raise Unsupported(node.kind)
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
     return ops.add(
-        ops.multiply(x, _along_features(scale, op)),
-        _along_features(norm.bias - scale * norm.running_mean, op),
+        ops.multiply(x, _along_features(scale, node)),
+        _along_features(norm.bias - scale * norm.running_mean, node),
     )
 
 
-def _layer_norm(op: Any, norm: Any, x: Any) -> Any:
-    y = ops.mvn(x, _integers(op.node.x.feature_axis), True, norm.eps, "inside_sqrt")
-    y = y if norm.weight is None else ops.multiply(y, _along_features(norm.weight, op))
-    return y if norm.bias is None else ops.add(y, _along_features(norm.bias, op))
+def _layer_norm(node: Any, norm: Any, x: Any) -> Any:
+    y = ops.mvn(x, _integers(node.x.feature_axis), True, norm.eps, "inside_sqrt")
+    y = (
+        y
+        if norm.weight is None
+        else ops.multiply(y, _along_features(norm.weight, node))
+    )
+    return y if norm.bias is None else ops.add(y, _along_features(norm.bias, node))
 
 
-def _lrn(op: Op, lrn: Any, x: Any) -> Any:
+def _lrn(node: Node, lrn: Any, x: Any) -> Any:
     if lrn.n % 2 == 0:
-        raise Unsupported(op.kind)
+        raise Unsupported(node.kind)
     return ops.lrn(x, _integers(1), lrn.alpha * lrn.n, lrn.beta, lrn.k, lrn.n)
 
 
-def _attention(op: Any, layer: Any, x: Any, *side_inputs: Any) -> Any:
+def _attention(node: Any, layer: Any, x: Any, *side_inputs: Any) -> Any:
     if side_inputs or layer.rope is not None or layer.grouped:
-        raise Unsupported(op.kind)
+        raise Unsupported(node.kind)
     split, swap = (
-        _integers(0, op.node.x.positions, -1, layer.head_dim),
+        _integers(0, node.x.positions, -1, layer.head_dim),
         _integers(0, 2, 1, 3),
     )
     q, k, v = (
@@ -167,32 +170,32 @@ def _attention(op: Any, layer: Any, x: Any, *side_inputs: Any) -> Any:
     y = ops.transpose(
         ops.scaled_dot_product_attention(q, k, v, causal=layer.causal), swap
     )
-    return _linear(layer.o_proj, _reshaped(op, None, y))
+    return _linear(layer.o_proj, _reshaped(node, None, y))
 
 
-def _reshaped(op: Any, _: Any, x: Any) -> Any:
-    return ops.reshape(x, _integers(0, *op.node.shape), True)
+def _reshaped(node: Any, _: Any, x: Any) -> Any:
+    return ops.reshape(x, _integers(0, *node.shape), True)
 
 
-def _features_moved(op: Any, _: Any, x: Any) -> Any:
-    rank = op.node.x.rank
+def _features_moved(node: Any, _: Any, x: Any) -> Any:
+    rank = node.x.rank
     order = (
-        (*range(2, 2 + rank), 1)
-        if op.node.x.is_map
-        else (rank + 1, *range(1, rank + 1))
+        (*range(2, 2 + rank), 1) if node.x.is_map else (rank + 1, *range(1, rank + 1))
     )
     return _reshaped(
-        op,
+        node,
         None,
         ops.transpose(x, _integers(0, *order))
-        if op.kind != "Tokens" or op.node.x.is_map
+        if node.kind != "Tokens" or node.x.is_map
         else x,
     )
 
 
 def _combined(operation: Any) -> Callable[..., Any]:
-    def translate(op: Any, _: Any, *branches: Any) -> Any:
-        shapes = [x.shape for x in op.node.layer.aligned(op.node.x)]
+    def translate(node: Any, _: Any, *branches: Any) -> Any:
+        shapes = [
+            x.shape for x in node.layer.aligned([each.tensor for each in node.inputs])
+        ]
         fitting = (
             x
             if len(x.get_partial_shape()) == len(shape) + 1
@@ -204,13 +207,13 @@ def _combined(operation: Any) -> Callable[..., Any]:
     return translate
 
 
-def _class_token(op: Any, layer: Any, x: Any) -> Any:
+def _class_token(node: Any, layer: Any, x: Any) -> Any:
     batch = x.get_partial_shape()[0].get_length()
     return ops.concat([_constant(layer.weight.expand(batch, -1, -1)), x], 1)
 
 
 def _unary(operation: Any) -> Callable[..., Any]:
-    return lambda op, module, x: operation(x)
+    return lambda node, module, x: operation(x)
 
 
 _TRANSLATIONS: dict[str, Callable[..., Any]] = {
@@ -222,30 +225,32 @@ _TRANSLATIONS: dict[str, Callable[..., Any]] = {
     ),
     **dict.fromkeys(["Add", "Res"], _combined(ops.add)),
     "Mul": _combined(ops.multiply),
-    "Concat": lambda op, _, *branches: ops.concat(
-        list(branches), op.node.layer.position(op.node.x) + 1
+    "Concat": lambda node, _, *branches: ops.concat(
+        list(branches), node.layer.position(node.x) + 1
     ),
-    "Linear": lambda op, layer, x: _linear(layer, x),
-    "GAP": lambda op, _, x: _over_positions(ops.reduce_mean, op, x),
-    "GMP": lambda op, _, x: _over_positions(ops.reduce_max, op, x),
-    "GSP": lambda op, _, x: _over_positions(ops.reduce_sum, op, x),
+    "Linear": lambda node, layer, x: _linear(layer, x),
+    "GAP": lambda node, _, x: _over_positions(ops.reduce_mean, node, x),
+    "GMP": lambda node, _, x: _over_positions(ops.reduce_max, node, x),
+    "GSP": lambda node, _, x: _over_positions(ops.reduce_sum, node, x),
     "AdaptiveAP": _adaptive_mean,
     "BN": _batch_norm,
     "LN": _layer_norm,
     "LRN": _lrn,
     "Attention": _attention,
     "ClassToken": _class_token,
-    "PosEmbed": lambda op, layer, x: ops.add(
-        x, _constant(layer.weight[None, : op.node.x.positions])
+    "PosEmbed": lambda node, layer, x: ops.add(
+        x, _constant(layer.weight[None, : node.x.positions])
     ),
-    "Scale": lambda op, layer, x: ops.multiply(x, _along_features(layer.weight, op)),
-    "Select": lambda op, _, x: ops.gather(x, np.int64(op.node.layer.i), np.int64(1)),
-    "Softmax": lambda op, _, x: ops.softmax(x, op.node.x.feature_axis),
+    "Scale": lambda node, layer, x: ops.multiply(
+        x, _along_features(layer.weight, node)
+    ),
+    "Select": lambda node, _, x: ops.gather(x, np.int64(node.layer.i), np.int64(1)),
+    "Softmax": lambda node, _, x: ops.softmax(x, node.x.feature_axis),
     "ReLU": _unary(ops.relu),
     "ReLU6": _unary(lambda x: ops.clamp(x, 0, 6)),
-    "LeakyReLU": lambda op, _, x: ops.prelu(x, _constant([op.node.layer.slope])),
-    "GELU": lambda op, _, x: ops.gelu(
-        x, "tanh" if op.node.layer.approx == "tanh" else "erf"
+    "LeakyReLU": lambda node, _, x: ops.prelu(x, _constant([node.layer.slope])),
+    "GELU": lambda node, _, x: ops.gelu(
+        x, "tanh" if node.layer.approx == "tanh" else "erf"
     ),
     "SiLU": _unary(ops.swish),
     "Hardswish": _unary(ops.hswish),
@@ -268,19 +273,22 @@ def _core() -> Any:
 def translate(program: Program, examples: tuple[Tensor, ...]) -> Any:
     """The program as an OpenVINO model for inputs of these shapes. Raises `Unsupported`."""
     inputs = [ops.parameter(list(x.shape), np.float32) for x in examples]
-    values: dict[Op, Any] = {
-        op: x.output(0) for op, x in zip(program.inputs.values(), inputs)
-    }
-    for op in program:
-        if op.node is None or op.kind not in _TRANSLATIONS:
-            raise Unsupported(op.kind or type(op.module).__name__)
-        y = _TRANSLATIONS[op.kind](
-            op, op.module, *(values[source] for source in op.inputs)
+    graph, modules = program
+    values = {value: x.output(0) for value, x in zip(graph.inputs, inputs)}
+    for node in graph:
+        if node.kind not in _TRANSLATIONS:
+            raise Unsupported(
+                node.kind if is_built_in(node) else type(modules[node]).__name__
+            )
+        y = _TRANSLATIONS[node.kind](
+            node, modules[node], *(values[each] for each in node.inputs)
         )
-        values[op] = y if isinstance(y, ov.Output) else y.output(0)
-        if tuple(values[op].get_shape())[1:] != op.node.shape:
-            raise Unsupported(f"{op.kind} with other sizes than in the spec")
-    return ov.Model([ops.result(values[op]) for op in program.outputs.values()], inputs)
+        y = values[node.output] = y if isinstance(y, ov.Output) else y.output(0)
+        if tuple(y.get_shape())[1:] != node.shape:
+            raise Unsupported(f"{node.kind} with other sizes than in the spec")
+    return ov.Model(
+        [ops.result(values[each]) for each in graph.outputs.values()], inputs
+    )
 
 
 class Engine:

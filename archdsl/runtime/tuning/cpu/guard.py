@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from archdsl.graph import Node
 from archdsl.runtime import examples
-from archdsl.runtime.tuning.program import Op, Program
+from archdsl.runtime.tuning.program import Opaque, Program, is_built_in
 
 _LARGEST_INPUT = 2.0**20
 
@@ -50,7 +51,10 @@ def may_make_nan(
     model: nn.Module, program: Program, inputs: tuple[Tensor, ...], dtype: torch.dtype
 ) -> bool:
     """Whether NaN could arise inside the net from inputs that `Guarded` takes."""
-    if dtype is torch.float16 or any(op.users and _is_foreign(op) for op in program):
+    graph, modules = program
+    if dtype is torch.float16 or any(
+        graph.users(node.output) and _is_foreign(node, modules[node]) for node in graph
+    ):
         return True
     largest = (
         x[:2] * _LARGEST_INPUT if x.is_floating_point() else x[:2] for x in inputs
@@ -61,11 +65,10 @@ def may_make_nan(
     return not all(each.sum().isfinite() for each in (*outputs, *model.parameters()))
 
 
-def _is_foreign(op: Op) -> bool:
+def _is_foreign(node: Node, module: nn.Module) -> bool:
     """Whether it runs the user's own code, which may make NaN from any value."""
-    if op.node:
-        return not op.is_built_in
-    assert op.module is not None
+    if not isinstance(node.layer, Opaque):
+        return not is_built_in(node)
     return not all(
-        type(part).__module__.startswith("torch.nn.") for part in op.module.modules()
+        type(part).__module__.startswith("torch.nn.") for part in module.modules()
     )

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from archdsl.diagnostics.words import listed
+from archdsl.graph import Node
 from archdsl.layers import Shape
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu.onednn import Packed
 from archdsl.runtime.tuning.fused import Fused
-from archdsl.runtime.tuning.program import Op
+from archdsl.runtime.tuning.program import Program
 
 EXTRAS = {
     "native": ("numba", "Winograd convolutions"),
@@ -59,33 +60,30 @@ def random_input(shape: Shape, dtype: torch.dtype) -> Tensor:
     )
 
 
-def select(op: Op, batch: int, dtype: torch.dtype, choices: Choices) -> Iterator[str]:
-    """Replace an operation's module, and yield the name of each way chosen."""
-    if op.node is None:
-        return
-    shape, native = (
-        (batch, *op.node.x.shape),
+def select(
+    program: Program, node: Node, batch: int, dtype: torch.dtype, choices: Choices
+) -> Iterator[str]:
+    """Replace a node's module, and yield the name of each way chosen."""
+    modules, shape = program.modules, (batch, *node.x.shape)
+    module, native = (
+        modules[node],
         optional("native") if dtype is torch.float32 else None,
     )
-    if isinstance(op.module, Fused):
-        name, op.module = _fastest(
-            op.module, shape, (batch, *op.node.shape), native, choices
+    if isinstance(module, Fused):
+        name, modules[node] = _fastest(
+            module, shape, (batch, *node.shape), native, choices
         )
         yield name
-    elif op.kind == "Attention" and not op.keywords and op.module:
+    elif node.kind == "Attention" and not node.input_names:
         # The original keeps its plain layers, for calls that the kernels do not take.
-        op.module = copy.copy(op.module)
-        op.module._modules = dict(op.module._modules)
-        for attribute, linear in list(op.module.named_children()):
+        module = modules[node] = copy.copy(module)
+        module._modules = dict(module._modules)
+        for attribute, linear in list(module.named_children()):
             name, form = _fastest(Fused(linear), shape, (), native, choices)
-            setattr(op.module, attribute, form)
+            setattr(module, attribute, form)
             yield name
-    elif (
-        op.kind == "MP"
-        and native
-        and native.MaxPool.suits(op.module, op.node.x.features)
-    ):
-        op.module = native.MaxPool(op.module, op.node.x.features)
+    elif node.kind == "MP" and native and native.MaxPool.suits(module, node.x.features):
+        modules[node] = native.MaxPool(module, node.x.features)
 
 
 def _fastest(

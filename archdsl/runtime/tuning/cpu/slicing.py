@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archdsl.runtime.tuning.program import Op, Program
+from archdsl.graph import Node
+from archdsl.runtime.tuning.program import Program, is_built_in
 
 _LARGEST_BYTES = 14 << 20
 
@@ -32,26 +33,24 @@ class Sliced(nn.Module):
         return tuple(map(torch.cat, zip(*results)))
 
 
-def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Op], int]:
-    """The leading operations to run in slices, and how many samples a slice has."""
-    ops = list(program)
-    if not all(map(_treats_samples_apart, ops)):
+def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Node], int]:
+    """The leading nodes to run in slices, and how many samples a slice has."""
+    graph, modules = program
+    nodes = graph.nodes
+    if batch == 1 or not all(
+        _treats_samples_apart(node, modules[node]) for node in nodes
+    ):
         return [], batch
-    sizes = [prod(op.node.shape) * dtype.itemsize for op in ops if op.node]
-    large = [
-        position for position, size in enumerate(sizes) if batch * size > _LARGEST_BYTES
-    ]
-    if not large or batch == 1:
+    sizes = {node: prod(node.shape) * dtype.itemsize for node in nodes}
+    large = [node for node in nodes if batch * sizes[node] > _LARGEST_BYTES]
+    if not large:
         return [], batch
     # The part ends where nothing large is still needed, so that only small tensors are joined.
-    end = max(
-        large[-1],
-        *(ops.index(user) for position in large for user in ops[position].users),
-    )
-    return ops[: end + 1], max(_LARGEST_BYTES // max(sizes), 1)
+    users = (user for node in large for user in graph.users(node.output))
+    end = max(map(nodes.index, (large[-1], *users)))
+    return nodes[: end + 1], max(_LARGEST_BYTES // max(sizes.values()), 1)
 
 
-def _treats_samples_apart(op: Op) -> bool:
-    if not op.is_built_in:
-        return False
-    return op.kind != "BN" or getattr(op.module, "running_mean", None) is not None
+def _treats_samples_apart(node: Node, module: nn.Module) -> bool:
+    uses_the_batch = node.kind == "BN" and getattr(module, "running_mean", None) is None
+    return is_built_in(node) and not uses_the_batch

@@ -1,4 +1,4 @@
-"""One box of the block diagram."""
+"""One symbol of the block diagram: a box for a layer, a block, an input or an output."""
 
 from collections.abc import Hashable
 from dataclasses import field
@@ -6,16 +6,16 @@ from dataclasses import field
 from archdsl.layers import Tensor
 from archdsl.records import record
 
-SYMBOLS = {"Add": "+", "Res": "+", "Sub": "−", "Mul": "×"}
+OPERATORS = {"Add": "+", "Res": "+", "Sub": "−", "Mul": "×"}
 _LONGEST_DETAIL = 44
 
 
 @record
-class Node:
+class Symbol:
     title: str
     fill: str
     tensor: Tensor
-    sources: list["Node"] = field(default_factory=list)
+    sources: list["Symbol"] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
     """What follows the layer within its box, such as a norm and an activation."""
     name: str = ""
@@ -31,8 +31,8 @@ class Node:
         return _shortened(text)
 
     @property
-    def is_symbol(self) -> bool:
-        return self.title in SYMBOLS.values()
+    def is_operator(self) -> bool:
+        return self.title in OPERATORS.values()
 
 
 def _shortened(text: str) -> str:

@@ -1,0 +1,201 @@
+"""Flatten a circuit into a graph: open each block, unroll each repeat, and name each layer."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import field, replace
+from typing import NamedTuple
+
+from archdsl.evaluate.values import block_arguments
+from archdsl.graph import Graph, Node, Region, Value
+from archdsl.layers import Layer
+from archdsl.records import record
+from archdsl.wiring.circuit import (
+    Again,
+    Apply,
+    Failure,
+    Group,
+    Instance,
+    RepeatStep,
+    Step,
+    Use,
+    Wire,
+)
+from archdsl.wiring.naming import Numbering
+
+
+class Unchecked(Layer):
+    """Stands in the graph for an item that is faulty, or that a fault kept from being checked."""
+
+
+class Place(NamedTuple):
+    """Where a faulty step stands in the net."""
+
+    step: Step
+    within: str
+    """The block instance that holds it, such as `layer2.0`; empty in the net itself."""
+    instance: Instance
+    after: Value | None
+
+
+def flatten(net: Instance) -> tuple[Graph, list[Place]]:
+    """The graph of a net, and the places of its faults."""
+    values = {
+        wire: Value(wire.tensor, None, wire.name or "input") for wire in net.inputs
+    }
+    flattener = _Flattener(Graph(values.values()))
+    flattener.add(net.steps, _Holder(net, "", values, Numbering(net.reserved_names)))
+    flattener.graph.outputs = {
+        name: values[wire] for name, wire in net.outputs.items() if wire in values
+    }
+    return flattener.graph, flattener.places
+
+
+@record
+class _Holder:
+    """The module whose steps are being added."""
+
+    instance: Instance
+    within: str
+    """The path of `instance`."""
+    values: dict[Wire, Value]
+    numbering: Numbering
+    region: Region | None = None
+    path: str = ""
+    is_reused: bool = False
+    twins: dict[Step, str] = field(default_factory=dict)
+    """Under a `Reuse`, the path of the module that a step runs again."""
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+class _Flattener:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.places: list[Place] = []
+        self._runs: Counter[str] = Counter()
+        self._paths: dict[tuple[str, Step], str] = {}
+        """The path of each labelled step and each block, by the path of the instance that holds it."""
+        self._numbers: dict[Hashable, int] = {}
+        self._arguments: dict[Step, str] = {}
+
+    def add(self, steps: list[Step], holder: _Holder) -> None:
+        for step in steps:
+            name = holder.numbering.name(step)
+            path = holder.twins.get(step) or _joined(holder.path, name)
+            if step.label or isinstance(step, Use):
+                self._paths[holder.within, step] = path
+            if step.problem:
+                after = holder.values.get(step.inputs[0]) if step.inputs else None
+                self.places.append(Place(step, holder.within, holder.instance, after))
+            match step:
+                case Apply():
+                    self._layer(step, holder, name, path)
+                case Use():
+                    self._block(step, holder, name, path)
+                case Group():
+                    region = Region(
+                        "sequence" if step.sequential else "merge",
+                        holder.region,
+                        name,
+                        path,
+                    )
+                    region.title = (step.stem or "").capitalize()
+                    self._group(step, holder, region)
+                case Again():
+                    original = self._paths[holder.within, step.original]
+                    region = Region(
+                        "reuse", holder.region, name, _joined(holder.path, "reuse")
+                    )
+                    region.title, region.arguments = (
+                        "Reuse",
+                        original.rpartition(".")[2],
+                    )
+                    inner = replace(holder, is_reused=True, twins={step.twin: original})
+                    self._group(step, inner, region)
+                case RepeatStep():
+                    self._repeat(step, holder)
+                case Failure() if step.inputs:
+                    source = holder.values[step.inputs[0]]
+                    node = Node(
+                        Unchecked(), [source], name=source.name, region=holder.region
+                    )
+                    self._append(node, step, holder)
+
+    def _append(self, node: Node, step: Step, holder: _Holder) -> None:
+        node.span, node.problem = step.span, step.problem
+        holder.values[step.output] = self.graph.add(node, step.output.tensor).output
+
+    def _layer(self, step: Apply, holder: _Holder, name: str, path: str) -> None:
+        path = path if name else _joined(holder.path, "flatten")
+        run = self._runs[path] = self._runs[path] + 1
+        node = Node(
+            step.layer,
+            [holder.values[wire] for wire in step.inputs],
+            input_names=step.input_names,
+            name=path if run == 1 else f"{path}#{run}",
+            module=path,
+            attribute=name,
+            region=holder.region,
+            written=step.call.entry.name,
+            label=step.label.name if step.label else "",
+            implied=step.implied,
+        )
+        if step.cost:
+            node.weights, node.macs = step.cost.weights, step.cost.macs
+            node.params = 0 if holder.is_reused else step.params
+        if step.tie:
+            node.tied_to = holder.within
+            for each in step.tie:
+                node.tied_to = self._paths[node.tied_to, each]
+        self._append(node, step, holder)
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _block(self, use: Use, holder: _Holder, name: str, path: str) -> None:
+        call, instance, outer = use.call, use.instance, holder.values
+        values = {own: outer[wire] for own, wire in zip(instance.inputs, use.inputs)}
+        if use not in self._arguments:
+            self._arguments[use] = block_arguments(call)
+        region = Region(
+            "block",
+            holder.region,
+            name,
+            path,
+            call.block.name,
+            self._arguments[use],
+            use.label.name if use.label else "",
+            self._number(call.block),
+            self._number(call.final_key),
+            [(wire.name or "", value) for wire, value in values.items() if wire.used],
+        )
+        numbering = Numbering(instance.reserved_names)
+        inner = _Holder(
+            instance, path, values, numbering, region, path, holder.is_reused
+        )
+        self.add(instance.steps, inner)
+        outputs = self.graph.region_outputs[region] = {}
+        outer[use.output] = outputs[""] = values[instance.output]
+        for labels, tap in use.taps.items():
+            outer[tap.outside] = outputs[".".join(labels)] = values[tap.inside]
+
+    def _group(self, step: Group | Again, holder: _Holder, region: Region) -> None:
+        region.label = step.label.name if step.label else ""
+        region.call = self._number(step.span)
+        region.inputs = [("", holder.values[step.inputs[0]])]
+        numbering = Numbering(holder.instance.reserved_names, region.kind == "sequence")
+        self.add(
+            step.steps,
+            replace(holder, numbering=numbering, region=region, path=region.path),
+        )
+        self.graph.region_outputs[region] = {"": holder.values[step.output]}
+
+    def _repeat(self, step: RepeatStep, holder: _Holder) -> None:
+        values, (start,) = holder.values, step.inputs
+        first = values[start]
+        for _ in range(step.times):
+            self.add(step.steps, holder)
+            values[start] = values[step.output]
+        values[start] = first

@@ -1,0 +1,24 @@
+"""The sizes that a feature map goes through, as in 227→55→27→13→6."""
+
+from itertools import dropwhile, groupby, takewhile
+
+from archdsl.analysis.flattening import Unchecked
+from archdsl.graph import Value
+from archdsl.layers import Layout, Tensor
+from archdsl.symbols import known
+
+
+def size_trace(end: Value | None) -> list[int]:
+    """The first spatial axis each time it changes on the way to `end`, by each merge's first branch."""
+    way = []
+    while end:
+        if not (end.producer and isinstance(end.producer.layer, Unchecked)):
+            way.append(end.tensor)
+        end = end.producer.inputs[0] if end.producer else None
+    tensors = dropwhile(lambda x: not _is_feature_map(x), reversed(way))
+    maps = takewhile(lambda x: _is_feature_map(x) and known(x.spatial[0]), tensors)
+    return [size for size, _ in groupby(x.spatial[0] for x in maps)]
+
+
+def _is_feature_map(x: Tensor) -> bool:
+    return x.is_map or (x.layout is Layout.LAST and x.rank > 1)

@@ -1,0 +1,18 @@
+"""Find runs of equal items, for the table, the pictures and the importer to fold."""
+
+from collections.abc import Sequence
+
+_LONGEST_PERIOD = 16
+
+
+def longest_run(signatures: Sequence[object], start: int) -> tuple[int, int]:
+    """The period and count of the repeat from `start` that covers the most items."""
+    best = 1, 1
+    for period in range(1, _LONGEST_PERIOD + 1):
+        end = start + period
+        while end < len(signatures) and signatures[end] == signatures[end - period]:
+            end += 1
+        count = (end - start) // period
+        if count > 1 and period * count > best[0] * best[1]:
+            best = period, count
+    return best
