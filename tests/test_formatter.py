@@ -20,7 +20,7 @@ def meaning(value):
     """A tree without its places."""
     if isinstance(value, tree.Word):
         return value.text
-    if isinstance(value, tree.Node | tree.File):
+    if isinstance(value, tree.SyntaxNode | tree.File):
         return type(value), [
             meaning(each)
             for name, each in vars(value).items()

@@ -15,7 +15,7 @@ from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Edit, Premise, Source, Span, UsageError
 from archdsl.layers import Tensor
 from archdsl.symbols import known
-from archdsl.wiring.circuit import Apply, Instance, Use, all_steps
+from archdsl.wiring.circuit import BlockStep, Instance, LayerStep, all_steps
 
 # One slip can hide the next: an arrow a name, and the name each of its arguments.
 _MOST_ROUNDS = 12
@@ -119,10 +119,10 @@ class _Trial:
         seen: set[Instance] = set(instances)
         for instance in instances:
             for step in all_steps(instance.steps):
-                if isinstance(step, Use) and step.instance not in seen:
+                if isinstance(step, BlockStep) and step.instance not in seen:
                     seen.add(step.instance)
                     instances.append(step.instance)
-                elif isinstance(step, Apply) and not step.implied:
+                elif isinstance(step, LayerStep) and not step.implied:
                     arguments = step.call.effective().values()
                     spans = [step.call.name, *(given.span for given in arguments)]
                     for span in filter(self._is_ours, spans):

@@ -79,7 +79,7 @@ def fit(report: Report, name: str, **most: float | str | None) -> Fitted:
             f"{report.name} has no numeric parameter {name!r}; there is {listed(numbers) or 'none'}"
         )
     report.sound_circuit()
-    return _Search(Prober(report), name, numbers[name], budget).run()
+    return _Bisection(Prober(report), name, numbers[name], budget).run()
 
 
 def _count(given: float | str) -> int:
@@ -89,7 +89,7 @@ def _count(given: float | str) -> int:
     return quantity.value
 
 
-class _Search:
+class _Bisection:
     """Doubles the value until the net is well over the budget, then bisects. Values are counted in steps."""
 
     def __init__(

@@ -27,13 +27,13 @@ from archdsl.symbols import Undecided
 from archdsl.syntax import tree
 from archdsl.wiring import applying, claims
 from archdsl.wiring.circuit import (
-    Apply,
-    Failure,
+    BlockStep,
+    CompoundStep,
+    FailedStep,
     Instance,
-    Nest,
+    LayerStep,
     RepeatStep,
     Step,
-    Use,
     Wire,
     all_steps,
 )
@@ -47,7 +47,7 @@ Tensors = MutableMapping[Wire, Tensor]
 class _Cure(NamedTuple):
     """A value for one argument of `step` that gets the net past the step `fault`."""
 
-    step: Apply
+    step: LayerStep
     argument: str
     value: Any
     fault: Step
@@ -123,7 +123,7 @@ def _open_to_edits(checked: Checked) -> list[Report]:
         node.name
         for definition in net.defined.namespace.file.definitions
         for node in definition.walk()
-        if isinstance(node, tree.Name)
+        if isinstance(node, tree.NameExpr)
     }
     return [report for report in faulty if report.name not in used]
 
@@ -132,7 +132,7 @@ class _Pass:
     def __init__(self, net: Instance, memos: Memos) -> None:
         self._definition = net.defined.node
         self._steps = [
-            step for step in all_steps(net.steps) if not isinstance(step, Nest)
+            step for step in all_steps(net.steps) if not isinstance(step, CompoundStep)
         ]
         self._wirer = Wirer(Evaluator(), memos)
         self._tensors: Tensors = {wire: wire.tensor for wire in net.inputs}
@@ -142,7 +142,7 @@ class _Pass:
         self._uses = Counter(
             last_argument(step.call)
             for step in (*self._steps, *all_steps([*repeats]))
-            if isinstance(step, Apply) and not step.implied
+            if isinstance(step, LayerStep) and not step.implied
         )
         self._cured_layers: dict[Step, dict[str, Any]] = {}
 
@@ -162,14 +162,14 @@ class _Pass:
     def _candidates(self, index: int) -> Iterator[_Cure]:
         """Each change of one window, on the way to the step at `index`, that gets past that step."""
         fault = self._steps[index]
-        fork = fault.fork[1] if isinstance(fault, Apply) and fault.fork else None
+        fork = fault.fork[1] if isinstance(fault, LayerStep) and fault.fork else None
         needed = set(fault.inputs) - {fork}
         for start in reversed(range(max(index - _MOST_STEPS_BACK, 0), index)):
             step = self._steps[start]
             if step.output not in needed:
                 continue
             needed |= set(step.inputs) - {fork}
-            if not (isinstance(step, Apply) and isinstance(step.layer, Windowed)):
+            if not (isinstance(step, LayerStep) and isinstance(step.layer, Windowed)):
                 continue
             for argument, value in other_windows(self._resized(step, self._tensors)):
                 changed: Tensors = {}
@@ -186,7 +186,9 @@ class _Pass:
         written = last_argument(call)
         # A claim may be the slip itself, unless `op` picks between sizes that a stride made equal.
         is_apt = (
-            cure.argument == "op" or isinstance(fault, Apply) and fault.fork is not None
+            cure.argument == "op"
+            or isinstance(fault, LayerStep)
+            and fault.fork is not None
         )
         return (
             is_apt
@@ -204,18 +206,18 @@ class _Pass:
         inputs = [tensors[wire] for wire in step.inputs]
         try:
             match step:
-                case Apply():
+                case LayerStep():
                     again = self._resized(step, tensors, **arguments)
                     applying.infer(again, self._wirer.memos)
                     tensors[step.output] = again.output.tensor
-                case Use():
+                case BlockStep():
                     self._wirer.evaluator.steps = 0
                     passed = list(zip(step.passed, inputs[1:]))
                     instance = self._wirer.block(step.call, inputs[0], passed)
                     if instance.failed:
                         return False
                     tensors[step.output] = instance.output.tensor
-                case Failure() if step.claim:
+                case FailedStep() if step.claim:
                     claims.check_claim(step.claim, Wire(inputs[0], step.span))
                     tensors[step.output] = inputs[0]
                 case _:
@@ -224,7 +226,9 @@ class _Pass:
             return False
         return True
 
-    def _resized(self, step: Apply, tensors: Tensors, **arguments: Any) -> Apply:
+    def _resized(
+        self, step: LayerStep, tensors: Tensors, **arguments: Any
+    ) -> LayerStep:
         """A copy of a step that takes its inputs from `tensors`."""
         update = self._cured_layers.get(step, {}) | arguments
         return replace(

@@ -10,7 +10,7 @@ from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.plan import Argument, Arguments
 from archdsl.layers import Tensor
 from archdsl.symbols import opaque
-from archdsl.wiring.circuit import Instance, Use, all_steps
+from archdsl.wiring.circuit import BlockStep, Instance, all_steps
 from archdsl.wiring.wirer import Wirer
 
 
@@ -19,7 +19,7 @@ def _has_problem(instance: Instance, seen: set[Instance]) -> bool:
     return any(
         step.problem
         or (
-            isinstance(step, Use)
+            isinstance(step, BlockStep)
             and step.instance not in seen
             and _has_problem(step.instance, seen)
         )

@@ -18,7 +18,14 @@ from archdsl.layers.rearrange import WILDCARD, Id
 from archdsl.layers.tensor import shape_text
 from archdsl.symbols import known
 from archdsl.syntax.typed import normalise
-from archdsl.wiring.circuit import Apply, Failure, Step, Use, Wire, all_steps
+from archdsl.wiring.circuit import (
+    BlockStep,
+    FailedStep,
+    LayerStep,
+    Step,
+    Wire,
+    all_steps,
+)
 
 Windowed = Conv | ConvT | Pool
 _SUSPECTS = 6
@@ -27,7 +34,7 @@ _SUSPECTS = 6
 def proposals(place: Place) -> Iterator[list[Fix]]:
     """Groups of rival edits. Of each group, only the first that works is offered."""
     step = place.step
-    if isinstance(step, Apply) and step.division:
+    if isinstance(step, LayerStep) and step.division:
         yield from _other_numbers(*step.division, step.span.source)
         return
     if not (step.inputs and known(*(wire.tensor for wire in step.inputs))):
@@ -36,11 +43,11 @@ def proposals(place: Place) -> Iterator[list[Fix]]:
         yield [
             setting(suspect.call, name, value) for name, value in other_windows(suspect)
         ]
-    if isinstance(step, Apply) and step.fork:
+    if isinstance(step, LayerStep) and step.fork:
         yield list(_projections(step))
         yield from _other_widths(place, step)
     if (
-        isinstance(step, Failure)
+        isinstance(step, FailedStep)
         and step.claim
         and step.problem
         and not step.problem.help
@@ -52,11 +59,11 @@ def _before(place: Place) -> list[Step]:
     """The steps that lead to the faulty one, nearest first; for a merge, only its branches."""
     steps = list(all_steps(place.instance.steps))
     makers: dict[Wire, Step] = {
-        step.output: step for step in steps if isinstance(step, Apply | Use)
+        step.output: step for step in steps if isinstance(step, LayerStep | BlockStep)
     }
     fork = (
         place.step.fork[1]
-        if isinstance(place.step, Apply) and place.step.fork
+        if isinstance(place.step, LayerStep) and place.step.fork
         else None
     )
     found, wires = [], list(place.step.inputs)
@@ -67,20 +74,20 @@ def _before(place: Place) -> list[Step]:
     return found
 
 
-def _windows(steps: list[Step]) -> Iterator[Apply]:
+def _windows(steps: list[Step]) -> Iterator[LayerStep]:
     for step in steps:
         if (
-            isinstance(step, Apply)
+            isinstance(step, LayerStep)
             and isinstance(step.layer, Windowed)
             and step.x.is_map
             and known(step.x)
         ):
             yield step
-        elif isinstance(step, Use):
+        elif isinstance(step, BlockStep):
             yield from _windows(list(all_steps(step.instance.steps))[::-1])
 
 
-def _suspects(place: Place) -> Iterator[Apply]:
+def _suspects(place: Place) -> Iterator[LayerStep]:
     seen: set[Span] = set()
     for step in islice(_windows([place.step, *_before(place)]), 4 * _SUSPECTS):
         if (written := last_argument(step.call)) not in seen and len(seen) < _SUSPECTS:
@@ -88,7 +95,7 @@ def _suspects(place: Place) -> Iterator[Apply]:
             yield step
 
 
-def other_windows(step: Apply) -> Iterator[tuple[str, Any]]:
+def other_windows(step: LayerStep) -> Iterator[tuple[str, Any]]:
     """Values of `op`, `ceil` and `p` that would change the size of a convolution's or pool's output."""
     layer = step.layer
     assert isinstance(layer, Windowed)
@@ -140,13 +147,13 @@ def setting(call: plan.LayerCall, name: str, value: Any) -> Fix:
     return Fix(f"use {text} in {written}", (edit,))
 
 
-def _other_widths(place: Place, step: Apply) -> Iterator[list[Fix]]:
+def _other_widths(place: Place, step: LayerStep) -> Iterator[list[Fix]]:
     """Make the last layer of one branch as wide as the other branch."""
     widths = {wire.tensor.features for wire in step.inputs}
     for maker in islice(_before(place), _SUSPECTS):
         if (
             len(widths) == 2
-            and isinstance(maker, Apply)
+            and isinstance(maker, LayerStep)
             and isinstance(maker.layer, Conv | ConvT | Linear)
         ):
             given = maker.call.arguments.get("out")
@@ -160,7 +167,7 @@ def _other_widths(place: Place, step: Apply) -> Iterator[list[Fix]]:
                 ]
 
 
-def _projections(step: Apply) -> Iterator[Fix]:
+def _projections(step: LayerStep) -> Iterator[Fix]:
     assert step.fork is not None
     merge, x = step.fork
     for skip, other in zip(merge.branches, reversed(step.inputs)):

@@ -21,7 +21,7 @@ _MOST_OFFERED = 2
 
 def add_fixes(checked: Checked, target: Target, overrides: Overrides) -> None:
     """Replace each diagnostic's proposed fixes with those that work, and say them in its help."""
-    search = _Search(checked, target, overrides)
+    search = _FixSearch(checked, target, overrides)
     homes = {
         place.step.problem: (report, place)
         for report in reversed(checked.reports)
@@ -39,7 +39,7 @@ def _faults(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     return [each for each in diagnostics if each.code != "expect"]
 
 
-class _Search:
+class _FixSearch:
     def __init__(self, checked: Checked, target: Target, overrides: Overrides) -> None:
         self._target, self._overrides = target, overrides
         self._before = _faults(checked.errors)

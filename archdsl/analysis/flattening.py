@@ -10,14 +10,14 @@ from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers import Layer
 from archdsl.records import record
 from archdsl.wiring.circuit import (
-    Again,
-    Apply,
-    Failure,
-    Group,
+    BlockStep,
+    FailedStep,
+    GroupStep,
     Instance,
+    LayerStep,
     RepeatStep,
+    ReuseStep,
     Step,
-    Use,
     Wire,
 )
 from archdsl.wiring.naming import Numbering
@@ -84,17 +84,17 @@ class _Flattener:
         for step in steps:
             name = holder.numbering.name(step)
             path = holder.twins.get(step) or _joined(holder.path, name)
-            if step.label or isinstance(step, Use):
+            if step.label or isinstance(step, BlockStep):
                 self._paths[holder.within, step] = path
             if step.problem:
                 after = holder.values.get(step.inputs[0]) if step.inputs else None
                 self.places.append(Place(step, holder.within, holder.instance, after))
             match step:
-                case Apply():
+                case LayerStep():
                     self._layer(step, holder, name, path)
-                case Use():
+                case BlockStep():
                     self._block(step, holder, name, path)
-                case Group():
+                case GroupStep():
                     region = Region(
                         "sequence" if step.sequential else "merge",
                         holder.region,
@@ -103,7 +103,7 @@ class _Flattener:
                     )
                     region.title = (step.stem or "").capitalize()
                     self._group(step, holder, region)
-                case Again():
+                case ReuseStep():
                     original = self._paths[holder.within, step.original]
                     region = Region(
                         "reuse", holder.region, name, _joined(holder.path, "reuse")
@@ -116,7 +116,7 @@ class _Flattener:
                     self._group(step, inner, region)
                 case RepeatStep():
                     self._repeat(step, holder)
-                case Failure() if step.inputs:
+                case FailedStep() if step.inputs:
                     source = holder.values[step.inputs[0]]
                     node = Node(
                         Unchecked(), [source], name=source.name, region=holder.region
@@ -127,7 +127,7 @@ class _Flattener:
         node.span, node.problem = step.span, step.problem
         holder.values[step.output] = self.graph.add(node, step.output.tensor).output
 
-    def _layer(self, step: Apply, holder: _Holder, name: str, path: str) -> None:
+    def _layer(self, step: LayerStep, holder: _Holder, name: str, path: str) -> None:
         path = path if name else _joined(holder.path, "flatten")
         run = self._runs[path] = self._runs[path] + 1
         node = Node(
@@ -154,7 +154,7 @@ class _Flattener:
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _block(self, use: Use, holder: _Holder, name: str, path: str) -> None:
+    def _block(self, use: BlockStep, holder: _Holder, name: str, path: str) -> None:
         call, instance, outer = use.call, use.instance, holder.values
         values = {own: outer[wire] for own, wire in zip(instance.inputs, use.inputs)}
         if use not in self._arguments:
@@ -181,7 +181,9 @@ class _Flattener:
         for labels, tap in use.taps.items():
             outer[tap.outside] = outputs[".".join(labels)] = values[tap.inside]
 
-    def _group(self, step: Group | Again, holder: _Holder, region: Region) -> None:
+    def _group(
+        self, step: GroupStep | ReuseStep, holder: _Holder, region: Region
+    ) -> None:
         region.label = step.label.name if step.label else ""
         region.call = self._number(step.span)
         region.inputs = [("", holder.values[step.inputs[0]])]

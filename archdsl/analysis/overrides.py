@@ -73,7 +73,9 @@ def _parameter_value(
     given: Any, parameter: tree.Parameter, net: Defined, evaluator: Evaluator
 ) -> Any:
     name, default = parameter.name.text, parameter.default
-    wants_text = isinstance(default, tree.Constant) and isinstance(default.value, str)
+    wants_text = isinstance(default, tree.ConstantExpr) and isinstance(
+        default.value, str
+    )
     if not isinstance(given, str | Expression):
         return _from_python(name, given)
     text = given.text if isinstance(given, Expression) else given
@@ -86,7 +88,7 @@ def _parameter_value(
         raise _unusable(name, fault) from None
 
 
-def _expression(name: str, text: str) -> tree.Node:
+def _expression(name: str, text: str) -> tree.SyntaxNode:
     try:
         file = parse(Source(name, text))
         scan_names(file)

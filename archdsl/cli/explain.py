@@ -9,7 +9,7 @@ from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.cli import console, options
 from archdsl.diagnostics import Source, UsageError
-from archdsl.diagnostics.codes import Code, all_codes
+from archdsl.diagnostics.codes import Explanation, all_codes
 from archdsl.diagnostics.render import render
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.layers import reference, registry
@@ -58,7 +58,7 @@ def command(name: str | None) -> None:
         raise UsageError(f"there is no layer or code {name!r}; {advice}")
 
 
-def _code_text(code: Code) -> str:
+def _code_text(code: Explanation) -> str:
     (diagnostic, *_) = review(
         Target(Source("example.arch", code.wrong)), Overrides()
     ).diagnostics

@@ -19,7 +19,7 @@ A warning does not change the exit status. To silence one, end its line with `# 
 On a line of its own, that comment covers the whole file."""
 
 
-class Code(NamedTuple):
+class Explanation(NamedTuple):
     about: str
     wrong: str
     cure: str
@@ -27,9 +27,9 @@ class Code(NamedTuple):
     warning: bool = False
 
 
-def all_codes() -> dict[str, Code]:
+def all_codes() -> dict[str, Explanation]:
     entries = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-    return {name: Code(**entry) for name, entry in entries.items()}
+    return {name: Explanation(**entry) for name, entry in entries.items()}
 
 
 def manual_page() -> str:

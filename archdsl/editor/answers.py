@@ -18,7 +18,7 @@ from archdsl.memo import Memos
 from archdsl.symbols import known
 from archdsl.syntax import tree
 from archdsl.syntax.typed import normalise
-from archdsl.wiring.circuit import Apply, Instance, Use, all_steps
+from archdsl.wiring.circuit import BlockStep, Instance, LayerStep, all_steps
 
 _KEYWORDS = (
     "net",
@@ -67,11 +67,11 @@ class Answers:
         pending = [report.circuit for report in self.checked.reports if report.circuit]
         for instance in pending:
             for step in all_steps(instance.steps):
-                if isinstance(step, Use) and step.instance not in seen:
+                if isinstance(step, BlockStep) and step.instance not in seen:
                     seen.add(step.instance)
                     pending.append(step.instance)
-                written = isinstance(step, Use) or (
-                    isinstance(step, Apply) and not step.implied
+                written = isinstance(step, BlockStep) or (
+                    isinstance(step, LayerStep) and not step.implied
                 )
                 if (
                     written
@@ -147,10 +147,10 @@ class Answers:
             ]
             for node in definition.walk():
                 if isinstance(node, tree.Parameter) or (
-                    isinstance(node, tree.Label) and node.span.end <= word.start
+                    isinstance(node, tree.LabelExpr) and node.span.end <= word.start
                 ):
                     found.append(node.name)
-                elif isinstance(node, tree.Comprehension) and node.span.holds(word):
+                elif isinstance(node, tree.ComprehensionExpr) and node.span.holds(word):
                     found += [name for loop in node.loops for name in loop.names()]
         return next(
             (name.span for name in reversed(found) if name.text == word.text), None

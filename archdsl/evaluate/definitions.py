@@ -34,7 +34,7 @@ class Definitions(ABC):
         self._defaults: dict[Namespace, dict[Entry, Arguments]] = {}
 
     @abstractmethod
-    def value(self, node: tree.Node, scope: Scope) -> Any: ...
+    def value(self, node: tree.SyntaxNode, scope: Scope) -> Any: ...
 
     def spend(self, steps: int, span: Span) -> None:
         self.steps += steps
@@ -63,7 +63,7 @@ class Definitions(ABC):
         self.recovered.append(error.diagnostic)
         return plan.Broken(span, error)
 
-    def part(self, node: tree.Node, scope: Scope) -> plan.Part:
+    def part(self, node: tree.SyntaxNode, scope: Scope) -> plan.Part:
         try:
             return self.as_part(self.value(node, scope), node.span)
         except (Fault, Undecided) as error:

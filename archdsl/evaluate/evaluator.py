@@ -30,27 +30,29 @@ class Evaluator(Definitions):
     def __init__(self) -> None:
         super().__init__()
         self._rules: dict[type, Callable[[Any, Scope], Any]] = {
-            tree.Constant: lambda node, _: node.value,
-            tree.Name: self._name,
-            tree.Group: lambda node, scope: self.value(node.inner, scope),
-            tree.List: self._list,
-            tree.Chain: self._chain,
-            tree.Label: self._label,
-            tree.Conditional: self.conditional,
-            tree.Unary: self._unary,
-            tree.Binary: self._binary,
-            tree.Comparison: self._comparison,
-            tree.Call: self._call,
-            tree.Index: self._index,
-            tree.Slice: self._slice,
-            tree.Member: self._member,
-            tree.Comprehension: self.comprehension,
+            tree.ConstantExpr: lambda node, _: node.value,
+            tree.NameExpr: self._name,
+            tree.GroupExpr: lambda node, scope: self.value(node.inner, scope),
+            tree.ListExpr: self._list,
+            tree.ChainExpr: self._chain,
+            tree.LabelExpr: self._label,
+            tree.ConditionalExpr: self.conditional,
+            tree.UnaryExpr: self._unary,
+            tree.BinaryExpr: self._binary,
+            tree.ComparisonExpr: self._comparison,
+            tree.CallExpr: self._call,
+            tree.IndexExpr: self._index,
+            tree.SliceExpr: self._slice,
+            tree.MemberExpr: self._member,
+            tree.ComprehensionExpr: self.comprehension,
         }
 
-    def value(self, node: tree.Node, scope: Scope) -> Any:
+    def value(self, node: tree.SyntaxNode, scope: Scope) -> Any:
         result = self._rules[type(node)](node, scope)
         self.spend(1, node.span)
-        if isinstance(result, tuple) and not isinstance(node, tree.Name | tree.Index):
+        if isinstance(result, tuple) and not isinstance(
+            node, tree.NameExpr | tree.IndexExpr
+        ):
             self._go_through(result, node.span)
         return result
 
@@ -61,7 +63,7 @@ class Evaluator(Definitions):
             operators.check_length(weight, span)
             self.spend(weight // _ITEMS_A_STEP, span)
 
-    def _name(self, node: tree.Name, scope: Scope) -> Any:
+    def _name(self, node: tree.NameExpr, scope: Scope) -> Any:
         name = node.name
         member = scope.namespace.members.get(name)
         if member and member.node.bare and member.namespace is scope.namespace:
@@ -103,17 +105,17 @@ class Evaluator(Definitions):
             )
         return found
 
-    def _list(self, node: tree.List, scope: Scope) -> tuple[Any, ...]:
+    def _list(self, node: tree.ListExpr, scope: Scope) -> tuple[Any, ...]:
         return tuple([self.value(item, scope) for item in node.items])
 
-    def _chain(self, node: tree.Chain, scope: Scope) -> plan.Part:
+    def _chain(self, node: tree.ChainExpr, scope: Scope) -> plan.Part:
         return self.sized(
             plan.Chain(
                 node.span, tuple([self.part(item, scope) for item in node.items])
             )
         )
 
-    def _label(self, node: tree.Label, scope: Scope) -> plan.Labelled:
+    def _label(self, node: tree.LabelExpr, scope: Scope) -> plan.Labelled:
         scope.labels.enter()
         try:
             part = self.part(node.item, scope)
@@ -123,13 +125,13 @@ class Evaluator(Definitions):
         scope.labels.add(label)
         return plan.Labelled(node.span, label, part)
 
-    def condition(self, node: tree.Node, scope: Scope) -> Any:
+    def condition(self, node: tree.SyntaxNode, scope: Scope) -> Any:
         return values.flag(self.value(node, scope), "a condition", node.span)
 
-    def conditional(self, node: tree.Conditional, scope: Scope) -> Any:
+    def conditional(self, node: tree.ConditionalExpr, scope: Scope) -> Any:
         return self.arm(node, bool(self.condition(node.condition, scope)), scope)
 
-    def arm(self, node: tree.Conditional, holds: bool, scope: Scope) -> Any:
+    def arm(self, node: tree.ConditionalExpr, holds: bool, scope: Scope) -> Any:
         if node.if_false:
             return self.value(node.if_true if holds else node.if_false, scope)
         if not holds:
@@ -143,7 +145,7 @@ class Evaluator(Definitions):
             )
         return value
 
-    def _unary(self, node: tree.Unary, scope: Scope) -> Any:
+    def _unary(self, node: tree.UnaryExpr, scope: Scope) -> Any:
         if node.operator == "not":
             return operators.negated(self.condition(node.operand, scope))
         value = self.value(node.operand, scope)
@@ -157,7 +159,7 @@ class Evaluator(Definitions):
             )
         return -value
 
-    def _binary(self, node: tree.Binary, scope: Scope) -> Any:
+    def _binary(self, node: tree.BinaryExpr, scope: Scope) -> Any:
         symbol = node.operator.text
         if symbol in ("and", "or"):
             left = self.condition(node.left, scope)
@@ -197,7 +199,7 @@ class Evaluator(Definitions):
                 help="make the repeated part a block, or label the whole repeat",
             )
 
-    def _comparison(self, node: tree.Comparison, scope: Scope) -> Any:
+    def _comparison(self, node: tree.ComparisonExpr, scope: Scope) -> Any:
         result, left = True, self.value(node.operands[0], scope)
         for symbol, operand in zip(node.operators, node.operands[1:]):
             with self.assuming(result):
@@ -211,12 +213,12 @@ class Evaluator(Definitions):
             left = right
         return result
 
-    def _index(self, node: tree.Index, scope: Scope) -> Any:
+    def _index(self, node: tree.IndexExpr, scope: Scope) -> Any:
         return operators.index(
             node, self.value(node.items, scope), self.value(node.index, scope)
         )
 
-    def _slice(self, node: tree.Slice, scope: Scope) -> Any:
+    def _slice(self, node: tree.SliceExpr, scope: Scope) -> Any:
         items = values.items(
             self.value(node.items, scope), "what is sliced", node.items.span
         )
@@ -226,7 +228,7 @@ class Evaluator(Definitions):
         )
         return operators.sliced(items, start, stop)
 
-    def _member(self, node: tree.Member, scope: Scope) -> plan.Ref:
+    def _member(self, node: tree.MemberExpr, scope: Scope) -> plan.Ref:
         owner = self.value(node.owner, scope)
         if not isinstance(owner, plan.Ref):
             help = (
@@ -237,7 +239,7 @@ class Evaluator(Definitions):
             )
         return plan.Ref(node.span, owner.label, (*owner.path, node.name.text))
 
-    def comprehension(self, node: tree.Comprehension, scope: Scope) -> Any:
+    def comprehension(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
         labels = scope.labels.count
         result = ForList(
             [
@@ -249,7 +251,9 @@ class Evaluator(Definitions):
         result.stem = loop_stem(node, scope)
         return result
 
-    def _rounds(self, loops: tuple[tree.Loop, ...], scope: Scope) -> Iterator[Scope]:
+    def _rounds(
+        self, loops: tuple[tree.ForClause, ...], scope: Scope
+    ) -> Iterator[Scope]:
         if not loops:
             yield scope
             return
@@ -262,7 +266,7 @@ class Evaluator(Definitions):
             if loop.condition is None or self.condition(loop.condition, scope):
                 yield from self._rounds(loops[1:], scope)
 
-    def _call(self, node: tree.Call, scope: Scope) -> Any:
+    def _call(self, node: tree.CallExpr, scope: Scope) -> Any:
         callee = self.value(node.callee, scope)
         given = self._arguments(node, scope)
         if getattr(callee, "compute", None) is not len:
@@ -315,7 +319,7 @@ class Evaluator(Definitions):
             help=help,
         )
 
-    def _arguments(self, node: tree.Call, scope: Scope) -> Given:
+    def _arguments(self, node: tree.CallExpr, scope: Scope) -> Given:
         given = Given([], [], node.span)
         for argument in node.arguments:
             span = argument.span
@@ -323,13 +327,13 @@ class Evaluator(Definitions):
                 given.named.append(
                     (argument.name, Argument(self.value(argument.value, scope), span))
                 )
-            elif given.named and not isinstance(argument, tree.Label):
+            elif given.named and not isinstance(argument, tree.LabelExpr):
                 raise Fault(
                     "call",
                     "an argument without a name cannot follow one with a name",
                     span,
                 )
-            elif isinstance(argument, tree.Spread):
+            elif isinstance(argument, tree.SpreadExpr):
                 items = values.items(
                     self.value(argument.items, scope), "what follows `*`", span
                 )
@@ -355,7 +359,7 @@ def _repeats(symbol: str, body: Any, on_left: bool) -> bool:
 
 
 def _repeat(
-    node: tree.Binary, part: plan.Part, count: Any, stem: str | None
+    node: tree.BinaryExpr, part: plan.Part, count: Any, stem: str | None
 ) -> plan.Repeat:
     if known(count) and count < 0:
         raise Fault(

@@ -14,7 +14,7 @@ AsPart = Callable[[Any, Span], plan.Part]
 
 
 def call_merge(
-    callee: plan.LayerCall, given: Given, node: tree.Call, as_part: AsPart
+    callee: plan.LayerCall, given: Given, node: tree.CallExpr, as_part: AsPart
 ) -> plan.Part:
     if callee.entry.layer is merge.Res:
         return _residual(callee, given, as_part)
@@ -45,7 +45,7 @@ def call_merge(
         raise too_few_branches(
             call, len(branches), branches[0].span.brief if branches else "A"
         )
-    return plan.Merge(given.span, branches, call)
+    return plan.MergeCall(given.span, branches, call)
 
 
 def too_few_branches(call: plan.LayerCall, count: int = 0, first: str = "A") -> Fault:
@@ -65,11 +65,11 @@ def too_few_branches(call: plan.LayerCall, count: int = 0, first: str = "A") -> 
     )
 
 
-def _lacks_else(node: tree.Node | None) -> bool:
+def _lacks_else(node: tree.SyntaxNode | None) -> bool:
     match node:
-        case tree.Label(item=inner) | tree.Group(inner=inner):
+        case tree.LabelExpr(item=inner) | tree.GroupExpr(inner=inner):
             return _lacks_else(inner)
-        case tree.Conditional(if_false=otherwise):
+        case tree.ConditionalExpr(if_false=otherwise):
             return otherwise is None or _lacks_else(otherwise)
     return False
 
@@ -89,7 +89,7 @@ def _residual(callee: plan.LayerCall, given: Given, as_part: AsPart) -> plan.Par
     rest = [(word, argument) for word, argument in given.named if word.text not in own]
     shortcut = bound.get("shortcut", Argument(plan.Nothing(callee.name), callee.name))
     when = bound.get("when", Argument(True, callee.name))
-    return plan.Merge(
+    return plan.MergeCall(
         given.span,
         (as_part(body.value, body.span), as_part(shortcut.value, shortcut.span)),
         calls.call_layer(callee, Given([], rest, given.span)),

@@ -20,7 +20,7 @@ class NameUsage:
 
     declared: set[str] = field(default_factory=set)
     """Every name that the file defines, in any scope."""
-    free: list[tuple[tree.Name, tuple[Collection[str], ...]]] = field(
+    free: list[tuple[tree.NameExpr, tuple[Collection[str], ...]]] = field(
         default_factory=list
     )
     """Uses that nothing in the file explains, each with the names in scope there."""
@@ -158,8 +158,8 @@ class _Scanner:
         self._labels.add(name.text)
         self._result.declared.add(name.text)
 
-    def scan(self, node: tree.Node, scope: dict[str, tree.Word]) -> None:
-        if isinstance(node, tree.Name):
+    def scan(self, node: tree.SyntaxNode, scope: dict[str, tree.Word]) -> None:
+        if isinstance(node, tree.NameExpr):
             self._use(node, scope)
             return
         self._depth += 1
@@ -167,21 +167,24 @@ class _Scanner:
             raise limits.exceeded(
                 "this expression is nested too deeply", limits.NESTING, node.span
             )
-        if isinstance(node, tree.Comprehension):
+        if isinstance(node, tree.ComprehensionExpr):
             self._comprehension(node, dict(scope))
         else:
             for child in node.children():
                 self.scan(child, scope)
-        if isinstance(node, tree.Label):
+        if isinstance(node, tree.LabelExpr):
             self._label(node.name)
-        elif isinstance(node, tree.Call) and node.callee.span.text.lower() == "inputs":
+        elif (
+            isinstance(node, tree.CallExpr)
+            and node.callee.span.text.lower() == "inputs"
+        ):
             for argument in node.arguments:
                 if isinstance(argument, tree.Keyword):
                     self._label(argument.name)
         self._depth -= 1
 
     def _comprehension(
-        self, node: tree.Comprehension, scope: dict[str, tree.Word]
+        self, node: tree.ComprehensionExpr, scope: dict[str, tree.Word]
     ) -> None:
         for loop in node.loops:
             self.scan(loop.items, scope)
@@ -194,7 +197,7 @@ class _Scanner:
                 self.scan(loop.condition, scope)
         self.scan(node.element, scope)
 
-    def _use(self, node: tree.Name, scope: dict[str, tree.Word]) -> None:
+    def _use(self, node: tree.NameExpr, scope: dict[str, tree.Word]) -> None:
         if node.name in scope:
             self._used.add(scope[node.name])
         elif node.name not in self._labels and node.name not in self._members:

@@ -49,7 +49,7 @@ _FOR_LAYERS = {
 }
 
 
-def binary(node: tree.Binary, left: Any, right: Any) -> Any:
+def binary(node: tree.BinaryExpr, left: Any, right: Any) -> Any:
     symbol, span = node.operator
     if symbol == "×":
         if (is_number(right) or right is WILDCARD) and (
@@ -205,7 +205,7 @@ def negated(condition: Any) -> Any:
     return Sym("not {}", (condition,), bool, Binds.NOT)
 
 
-def index(node: tree.Index, items: Any, position: Any) -> Any:
+def index(node: tree.IndexExpr, items: Any, position: Any) -> Any:
     if isinstance(items, plan.Call):
         help = "arguments go in round brackets, and a shape needs a → before it"
         raise values.wrong_type(

@@ -275,7 +275,7 @@ class Fork(Part):
 
 
 @record
-class Merge(Fork):
+class MergeCall(Fork):
     call: LayerCall
     when: Any = True
     """If false, there is only the first branch."""

@@ -34,7 +34,7 @@ class Labels:
         self._levels[-1][label.name] = [label]
         self._own[-1].add(label.name)
 
-    def find(self, node: tree.Name) -> plan.Label | None:
+    def find(self, node: tree.NameExpr) -> plan.Label | None:
         for level in reversed(self._levels):
             found = level.get(node.name, [])
             if len(found) > 1:

@@ -67,7 +67,7 @@ _RANK = re.compile("([123])d")
 
 
 def unknown_name(
-    node: tree.Name, visible: Collection[str], declared: Collection[str]
+    node: tree.NameExpr, visible: Collection[str], declared: Collection[str]
 ) -> Fault:
     """`visible` holds the file's names that are in scope, `declared` all that it defines."""
     name = node.name
@@ -126,7 +126,7 @@ def _counterpart(name: str) -> registry.Entry | None:
     return registry.find(_SYNONYMS.get(base) or _RELATIVES.get(base, base))
 
 
-def _renamed(node: tree.Name, entry: registry.Entry) -> Fix:
+def _renamed(node: tree.NameExpr, entry: registry.Entry) -> Fix:
     rank = _RANK.search(node.name.lower())
     return Fix(
         f"write {entry.name}",

@@ -128,7 +128,7 @@ Probability = Annotated[
     float, PlainValidator(number("a number from 0 to 1", lambda value: 0 <= value <= 1))
 ]
 Flag = Annotated[bool, PlainValidator(_flag)]
-Start = Annotated[Init | None, PlainValidator(_initialiser), Field(repr=False)]
+Initialiser = Annotated[Init | None, PlainValidator(_initialiser), Field(repr=False)]
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

@@ -3,10 +3,10 @@
 from archdsl.layers.arguments import (
     Count,
     Flag,
+    Initialiser,
     MaybeCount,
     MaybePositive,
     Probability,
-    Start,
 )
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Module, unless
@@ -31,7 +31,7 @@ class Attention(Layer):
     rope: MaybePositive = None
     bias: Flag = True
     dropout: Probability = 0
-    init: Start = None
+    init: Initialiser = None
 
     def check(
         self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from archdsl.layers.arguments import (
     Count,
     Flag,
+    Initialiser,
     Margins,
     Padding,
     Sizes,
-    Start,
     per_axis,
 )
 from archdsl.layers.base import Footprint, Layer, Misfit
@@ -29,7 +29,7 @@ class Convolution(Layer):
     d: Sizes = 1
     g: Count = 1
     bias: Flag = True
-    init: Start = None
+    init: Initialiser = None
 
     def window(self, x: Tensor) -> Window:
         return Window.of(x.rank, self.k, self.s, self.p, self.d)

@@ -2,7 +2,14 @@
 
 from typing import Annotated, Literal
 
-from archdsl.layers.arguments import Count, Integer, MaybeCount, Start, optional, whole
+from archdsl.layers.arguments import (
+    Count,
+    Initialiser,
+    Integer,
+    MaybeCount,
+    optional,
+    whole,
+)
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import DType, Layout, Shape, Tensor, differ
@@ -21,7 +28,7 @@ class Embed(Layer):
     vocab: Count
     dim: Count
     padding_idx: Annotated[int | None, optional(whole(0))] = None
-    init: Start = None
+    init: Initialiser = None
 
     def check(self, x: Tensor) -> None:
         if x.dtype is not DType.INTEGER:
@@ -62,7 +69,7 @@ class PosEmbed(Layer):
     keeps = "nothing"
 
     max_len: MaybeCount = None
-    init: Start = None
+    init: Initialiser = None
 
     def _length(self, x: Tensor) -> int:
         return x.positions if self.max_len is None else self.max_len
@@ -140,7 +147,7 @@ class ClassToken(Layer):
     stem = "class_token"
     keeps = "nothing"
 
-    init: Start = None
+    init: Initialiser = None
 
     def check(self, x: Tensor) -> None:
         self.require_features_last(x, ranks=[1])

@@ -7,8 +7,8 @@ from pydantic import Field, PlainValidator
 from archdsl.layers.arguments import (
     Count,
     Flag,
+    Initialiser,
     Number,
-    Start,
     any_number,
     one_or_several,
 )
@@ -39,7 +39,7 @@ class Linear(Layer):
     bias: Flag = True
     tie: Annotated[Literal[True] | None, Field(repr=False)] = None
     """True if the spec names a label here. Wiring finds the weight."""
-    init: Start = None
+    init: Initialiser = None
 
     def output(self, x: Tensor) -> Tensor:
         return x.resized(self.out)

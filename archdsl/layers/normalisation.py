@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from archdsl.layers.arguments import (
     Count,
     Flag,
+    Initialiser,
     MaybePositive,
     Number,
     Positive,
-    Start,
     number,
     optional,
 )
@@ -55,7 +55,7 @@ class LRN(Layer):
 class Norm(Layer):
     eps: Positive = 1e-5
     affine: Flag = True
-    init: Start = None
+    init: Initialiser = None
 
     def check(self, x: Tensor) -> None:
         if self.init and self.init.name not in ("zeros", "normal"):

@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, ClassVar
 
 from archdsl import limits
-from archdsl.layers.arguments import Count, Flag, Start
+from archdsl.layers.arguments import Count, Flag, Initialiser
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Module, unless
 from archdsl.layers.tensor import Shape, Tensor
@@ -19,7 +19,7 @@ class Recurrent(Layer):
     layers: Count = 1
     bidirectional: Flag = False
     last: Flag = False
-    init: Start = None
+    init: Initialiser = None
 
     def _width(self) -> Any:
         return choose(self.bidirectional, 2 * self.hidden, self.hidden)

@@ -7,6 +7,6 @@ and the whole is tried again. With everything fixed this is the checker's own ru
 every net that passes the checker has source.
 """
 
-from archdsl.lower.source import Program, generate
+from archdsl.lower.source import Generated, generate
 
-__all__ = ["Program", "generate"]
+__all__ = ["Generated", "generate"]

@@ -11,14 +11,14 @@ from archdsl.lower.expressions import variables_in
 from archdsl.lower.members import Members, computed_name, member
 from archdsl.symbols import Binds, Sym, Variable, known, same
 from archdsl.wiring.circuit import (
-    Again,
-    Apply,
     Arm,
-    Branch,
-    Cycle,
-    Group,
+    BlockStep,
+    GroupStep,
+    IfStep,
+    LayerStep,
+    LoopStep,
+    ReuseStep,
     Step,
-    Use,
     all_steps,
 )
 
@@ -30,7 +30,9 @@ class Constructor:
         self._members = members
         self._show = members.printer
         self._loops = 0
-        groups = [step for step in all_steps(members.steps) if isinstance(step, Group)]
+        groups = [
+            step for step in all_steps(members.steps) if isinstance(step, GroupStep)
+        ]
         # A flatten that takes no place in a Sequential is done by the Linear after it.
         self._flattened = {
             step.output
@@ -47,11 +49,11 @@ class Constructor:
         repeated = {
             step
             for again in all_steps(self._members.steps)
-            if isinstance(again, Again)
+            if isinstance(again, ReuseStep)
             for step in all_steps(again.steps)
         }
         for step in all_steps(self._members.steps):
-            if isinstance(step, Apply) and step.tie and step not in repeated:
+            if isinstance(step, LayerStep) and step.tie and step not in repeated:
                 embed = "self"
                 for inner in (
                     inner for each in step.tie for inner in each.lineage() if inner.name
@@ -59,7 +61,7 @@ class Constructor:
                     embed = member(embed, inner, self._show)
                 source = step.tie[-1]
                 if (
-                    isinstance(source, Apply)
+                    isinstance(source, LayerStep)
                     and getattr(source.layer, "init", None) is None
                 ):
                     lines.append(f"nn.init.normal_({embed}.weight, std=0.02)")
@@ -69,11 +71,11 @@ class Constructor:
         return list(dict.fromkeys(lines))
 
     def _statement(self, step: Step) -> list[str]:
-        if isinstance(step, Again) or self._members.is_inline(step):
+        if isinstance(step, ReuseStep) or self._members.is_inline(step):
             return []
-        if isinstance(step, Branch):
+        if isinstance(step, IfStep):
             return self._branch(step)
-        if isinstance(step, Cycle):
+        if isinstance(step, LoopStep):
             return self._cycle(step)
         if (module := self._module(step)) is not None:
             return [self._assignment(step, module)]
@@ -98,13 +100,13 @@ class Constructor:
         """The expression that makes a step's module; None for a `Sequential` that needs statements."""
         if call := self._members.call(step):
             return call.construct(self._show)
-        if isinstance(step, Apply):
+        if isinstance(step, LayerStep):
             return self._layer(step)
         if not _is_expression(step.nested()):
             return None
         return f"nn.Sequential({', '.join(self._entries(step.nested()))})"
 
-    def _layer(self, step: Apply) -> str:
+    def _layer(self, step: LayerStep) -> str:
         module = step.ask(step.layer.module)
         assert module is not None
         target = (
@@ -129,12 +131,12 @@ class Constructor:
     def _entries(self, steps: list[Step]) -> list[str]:
         entries = []
         for step in _placed(steps):
-            if isinstance(step, Cycle):
+            if isinstance(step, LoopStep):
                 header, (entry,) = self._loop(
                     step, Binds.OR, partial(self._entries, step.steps)
                 )
                 entries.append(f"*({entry} {header})")
-            elif isinstance(step, Branch):
+            elif isinstance(step, IfStep):
                 first, second = (self._entries(arm.steps)[0] for arm in step.arms)
                 entries.append(
                     f"{first} if {self._show(step.condition, Binds.OR)} else {second}"
@@ -143,7 +145,7 @@ class Constructor:
                 entries.append(self._module(step) or "")
         return entries
 
-    def _branch(self, step: Branch) -> list[str]:
+    def _branch(self, step: IfStep) -> list[str]:
         chosen = self._members.one_module(step)
         if chosen and all(
             _is_expression(each.nested()) or not _is_sequential(each)
@@ -184,7 +186,7 @@ class Constructor:
             )
         return lines + if_statement(condition, arms[0], arms[1], self._show)
 
-    def _each_arm(self, step: Branch, write: Callable[[Arm], Body]) -> list[Body]:
+    def _each_arm(self, step: IfStep, write: Callable[[Arm], Body]) -> list[Body]:
         written = []
         for arm, holds in zip(step.arms, (True, False)):
             with self._show.given(step.condition, holds):
@@ -200,7 +202,7 @@ class Constructor:
             f"{name} {in_place[1]}= {in_place[2]}" if in_place else f"{name} = {text}"
         ]
 
-    def _cycle(self, step: Cycle) -> list[str]:
+    def _cycle(self, step: LoopStep) -> list[str]:
         variable, first, following = step.running or (None, None, None)
         start = self._update(variable, first)
 
@@ -211,7 +213,7 @@ class Constructor:
         return [*start, f"{header}:", *indented(lines)] if lines else start
 
     def _loop(
-        self, step: Cycle, binds: Binds, write_body: Callable[[], Body]
+        self, step: LoopStep, binds: Binds, write_body: Callable[[], Body]
     ) -> tuple[str, Body]:
         self._loops += 1
         own = set(variables_in(step.target))
@@ -237,7 +239,7 @@ def _is_simple(condition: Sym) -> bool:
 
 
 def _is_sequential(step: Step) -> bool:
-    return isinstance(step, Group) and step.sequential
+    return isinstance(step, GroupStep) and step.sequential
 
 
 def _placed(steps: list[Step]) -> list[Step]:
@@ -245,7 +247,7 @@ def _placed(steps: list[Step]) -> list[Step]:
     return [
         step
         for step in steps
-        if not (isinstance(step, Again) or dataflow.is_unnamed_flatten(step))
+        if not (isinstance(step, ReuseStep) or dataflow.is_unnamed_flatten(step))
     ]
 
 
@@ -256,14 +258,14 @@ def _is_expression(steps: list[Step]) -> bool:
         entries = _placed(inner)
         return (
             len(entries) == 1
-            and isinstance(entries[0], Apply | Use | Group)
+            and isinstance(entries[0], LayerStep | BlockStep | GroupStep)
             and not entries[0].label
         )
 
     for step in _placed(steps):
-        if isinstance(step, Cycle):
+        if isinstance(step, LoopStep):
             fits = not step.running and is_one_entry(step.steps)
-        elif isinstance(step, Branch):
+        elif isinstance(step, IfStep):
             fits = all(is_one_entry(arm.steps) for arm in step.arms)
         else:
             fits = not step.label
@@ -272,9 +274,9 @@ def _is_expression(steps: list[Step]) -> bool:
     return True
 
 
-def _flag_name(step: Branch) -> str:
+def _flag_name(step: IfStep) -> str:
     steps = step.arms[0].steps
-    if steps and isinstance(steps[-1], Apply) and steps[-1].layer.kind == "Res":
+    if steps and isinstance(steps[-1], LayerStep) and steps[-1].layer.kind == "Res":
         return "residual"
     names = [
         inner.label.name if inner.label else inner.stem for inner in all_steps(steps)

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable
 
 from archdsl.layers.base import Pointwise
 from archdsl.wiring.circuit import (
-    Again,
-    Apply,
-    Branch,
-    Cycle,
-    Group,
+    BlockStep,
+    GroupStep,
+    IfStep,
+    LayerStep,
+    LoopStep,
+    ReuseStep,
     Step,
-    Use,
     Wire,
     all_steps,
 )
@@ -20,28 +20,28 @@ def writes(step: Step) -> list[Wire]:
     """Every wire that a step, or one inside it, makes."""
     wires = []
     for inner in all_steps([step]):
-        if not isinstance(inner, Group | Again):
+        if not isinstance(inner, GroupStep | ReuseStep):
             wires.append(inner.output)
-        if isinstance(inner, Use):
+        if isinstance(inner, BlockStep):
             wires += [tap.outside for tap in inner.taps.values()]
-        if isinstance(inner, Cycle):
+        if isinstance(inner, LoopStep):
             wires.append(inner.carried)
     return wires
 
 
 def reads(step: Step) -> list[Wire]:
     """The wires from outside that a step needs, its main input first."""
-    if isinstance(step, Apply):
+    if isinstance(step, LayerStep):
         return step.inputs
     wires: list[Wire] = []
     for inner in all_steps([step]):
-        if isinstance(inner, Group | Again):
+        if isinstance(inner, GroupStep | ReuseStep):
             wires.append(inner.output)
         else:
             wires += inner.inputs[1:] + inner.consumed()
-        if isinstance(inner, Branch):
+        if isinstance(inner, IfStep):
             wires += [arm.output for arm in inner.arms]
-        if isinstance(inner, Cycle):
+        if isinstance(inner, LoopStep):
             wires.append(inner.result)
     own = set(writes(step))
     outside = dict.fromkeys(wire for wire in wires if wire not in own)
@@ -64,7 +64,7 @@ def reused_from_outside(group: Step) -> list[Step]:
         dict.fromkeys(
             step.original
             for step in inside
-            if isinstance(step, Again) and step.original not in inside
+            if isinstance(step, ReuseStep) and step.original not in inside
         )
     )
 
@@ -75,18 +75,18 @@ def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
         wire in live and wire is not step.output for wire in writes(step)
     ):
         return False
-    if isinstance(step, Use):
+    if isinstance(step, BlockStep):
         return not step.taps and len(step.inputs) == 1
-    if isinstance(step, Branch):
+    if isinstance(step, IfStep):
         return all(
             _is_chain(arm.steps, step.inputs[0], arm.output) for arm in step.arms
         )
-    if isinstance(step, Cycle):
+    if isinstance(step, LoopStep):
         return _is_chain(step.steps, step.carried, step.result)
-    if isinstance(step, Group) and step.sequential:
+    if isinstance(step, GroupStep) and step.sequential:
         return _is_chain(step.steps, step.inputs[0], step.output)
     return (
-        not isinstance(step, Again)
+        not isinstance(step, ReuseStep)
         and not reused_from_outside(step)
         and len(step.inputs) == 1
     )
@@ -102,14 +102,14 @@ def _is_chain(steps: list[Step], x: Wire, y: Wire) -> bool:
 
 def is_unnamed_flatten(step: Step) -> bool:
     """The flatten before a `Linear` in a `Sequential`, where it takes no place."""
-    return isinstance(step, Apply) and step.stem is None
+    return isinstance(step, LayerStep) and step.stem is None
 
 
-def leading_flatten(group: Group) -> Step | None:
+def leading_flatten(group: GroupStep) -> Step | None:
     """An unnamed flatten that can be done before the whole `Sequential`."""
     for step in [] if group.in_sequence else group.steps:
         if is_unnamed_flatten(step):
             return step
-        if not (isinstance(step, Apply) and isinstance(step.layer, Pointwise)):
+        if not (isinstance(step, LayerStep) and isinstance(step.layer, Pointwise)):
             break
     return None

@@ -70,11 +70,11 @@ def _argument_kind(default: Any, is_factor: bool) -> Kind | None:
     return float if is_factor and same(default, 1) else kind
 
 
-def _names_in(node: tree.Node) -> Iterator[tree.Name]:
-    return (each for each in node.walk() if isinstance(each, tree.Name))
+def _names_in(node: tree.SyntaxNode) -> Iterator[tree.NameExpr]:
+    return (each for each in node.walk() if isinstance(each, tree.NameExpr))
 
 
-def _mentions(node: tree.Node, names: Collection[str]) -> bool:
+def _mentions(node: tree.SyntaxNode, names: Collection[str]) -> bool:
     return any(each.name in names for each in _names_in(node))
 
 
@@ -83,9 +83,9 @@ def _used_only_as_factors(definition: tree.Definition) -> set[str]:
     factors = {
         side
         for node in definition.walk()
-        if isinstance(node, tree.Binary) and node.operator.text == "*"
+        if isinstance(node, tree.BinaryExpr) and node.operator.text == "*"
         for side in (node.left, node.right)
-        if isinstance(side, tree.Name)
+        if isinstance(side, tree.NameExpr)
     }
     others = {each.name for each in _names_in(definition) if each not in factors}
     return {each.name for each in factors} - others

@@ -8,7 +8,7 @@ from archdsl.evaluate import operators
 from archdsl.lower.expressions import Function, Printer, annotation
 from archdsl.records import record
 from archdsl.symbols import Binds, Kind, Sym, Variable, covers, kind_of, known
-from archdsl.wiring.circuit import Instance, Step, Use, Wire
+from archdsl.wiring.circuit import BlockStep, Instance, Step, Wire
 
 
 @record
@@ -61,7 +61,9 @@ class Call:
 class Library(Protocol):
     """Where a class gets the other classes and functions that it uses."""
 
-    def block(self, use: Use, wants_output: bool, example: Instance | None) -> Call: ...
+    def block(
+        self, use: BlockStep, wants_output: bool, example: Instance | None
+    ) -> Call: ...
 
     def anonymous(self, step: Step, outputs: list[Wire], owner: str) -> Call: ...
 

@@ -16,13 +16,13 @@ from archdsl.lower.members import Members
 from archdsl.lower.staged_evaluator import GivenActivation
 from archdsl.symbols import Binds, Sym, Variable
 from archdsl.wiring.circuit import (
-    Again,
-    Apply,
-    Branch,
-    Cycle,
-    Group,
+    BlockStep,
+    GroupStep,
+    IfStep,
+    LayerStep,
+    LoopStep,
+    ReuseStep,
     Step,
-    Use,
     Wire,
     all_steps,
 )
@@ -127,25 +127,25 @@ class Forward:
     def _steps(self, steps: list[Step]) -> None:
         members = self._members
         for step in steps:
-            if isinstance(step, Branch):
+            if isinstance(step, IfStep):
                 if chosen := members.one_module(step):
                     self._call(step, members.path(chosen, self._show), step.inputs)
                 else:
                     self._branch(step)
-            elif isinstance(step, Cycle):
+            elif isinstance(step, LoopStep):
                 self._cycle(step)
-            elif isinstance(step, Again):
+            elif isinstance(step, ReuseStep):
                 self._steps(step.steps)
-            elif isinstance(step, Group) and step.sequential:
+            elif isinstance(step, GroupStep) and step.sequential:
                 self._sequential(step)
-            elif isinstance(step, Apply) and members.is_inline(step):
+            elif isinstance(step, LayerStep) and members.is_inline(step):
                 formula = step.ask(step.layer.formula)
                 assert formula is not None
                 self._formula(step, formula, step.inputs)
             else:
                 self._module(step)
 
-    def _sequential(self, step: Group) -> None:
+    def _sequential(self, step: GroupStep) -> None:
         if not dataflow.is_plain_call(step, self._members.live(step)):
             self._steps(step.steps)
         elif step.output is not step.inputs[0]:
@@ -163,7 +163,7 @@ class Forward:
     def _module(self, step: Step) -> None:
         call = self._members.call(step)
         if call is None:
-            assert isinstance(step, Apply)
+            assert isinstance(step, LayerStep)
             self._call(step, self._path(step), step.inputs, step.input_names)
             return
         modules = [self._members.path(module, self._show) for module in call.modules]
@@ -238,7 +238,7 @@ class Forward:
         if inner.depth >= _DEEPEST_CALL or len(inner.text) > _LONGEST_OPERAND:
             return False
         before, now = (
-            each.layer if isinstance(each, Apply) else None
+            each.layer if isinstance(each, LayerStep) else None
             for each in (inner.step, step)
         )
         if isinstance(before, Norm) and inner.depth == 1:
@@ -273,7 +273,7 @@ class Forward:
         self._variables[step.output] = self._variables[x]
         return self._variables[x]
 
-    def _branch(self, step: Branch) -> None:
+    def _branch(self, step: IfStep) -> None:
         self._flush()
         variable = self._continue_in(step, self._members.live(step))
         first, second = (
@@ -284,7 +284,7 @@ class Forward:
             Sym(flag, kind=bool) if flag else step.condition, first, second, self._show
         )
 
-    def _cycle(self, step: Cycle) -> None:
+    def _cycle(self, step: LoopStep) -> None:
         self._flush()
         needed = {
             *self._members.live(step),
@@ -301,7 +301,7 @@ class Forward:
             and step.in_sequence
             and group.steps == [step]
             and not others
-            and isinstance(only, Apply | Use | Group)
+            and isinstance(only, LayerStep | BlockStep | GroupStep)
         )
         index = Variable("layer") if each_entry else step.index
         with self._show.binding([index]):

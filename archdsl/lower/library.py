@@ -39,7 +39,7 @@ from archdsl.symbols import (
     variables_of,
 )
 from archdsl.wiring import labels
-from archdsl.wiring.circuit import Apply, Group, Instance, Step, Use, Wire
+from archdsl.wiring.circuit import BlockStep, GroupStep, Instance, LayerStep, Step, Wire
 
 _SIZE = "input size"
 
@@ -122,7 +122,9 @@ class Library:
         self.drafts.append(draft)
         return draft, fixed
 
-    def block(self, use: Use, wants_output: bool, example: Instance | None) -> Call:
+    def block(
+        self, use: BlockStep, wants_output: bool, example: Instance | None
+    ) -> Call:
         call, defined = use.call, use.call.block
         tensors = [wire.tensor for wire in use.inputs]
         scope = self._evaluator.bind(
@@ -180,7 +182,7 @@ class Library:
     def _write_block(
         self,
         key: Hashable,
-        use: Use,
+        use: BlockStep,
         staged: dict[str, Any],
         inputs: list[Tensor],
         paths: list[Path],
@@ -248,10 +250,10 @@ class Library:
     def anonymous(self, step: Step, outputs: list[Wire], owner: str) -> Call:
         """A class for a merge that takes one place, or for a layer that PyTorch has only as a function."""
         steps: list[Step]
-        if isinstance(step, Apply):
+        if isinstance(step, LayerStep):
             draft, steps = self._draft(step.layer.kind), [step]
         else:
-            assert isinstance(step, Group)
+            assert isinstance(step, GroupStep)
             draft, steps = (
                 self._draft(f"{owner}_{step.label.name if step.label else step.stem}"),
                 step.steps,
@@ -295,7 +297,7 @@ class Library:
         return self._functions[function].mark
 
 
-def _feature_names(use: Use) -> list[str]:
+def _feature_names(use: BlockStep) -> list[str]:
     """A name for the number of features of each input, apart from those of the parameters."""
     names: list[str] = []
     for wanted in ["cin", *(f"{label.name}_channels" for label in use.passed)]:

@@ -10,14 +10,14 @@ from archdsl.lower.drafts import Call, Library
 from archdsl.lower.expressions import Printer, unique, variables_in
 from archdsl.symbols import Undecided, Variable, known, same
 from archdsl.wiring.circuit import (
-    Again,
-    Apply,
-    Branch,
-    Cycle,
-    Group,
+    BlockStep,
+    GroupStep,
+    IfStep,
     Instance,
+    LayerStep,
+    LoopStep,
+    ReuseStep,
     Step,
-    Use,
     Wire,
     all_steps,
 )
@@ -45,7 +45,7 @@ class Members:
         )
         self.printer = Printer(library.function)
         self.stored: dict[Variable, str] = {}
-        self.flags: dict[Branch, str] = {}
+        self.flags: dict[IfStep, str] = {}
         self.borrowed: dict[Step, str] = {}
         """The names that `forward` has for modules that belong to another class."""
         self._calls: dict[Step, Call] = {}
@@ -54,7 +54,7 @@ class Members:
 
         every = list(all_steps(steps))
         self._twins = {
-            step.twin: step.original for step in every if isinstance(step, Again)
+            step.twin: step.original for step in every if isinstance(step, ReuseStep)
         }
         self._names = Counter((step.parent, step.name) for step in every)
         self._stems = {step.stem for step in every if step.stem}
@@ -62,7 +62,7 @@ class Members:
         self.set_by_loops = {
             variable
             for step in every
-            if isinstance(step, Cycle)
+            if isinstance(step, LoopStep)
             for variable in (
                 step.index,
                 *variables_in(step.target),
@@ -75,10 +75,10 @@ class Members:
             self._live[step] = live
             # The result of an arm or a round becomes the step's output, and may take its variable.
             others = live - {step.output}
-            if isinstance(step, Branch):
+            if isinstance(step, IfStep):
                 for arm in step.arms:
                     self._note_live(arm.steps, {*others, arm.output})
-            elif isinstance(step, Cycle):
+            elif isinstance(step, LoopStep):
                 needed_again = [
                     wire for inner in step.steps for wire in dataflow.reads(inner)
                 ]
@@ -93,7 +93,7 @@ class Members:
 
     def is_inline(self, step: Step) -> bool:
         """Whether a step is only an expression in `forward`."""
-        if not isinstance(step, Apply):
+        if not isinstance(step, LayerStep):
             return False
         if step is self.root or dataflow.is_unnamed_flatten(step):
             return True
@@ -105,15 +105,15 @@ class Members:
     def call(self, step: Step) -> Call | None:
         """The generated class behind a step; None if PyTorch or a helper has one."""
         if (
-            isinstance(step, Apply)
+            isinstance(step, LayerStep)
             and step.ask(step.layer.module)
-            or isinstance(step, Group)
+            or isinstance(step, GroupStep)
             and step.sequential
         ):
             return None
         if step not in self._calls:
             live = self.live(step)
-            if isinstance(step, Use):
+            if isinstance(step, BlockStep):
                 example = (
                     self.example.alias.instance
                     if self.example and self.example.alias
@@ -137,7 +137,7 @@ class Members:
         step = self._twins.get(step, step)
         if step in self.borrowed:
             return self.borrowed[step]
-        if isinstance(step, Use) and not step.name:
+        if isinstance(step, BlockStep) and not step.name:
             return "self"
         return member(self.holder(step, show), step, show)
 
@@ -148,7 +148,7 @@ class Members:
             else self.path(step.parent, show)
         )
 
-    def one_module(self, step: Branch) -> Step | None:
+    def one_module(self, step: IfStep) -> Step | None:
         """If an `if` only chooses what one attribute is, a step that has that attribute's name."""
         steps = step.nested()
         if (
@@ -159,13 +159,14 @@ class Members:
             return None
         first, last = steps[0], steps[-1]
         simple = all(
-            isinstance(each, Apply | Use | Group)
+            isinstance(each, LayerStep | BlockStep | GroupStep)
             and not self.is_inline(each)
             and dataflow.is_plain_call(each, self.live(each))
             for each in steps
         )
         flattens = any(
-            isinstance(each, Group) and dataflow.leading_flatten(each) for each in steps
+            isinstance(each, GroupStep) and dataflow.leading_flatten(each)
+            for each in steps
         )
         alone = first.name == last.name and self._names[
             first.parent, first.name

@@ -3,14 +3,16 @@
 from collections.abc import Collection
 
 from archdsl.symbols import Sym, assume, opaque, variables_of
-from archdsl.wiring.circuit import Again, Branch, Cycle, Group, Step
+from archdsl.wiring.circuit import GroupStep, IfStep, LoopStep, ReuseStep, Step
 from archdsl.wiring.naming import Counts, Numbering
 
 
 class Namer:
     """Sets `number` and `parent` of each step in one module."""
 
-    def __init__(self, reserved: Collection[str], parent: Group | None = None) -> None:
+    def __init__(
+        self, reserved: Collection[str], parent: GroupStep | None = None
+    ) -> None:
         self._reserved, self._parent = reserved, parent
 
     def name(self, steps: list[Step], counts: Counts) -> Counts:
@@ -22,17 +24,17 @@ class Namer:
         for step in steps:
             step.parent, step.number = self._parent, numbering.number(step)
             match step:
-                case Branch():
+                case IfStep():
                     numbering.counts = self._branch(step, numbering.counts)
-                case Cycle():
+                case LoopStep():
                     numbering.counts = self._cycle(step, numbering.counts)
-                case Again():
+                case ReuseStep():
                     Namer(self._reserved).name(step.steps, {})
-                case Group():
+                case GroupStep():
                     Namer(self._reserved, step).name(step.steps, {})
         return numbering.counts
 
-    def _branch(self, step: Branch, counts: Counts) -> Counts:
+    def _branch(self, step: IfStep, counts: Counts) -> Counts:
         # Counts after an `if` are sums with this term, which is 1 if its condition held.
         # It has no expression, so a name that depends on it makes the condition be decided.
         held = Sym(None, (step.condition,))
@@ -50,7 +52,7 @@ class Namer:
             for stem in if_true | if_false
         }
 
-    def _cycle(self, step: Cycle, counts: Counts) -> Counts:
+    def _cycle(self, step: LoopStep, counts: Counts) -> Counts:
         each = Namer(set(), self._parent).name(step.steps, {})
         inside, after = dict(counts), dict(counts)
         changing = variables_of(step.target) | {step.index}

@@ -24,14 +24,14 @@ _MARK = re.compile("\ue000[0-9]+\ue001")
 _UNSAFE_IN_DOCSTRING = re.compile(r"[^\w =.,()\[\]×→…^+*/-]")
 
 
-class Program(NamedTuple):
+class Generated(NamedTuple):
     source: str
     class_name: str
     """The net's class. Called without arguments, it builds the net as it was checked."""
 
 
 @limits.deep
-def generate(report: Report) -> Program:
+def generate(report: Report) -> Generated:
     """The Python source of a net. Raises `SpecError` if the net has errors."""
     decisions = Decisions()
     while True:
@@ -58,7 +58,7 @@ def generate(report: Report) -> Program:
         examples=[_example(wire.tensor) for wire in report.sound_circuit().inputs],
     )
     text = _MARK.sub(lambda mark: names[twins[mark.group()]], text)
-    return Program(_laid_out(text), names[net])
+    return Generated(_laid_out(text), names[net])
 
 
 def _lines(draft: Draft) -> list[str]:

@@ -93,11 +93,13 @@ class StagedEvaluator(Evaluator):
             )
         return super().as_part(value, span)
 
-    def _call(self, node: tree.Call, scope: Scope) -> Any:
+    def _call(self, node: tree.CallExpr, scope: Scope) -> Any:
         """Rounding stays as written, since a caller may pass a fraction where the default is whole."""
         match node:
-            case tree.Call(callee=tree.Name() as name, arguments=(argument,)) if (
-                not isinstance(argument, tree.Keyword | tree.Spread)
+            case tree.CallExpr(
+                callee=tree.NameExpr() as name, arguments=(argument,)
+            ) if (
+                not isinstance(argument, tree.Keyword | tree.SpreadExpr)
                 and isinstance(callee := self.value(name, scope), functions.Function)
                 and callee.name in _ROUNDING
             ):
@@ -108,30 +110,32 @@ class StagedEvaluator(Evaluator):
                 return Sym(f"{callee.python}({{}})", (value,))
         return super()._call(node, scope)
 
-    def _binary(self, node: tree.Binary, scope: Scope) -> Any:
+    def _binary(self, node: tree.BinaryExpr, scope: Scope) -> Any:
         """`//` rounds too, so `16 * m // 8` must not become `2 * m`."""
         if node.operator.text != "//":
             return super()._binary(node, scope)
         left, right = self.value(node.left, scope), self.value(node.right, scope)
         result = operators.binary(node, left, right)
         # A name for an expression is a parameter of a block that is opened only for its sizes.
-        only_sizes = isinstance(node.left, tree.Name) and not isinstance(left, Variable)
+        only_sizes = isinstance(node.left, tree.NameExpr) and not isinstance(
+            left, Variable
+        )
         if known(result) or only_sizes:
             return result
         return Sym("{} // {}", (left, right), result.kind, Binds.PRODUCT)
 
-    def _comparison(self, node: tree.Comparison, scope: Scope) -> Any:
+    def _comparison(self, node: tree.ComparisonExpr, scope: Scope) -> Any:
         plain = [
             self.value(operand, scope)
             for operand in node.operands
-            if isinstance(operand, tree.Name | tree.Constant)
+            if isinstance(operand, tree.NameExpr | tree.ConstantExpr)
         ]
         for variable, other in chain(pairwise(plain), pairwise(plain[::-1])):
             if isinstance(variable, Variable) and isinstance(other, str | None):
                 self.ruled_out.setdefault(variable, []).append(other)
         return super()._comparison(node, scope)
 
-    def conditional(self, node: tree.Conditional, scope: Scope) -> Any:
+    def conditional(self, node: tree.ConditionalExpr, scope: Scope) -> Any:
         condition = self.condition(node.condition, scope)
         if known(condition):
             return self.arm(node, condition, scope)
@@ -145,7 +149,7 @@ class StagedEvaluator(Evaluator):
                 node.span, condition, *(self.as_part(arm, node.span) for arm in arms)
             )
 
-    def comprehension(self, node: tree.Comprehension, scope: Scope) -> Any:
+    def comprehension(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
         try:
             unrolled = super().comprehension(node, scope)
         except Undecided:
@@ -158,7 +162,7 @@ class StagedEvaluator(Evaluator):
             unrolled.loop = self._loop(node, scope)
         return unrolled
 
-    def _loop(self, node: tree.Comprehension, scope: Scope) -> Any:
+    def _loop(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
         origin, inner = LoopAt(node.span), scope.nested()
         clauses = []
         with self.assuming(Variable("", origin=origin)):
@@ -190,10 +194,10 @@ class StagedEvaluator(Evaluator):
             )
         return part
 
-    def _iterable(self, node: tree.Node, scope: Scope) -> Any:
+    def _iterable(self, node: tree.SyntaxNode, scope: Scope) -> Any:
         """What a `for` runs over. `range(4)` and `zip(a, b)` stay as they were written."""
-        if isinstance(node, tree.Call) and not any(
-            isinstance(each, tree.Keyword | tree.Spread) for each in node.arguments
+        if isinstance(node, tree.CallExpr) and not any(
+            isinstance(each, tree.Keyword | tree.SpreadExpr) for each in node.arguments
         ):
             callee = self.value(node.callee, scope)
             if (

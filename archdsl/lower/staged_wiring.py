@@ -28,12 +28,12 @@ from archdsl.symbols import (
 from archdsl.wiring import claims
 from archdsl.wiring.builder import Builder
 from archdsl.wiring.circuit import (
-    Apply,
     Arm,
     Binding,
-    Branch,
-    Cycle,
+    IfStep,
     Instance,
+    LayerStep,
+    LoopStep,
     Running,
     Step,
     Wire,
@@ -83,7 +83,7 @@ class StagedBuilder(Builder):
         return []
 
     def add(self, step: Step) -> Wire:
-        if isinstance(step, Apply):
+        if isinstance(step, LayerStep):
             if step.tie and self._guard() is not None:
                 raise Undecided(self._guard())
             # Id takes no place in a Sequential, so it cannot be passed as an activation there.
@@ -119,7 +119,7 @@ class StagedBuilder(Builder):
         )
         return self._branch(part.condition, part.span, x, *arms)
 
-    def merge(self, part: plan.Merge, x: Wire) -> Wire:
+    def merge(self, part: plan.MergeCall, x: Wire) -> Wire:
         # The other branches still need the value that a loop's variable has now.
         running, self._running = self._running, None
         try:
@@ -161,12 +161,12 @@ class StagedBuilder(Builder):
         started = {
             step.running.variable
             for step in all_steps([*first.steps, *second.steps])
-            if isinstance(step, Cycle) and step.running
+            if isinstance(step, LoopStep) and step.running
         } - {self._running}
         if started & variables_of(y.shape):
             raise Undecided(condition)
         return self.add(
-            Branch(span, [x], Wire(y, span), condition, (first, second), running)
+            IfStep(span, [x], Wire(y, span), condition, (first, second), running)
         )
 
     def _arm(self, condition: Any, x: Wire, fill: Callable[[], Wire]) -> Arm:
@@ -220,7 +220,7 @@ class StagedBuilder(Builder):
         if not self.in_sequence:
             return count * body.size > _UNROLL_BY_NAME
         has_classes = any(
-            isinstance(inner, plan.BlockCall | plan.Merge) for inner in body.walk()
+            isinstance(inner, plan.BlockCall | plan.MergeCall) for inner in body.walk()
         )
         return has_classes or count * body.size > _UNROLL_IN_SEQUENCE
 
@@ -292,7 +292,7 @@ class StagedBuilder(Builder):
         )
         y = Wire(after, part.span)
         return self.add(
-            Cycle(
+            LoopStep(
                 part.span,
                 [x],
                 y,

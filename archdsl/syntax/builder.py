@@ -31,7 +31,7 @@ class TreeBuilder(Transformer[Token, tree.File]):
             raise Fault("syntax", f"`{token}` cannot be a name", self._span(token))
         return tree.Word(name, self._span(token))
 
-    def _on_same_line(self, left: tree.Node, token: Token) -> None:
+    def _on_same_line(self, left: tree.SyntaxNode, token: Token) -> None:
         """Refuse a line that would continue the one above by accident."""
         span = self._span(token)
         if re.search(r"[\r\n]", self.text[left.span.end : span.start]):
@@ -84,117 +84,127 @@ class TreeBuilder(Transformer[Token, tree.File]):
             keyword.span.to(values[-1].span), quantity, tuple(values)
         )
 
-    def chain(self, items: Children) -> tree.Chain:
-        return tree.Chain(items[0].span.to(items[-1].span), tuple(items))
+    def chain(self, items: Children) -> tree.ChainExpr:
+        return tree.ChainExpr(items[0].span.to(items[-1].span), tuple(items))
 
-    def label(self, children: Children) -> tree.Label:
+    def label(self, children: Children) -> tree.LabelExpr:
         name, item = self._identifier(children[0]), children[1]
-        return tree.Label(name.span.to(item.span), name, item)
+        return tree.LabelExpr(name.span.to(item.span), name, item)
 
     def keyword(self, children: Children) -> tree.Keyword:
         name, value = self._identifier(children[0]), children[1]
         return tree.Keyword(name.span.to(value.span), name, value)
 
-    def conditional(self, children: Children) -> tree.Conditional:
+    def conditional(self, children: Children) -> tree.ConditionalExpr:
         if_true, condition, if_false = children
         span = if_true.span.to((if_false or condition).span)
-        return tree.Conditional(span, if_true, condition, if_false)
+        return tree.ConditionalExpr(span, if_true, condition, if_false)
 
-    def unary(self, children: Children) -> tree.Unary:
+    def unary(self, children: Children) -> tree.UnaryExpr:
         operator, operand = children
-        return tree.Unary(
+        return tree.UnaryExpr(
             self._span(operator).to(operand.span), operator.value, operand
         )
 
-    def spread(self, children: Children) -> tree.Spread:
-        return tree.Spread(self._span(children[0]).to(children[1].span), children[1])
+    def spread(self, children: Children) -> tree.SpreadExpr:
+        return tree.SpreadExpr(
+            self._span(children[0]).to(children[1].span), children[1]
+        )
 
-    def binary(self, children: Children) -> tree.Binary:
+    def binary(self, children: Children) -> tree.BinaryExpr:
         left, token, right = children
         operator = self._word(token)
         if operator.text in ("x", "X"):
             self._on_same_line(left, token)
             operator = operator._replace(text="×")
-        exponent = right.operand if isinstance(right, tree.Unary) else right
-        if operator.text == "^" and isinstance(exponent, tree.Binary):
+        exponent = right.operand if isinstance(right, tree.UnaryExpr) else right
+        if operator.text == "^" and isinstance(exponent, tree.BinaryExpr):
             raise Fault(
                 "ambiguous",
                 f"`{left.span.to(right.span).brief}` can be read in two ways",
                 exponent.operator.span,
                 help="add parentheses: (A^2)^3 or A^(2^3)",
             )
-        return tree.Binary(left.span.to(right.span), operator, left, right)
+        return tree.BinaryExpr(left.span.to(right.span), operator, left, right)
 
-    def power_mark(self, children: Children) -> tree.Binary:
+    def power_mark(self, children: Children) -> tree.BinaryExpr:
         left, span = children[0], self._span(children[1])
         count = _number(unicodedata.normalize("NFKC", children[1].value), span)
-        return tree.Binary(left.span.to(span), tree.Word("^", span), left, count)
+        return tree.BinaryExpr(left.span.to(span), tree.Word("^", span), left, count)
 
-    def comparison(self, children: Children) -> tree.Comparison:
+    def comparison(self, children: Children) -> tree.ComparisonExpr:
         span = children[0].span.to(children[-1].span)
         operators = tuple(map(self._word, children[1::2]))
-        return tree.Comparison(span, operators, tuple(children[::2]))
+        return tree.ComparisonExpr(span, operators, tuple(children[::2]))
 
-    def name(self, children: Children) -> tree.Name:
+    def name(self, children: Children) -> tree.NameExpr:
         word = self._identifier(children[0])
-        return tree.Name(word.span, word.text)
+        return tree.NameExpr(word.span, word.text)
 
-    def number(self, children: Children) -> tree.Constant:
+    def number(self, children: Children) -> tree.ConstantExpr:
         return _number(children[0].value, self._span(children[0]))
 
-    def string(self, children: Children) -> tree.Constant:
-        return tree.Constant(self._span(children[0]), children[0].value[1:-1])
+    def string(self, children: Children) -> tree.ConstantExpr:
+        return tree.ConstantExpr(self._span(children[0]), children[0].value[1:-1])
 
-    def call(self, children: Children) -> tree.Call:
+    def call(self, children: Children) -> tree.CallExpr:
         callee, opening, arguments, closing = children
         self._on_same_line(callee, opening)
-        return tree.Call(callee.span.to(self._span(closing)), callee, arguments or ())
+        return tree.CallExpr(
+            callee.span.to(self._span(closing)), callee, arguments or ()
+        )
 
-    def index(self, children: Children) -> tree.Index:
+    def index(self, children: Children) -> tree.IndexExpr:
         items, opening, index, closing = children
         self._on_same_line(items, opening)
-        return tree.Index(items.span.to(self._span(closing)), items, index)
+        return tree.IndexExpr(items.span.to(self._span(closing)), items, index)
 
-    def slice(self, children: Children) -> tree.Slice:
+    def slice(self, children: Children) -> tree.SliceExpr:
         items, opening, start, stop, closing = children
         self._on_same_line(items, opening)
-        return tree.Slice(items.span.to(self._span(closing)), items, start, stop)
+        return tree.SliceExpr(items.span.to(self._span(closing)), items, start, stop)
 
-    def member(self, children: Children) -> tree.Member:
+    def member(self, children: Children) -> tree.MemberExpr:
         owner, name = children[0], self._identifier(children[1])
-        return tree.Member(owner.span.to(name.span), owner, name)
+        return tree.MemberExpr(owner.span.to(name.span), owner, name)
 
     def _around(self, children: Children) -> Span:
         return self._span(children[0]).to(self._span(children[-1]))
 
-    def group(self, children: Children) -> tree.Group:
-        return tree.Group(self._around(children), children[1])
+    def group(self, children: Children) -> tree.GroupExpr:
+        return tree.GroupExpr(self._around(children), children[1])
 
-    def round_list(self, children: Children) -> tree.List:
-        return tree.List(self._around(children), (children[1], *(children[2] or ())))
+    def round_list(self, children: Children) -> tree.ListExpr:
+        return tree.ListExpr(
+            self._around(children), (children[1], *(children[2] or ()))
+        )
 
-    def square_list(self, children: Children) -> tree.List:
-        return tree.List(self._around(children), children[1] or ())
+    def square_list(self, children: Children) -> tree.ListExpr:
+        return tree.ListExpr(self._around(children), children[1] or ())
 
-    def bracketed(self, children: Children) -> tree.Comprehension:
+    def bracketed(self, children: Children) -> tree.ComprehensionExpr:
         inner = children[1]
-        return tree.Comprehension(self._around(children), inner.loops, inner.element)
+        return tree.ComprehensionExpr(
+            self._around(children), inner.loops, inner.element
+        )
 
-    def comprehension(self, children: Children) -> tree.Comprehension:
+    def comprehension(self, children: Children) -> tree.ComprehensionExpr:
         element, *loops = children
-        return tree.Comprehension(
+        return tree.ComprehensionExpr(
             element.span.to(loops[-1].span), tuple(loops), element
         )
 
-    def loop(self, children: Children) -> tree.Loop:
+    def loop(self, children: Children) -> tree.ForClause:
         target, items, condition = children
-        return tree.Loop(
+        return tree.ForClause(
             items.span.to((condition or items).span), target, items, condition
         )
 
     def targets(self, children: Children) -> tree.Target:
         targets = [
-            tree.Word(child.name, child.span) if isinstance(child, tree.Name) else child
+            tree.Word(child.name, child.span)
+            if isinstance(child, tree.NameExpr)
+            else child
             for child in children
         ]
         return targets[0] if len(targets) == 1 else targets
@@ -205,7 +215,7 @@ def _definition(
     start: Span,
     name: tree.Word,
     parameters: tuple[tree.Parameter, ...] | None,
-    body: tree.Node,
+    body: tree.SyntaxNode,
     clauses: Children,
 ) -> tree.Definition:
     where = tuple(
@@ -220,7 +230,7 @@ def _definition(
     return tree.Definition(span, keyword, name, parameters, where, body, expectations)
 
 
-def _number(text: str, span: Span) -> tree.Constant:
+def _number(text: str, span: Span) -> tree.ConstantExpr:
     if re.fullmatch(r"0[0-9_]+", text):
         raise Fault(
             "ambiguous",
@@ -231,4 +241,6 @@ def _number(text: str, span: Span) -> tree.Constant:
     value = float(text)
     if value > limits.NUMBER:
         raise limits.exceeded("this number is too large", limits.NUMBER, span)
-    return tree.Constant(span, int(text) if re.fullmatch(r"[0-9_]+", text) else value)
+    return tree.ConstantExpr(
+        span, int(text) if re.fullmatch(r"[0-9_]+", text) else value
+    )

@@ -8,18 +8,18 @@ from archdsl.records import record
 
 
 @record
-class Node:
+class SyntaxNode:
     span: Span
 
-    def children(self) -> Iterator["Node"]:
+    def children(self) -> Iterator["SyntaxNode"]:
         """The nodes directly inside this one, in the order they were declared."""
         for value in vars(self).values():
-            if isinstance(value, Node):
+            if isinstance(value, SyntaxNode):
                 yield value
             elif type(value) is tuple:
-                yield from (item for item in value if isinstance(item, Node))
+                yield from (item for item in value if isinstance(item, SyntaxNode))
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["SyntaxNode"]:
         pending = [self]
         while pending:
             node = pending.pop()
@@ -35,112 +35,112 @@ class Word(NamedTuple):
 
 
 @record
-class Constant(Node):
+class ConstantExpr(SyntaxNode):
     value: int | float | str
 
 
 @record
-class Name(Node):
+class NameExpr(SyntaxNode):
     name: str
 
 
 @record
-class Chain(Node):
-    items: tuple[Node, ...]
+class ChainExpr(SyntaxNode):
+    items: tuple[SyntaxNode, ...]
 
 
 @record
-class Label(Node):
+class LabelExpr(SyntaxNode):
     name: Word
-    item: Node
+    item: SyntaxNode
 
 
 @record
-class Conditional(Node):
-    if_true: Node
-    condition: Node
-    if_false: Node | None
+class ConditionalExpr(SyntaxNode):
+    if_true: SyntaxNode
+    condition: SyntaxNode
+    if_false: SyntaxNode | None
 
 
 @record
-class Unary(Node):
+class UnaryExpr(SyntaxNode):
     operator: str
-    operand: Node
+    operand: SyntaxNode
 
 
 @record
-class Binary(Node):
+class BinaryExpr(SyntaxNode):
     operator: Word
-    left: Node
-    right: Node
+    left: SyntaxNode
+    right: SyntaxNode
 
 
 @record
-class Comparison(Node):
+class ComparisonExpr(SyntaxNode):
     """`a < b <= c`: one operator fewer than operands."""
 
     operators: tuple[Word, ...]
-    operands: tuple[Node, ...]
+    operands: tuple[SyntaxNode, ...]
 
 
 @record
-class Keyword(Node):
+class Keyword(SyntaxNode):
     """`name = value`, in a call or a `where` clause."""
 
     name: Word
-    value: Node
+    value: SyntaxNode
 
 
 @record
-class Spread(Node):
-    items: Node
+class SpreadExpr(SyntaxNode):
+    items: SyntaxNode
 
 
 @record
-class Call(Node):
-    callee: Node
-    arguments: tuple[Node, ...]
+class CallExpr(SyntaxNode):
+    callee: SyntaxNode
+    arguments: tuple[SyntaxNode, ...]
 
 
 @record
-class Index(Node):
-    items: Node
-    index: Node
+class IndexExpr(SyntaxNode):
+    items: SyntaxNode
+    index: SyntaxNode
 
 
 @record
-class Slice(Node):
-    items: Node
-    start: Node | None
-    stop: Node | None
+class SliceExpr(SyntaxNode):
+    items: SyntaxNode
+    start: SyntaxNode | None
+    stop: SyntaxNode | None
 
 
 @record
-class Member(Node):
-    owner: Node
+class MemberExpr(SyntaxNode):
+    owner: SyntaxNode
     name: Word
 
 
 @record
-class Group(Node):
-    inner: Node
+class GroupExpr(SyntaxNode):
+    inner: SyntaxNode
 
 
 @record
-class List(Node):
-    items: tuple[Node, ...]
+class ListExpr(SyntaxNode):
+    items: tuple[SyntaxNode, ...]
 
 
 Target = Word | list["Target"]
 
 
 @record
-class Loop(Node):
+class ForClause(SyntaxNode):
     """One `for target in items if condition` of a comprehension."""
 
     target: Target
-    items: Node
-    condition: Node | None
+    items: SyntaxNode
+    condition: SyntaxNode | None
 
     def names(self) -> Iterator[Word]:
         pending = [self.target]
@@ -153,32 +153,32 @@ class Loop(Node):
 
 
 @record
-class Comprehension(Node):
-    loops: tuple[Loop, ...]
-    element: Node
+class ComprehensionExpr(SyntaxNode):
+    loops: tuple[ForClause, ...]
+    element: SyntaxNode
 
 
 @record
-class Parameter(Node):
+class Parameter(SyntaxNode):
     name: Word
-    default: Node | None
+    default: SyntaxNode | None
 
 
 @record
-class Expectation(Node):
+class Expectation(SyntaxNode):
     quantity: Word
     values: tuple[Word, ...]
 
 
 @record
-class Definition(Node):
+class Definition(SyntaxNode):
     """A `net`, `block` or `let`. A bare chain is a net named after its file."""
 
     keyword: str
     name: Word
     parameters: tuple[Parameter, ...] | None
-    where: tuple[Node, ...]
-    body: Node
+    where: tuple[SyntaxNode, ...]
+    body: SyntaxNode
     expectations: tuple[Expectation, ...]
 
     @property
@@ -187,7 +187,7 @@ class Definition(Node):
 
 
 @record
-class Import(Node):
+class Import(SyntaxNode):
     module: Word
     names: tuple[Word, ...]
 
@@ -196,5 +196,5 @@ class Import(Node):
 class File:
     source: Source
     imports: tuple[Import, ...]
-    defaults: tuple[Node, ...]
+    defaults: tuple[SyntaxNode, ...]
     definitions: tuple[Definition, ...]

@@ -11,7 +11,7 @@ from archdsl.layers.linear import Linear
 from archdsl.layers.rearrange import Flatten
 from archdsl.memo import Memos
 from archdsl.symbols import Undecided, known
-from archdsl.wiring.circuit import Apply, Cost, Wire
+from archdsl.wiring.circuit import Cost, LayerStep, Wire
 from archdsl.wiring.naming import layer_stem
 
 _UNKNOWN = Tensor.unknown()
@@ -48,8 +48,8 @@ def step_of(
     inputs: list[Wire],
     input_names: tuple[str, ...] = (),
     implied: bool = False,
-) -> Apply:
-    return Apply(
+) -> LayerStep:
+    return LayerStep(
         call.span,
         inputs,
         Wire(_UNKNOWN, call.span),
@@ -61,17 +61,17 @@ def step_of(
     )
 
 
-def implied_flatten(call: plan.LayerCall, x: Wire, in_sequence: bool) -> Apply:
+def implied_flatten(call: plan.LayerCall, x: Wire, in_sequence: bool) -> LayerStep:
     step = step_of(_FLATTEN, call, [x], implied=True)
     step.stem = None if in_sequence else step.stem
     return step
 
 
-def implied_relu(call: plan.LayerCall, x: Wire) -> Apply:
+def implied_relu(call: plan.LayerCall, x: Wire) -> LayerStep:
     return step_of(_RELU, call, [x], implied=True)
 
 
-def infer(step: Apply, memos: Memos) -> None:
+def infer(step: LayerStep, memos: Memos) -> None:
     """Set the output's shape, as far as it can be known, and raise `Fault` if the layer does not fit."""
     layer, x = step.layer, step.x
     # Equal calls share one layer object, so its identity is a cheap key. The entry keeps it alive.
@@ -92,7 +92,7 @@ def infer(step: Apply, memos: Memos) -> None:
         step.output.span = step.inputs[0].span
 
 
-def _checked_output(step: Apply) -> Tensor:
+def _checked_output(step: LayerStep) -> Tensor:
     layer = step.layer
     if any(wire.tensor.layout is Layout.UNKNOWN for wire in step.inputs):
         raise Undecided
@@ -132,7 +132,7 @@ def _checked_output(step: Apply) -> Tensor:
     return y
 
 
-def _causes(step: Apply) -> list[tuple[Span, str]]:
+def _causes(step: LayerStep) -> list[tuple[Span, str]]:
     """The other places involved in a layer's fault: what made its inputs, and its legend entry."""
     if step.fork:
         part, x = step.fork

@@ -17,15 +17,15 @@ from archdsl.symbols import Undecided, known
 from archdsl.syntax import tree
 from archdsl.wiring import applying, claims, labels, naming, sharing, validation
 from archdsl.wiring.circuit import (
-    Again,
-    Apply,
     Binding,
-    Failure,
-    Group,
+    BlockStep,
+    FailedStep,
+    GroupStep,
     Instance,
+    LayerStep,
     RepeatStep,
+    ReuseStep,
     Step,
-    Use,
     Wire,
     all_steps,
 )
@@ -88,12 +88,12 @@ class Builder:
                     return self.series(part, x)
                 case plan.BlockCall():
                     return self._block(part, x, label)
-                case plan.Merge() if label or self.in_sequence:
+                case plan.MergeCall() if label or self.in_sequence:
                     stem = naming.layer_stem(part.call.entry.layer)
                     return self._group(
                         part, x, self.merge, stem, label, sequential=False
                     )
-                case plan.Merge():
+                case plan.MergeCall():
                     return self.merge(part, x)
                 case plan.Labelled() if label:
                     return self.place(plan.Chain(part.span, (part,)), x, label)
@@ -118,7 +118,8 @@ class Builder:
         except (Fault, Undecided) as error:
             call = part if isinstance(part, plan.LayerCall) else None
             return self.fail(
-                error, Failure(part.span, [x], Wire(Tensor.unknown(), part.span), call)
+                error,
+                FailedStep(part.span, [x], Wire(Tensor.unknown(), part.span), call),
             )
 
     def fail(self, error: Fault | Undecided, step: Step) -> Wire:
@@ -135,7 +136,9 @@ class Builder:
             wire.used = True
         self.steps.append(step)
         self.wirer.evaluator.spend(_STEPS_A_LAYER, step.span)
-        self.grow(max(step.instance.size, 1) if isinstance(step, Use) else 1, step.span)
+        self.grow(
+            max(step.instance.size, 1) if isinstance(step, BlockStep) else 1, step.span
+        )
         return step.output
 
     def grow(self, layers: int, span: Span) -> None:
@@ -196,11 +199,11 @@ class Builder:
             claims.check_claim(part, x)
         except Fault as fault:
             doubted = Wire(claims.settled(part, x.tensor, holds=False), x.span)
-            return self.fail(fault, Failure(part.span, [x], doubted, claim=part))
+            return self.fail(fault, FailedStep(part.span, [x], doubted, claim=part))
         if known(x.tensor):
             return x
         supplied = Wire(claims.settled(part, x.tensor, holds=True), x.span)
-        return self.fail(Undecided(), Failure(part.span, [x], supplied, claim=part))
+        return self.fail(Undecided(), FailedStep(part.span, [x], supplied, claim=part))
 
     def _group(
         self,
@@ -214,7 +217,7 @@ class Builder:
         with self.collecting(sequential) as steps:
             y = fill(part, x)
         self.steps.append(
-            Group(part.span, [x], y, steps, sequential, stem=stem, label=label)
+            GroupStep(part.span, [x], y, steps, sequential, stem=stem, label=label)
         )
         return y
 
@@ -238,18 +241,18 @@ class Builder:
         y = self._apply(step)
         return self._apply(applying.implied_relu(call, y)) if call.entry.relu else y
 
-    def _apply(self, step: Apply) -> Wire:
+    def _apply(self, step: LayerStep) -> Wire:
         try:
             applying.infer(step, self.wirer.memos)
         except (Fault, Undecided) as error:
             return self.fail(error, step)
         return self.add(step)
 
-    def merge(self, part: plan.Merge, x: Wire) -> Wire:
+    def merge(self, part: plan.MergeCall, x: Wire) -> Wire:
         first = self.place(part.branches[0], x)
         return self.join(part, x, first) if part.when else first
 
-    def join(self, part: plan.Merge, x: Wire, first: Wire) -> Wire:
+    def join(self, part: plan.MergeCall, x: Wire, first: Wire) -> Wire:
         others = [self.place(branch, x) for branch in part.branches[1:]]
         layer = validation.validated(part.call, self.wirer.memos)
         step = applying.step_of(layer, part.call, [first, *others])
@@ -266,7 +269,7 @@ class Builder:
         stem = naming.block_stem(call.block.name)
         self.failed |= instance.failed
         return self.add(
-            Use(
+            BlockStep(
                 call.span,
                 inputs,
                 y,
@@ -369,7 +372,7 @@ class Builder:
             y = self.place(item, x, original.label)
         self.bindings, self._holder = bindings, holder
         twin = next((step for step in steps if step.label is original.label), steps[-1])
-        step = Again(part.span, [x], y, steps, original, twin)
+        step = ReuseStep(part.span, [x], y, steps, original, twin)
         sharing.check_same_weights(step)
         self.steps.append(step)
         return y
@@ -400,9 +403,9 @@ class Builder:
                 faults += self.unused(self._inputs if is_net else [])
             for fault in faults:
                 span = fault.diagnostic.span
-                self.fail(fault, Failure(span, [], Wire(Tensor.unknown(), span)))
+                self.fail(fault, FailedStep(span, [], Wire(Tensor.unknown(), span)))
         self._merge_missing_sizes()
-        if alias and isinstance(use := self.steps[0], Use):
+        if alias and isinstance(use := self.steps[0], BlockStep):
             use.stem, self._root.step = None, use
         return Instance(
             defined,
@@ -429,7 +432,7 @@ class Builder:
         steps = [
             step
             for step in (all_steps(self.steps) if self.failed else ())
-            if isinstance(step, Failure)
+            if isinstance(step, FailedStep)
             and step.problem
             and step.problem.code == "missing-size"
         ]

@@ -39,7 +39,7 @@ class Step:
     problem: Diagnostic | None = field(default=None, kw_only=True)
     number: Any = field(default=None, kw_only=True)
     """Its count among its kind, or in a `Sequential` its place. Only the generator sets this and `parent`."""
-    parent: "Group | None" = field(default=None, kw_only=True)
+    parent: "GroupStep | None" = field(default=None, kw_only=True)
 
     @property
     def in_sequence(self) -> bool:
@@ -90,7 +90,7 @@ class Cost(NamedTuple):
 
 
 @record
-class Apply(Step):
+class LayerStep(Step):
     """One layer. Its inputs are the current tensor and then a merge's other branches, or `input_names`."""
 
     layer: Layer
@@ -98,7 +98,7 @@ class Apply(Step):
     input_names: tuple[str, ...] = ()
     tie: list[Step] | None = None
     """The way to the `Embed` whose weight it shares: a step for each definition passed through."""
-    fork: tuple[plan.Merge, Wire] | None = None
+    fork: tuple[plan.MergeCall, Wire] | None = None
     """For a merge, its branches as written and the tensor that feeds them."""
     division: tuple[int, int] | None = None
     """A size and the number that fails to divide it, if that is its problem."""
@@ -135,7 +135,7 @@ class Tap(NamedTuple):
 
 
 @record
-class Use(Step):
+class BlockStep(Step):
     """One call of a block."""
 
     call: plan.BlockCall
@@ -161,7 +161,7 @@ class Use(Step):
 
 
 @record
-class Nest(Step):
+class CompoundStep(Step):
     steps: list[Step]
 
     def nested(self) -> list[Step]:
@@ -169,14 +169,14 @@ class Nest(Step):
 
 
 @record
-class Group(Nest):
+class GroupStep(CompoundStep):
     """A module with no definition of its own: an `nn.Sequential`, or a merge that needs one place."""
 
     sequential: bool
 
 
 @record
-class RepeatStep(Nest):
+class RepeatStep(CompoundStep):
     """One round of a repeat that keeps its input's shape. It stands for `times` equal rounds."""
 
     times: int
@@ -191,7 +191,7 @@ class RepeatStep(Nest):
 
 
 @record
-class Again(Nest):
+class ReuseStep(CompoundStep):
     """`Reuse`: the steps of a labelled item once more. `twin` stands for `original` among them."""
 
     original: Step
@@ -203,7 +203,7 @@ class Again(Nest):
 
 
 @record
-class Failure(Step):
+class FailedStep(Step):
     """The place of a fault that is not a layer's."""
 
     call: plan.LayerCall | None = None
@@ -216,7 +216,7 @@ class Arm(NamedTuple):
 
 
 @record
-class Branch(Step):
+class IfStep(Step):
     """An `if` in generated code."""
 
     condition: Sym
@@ -237,7 +237,7 @@ class Running(NamedTuple):
 
 
 @record
-class Cycle(Nest):
+class LoopStep(CompoundStep):
     """A `for` in generated code. Each round takes `carried` and gives `result`."""
 
     target: Any
@@ -293,9 +293,9 @@ class Instance:
         return next(iter(self.outputs.values()))
 
     @property
-    def alias(self) -> Use | None:
+    def alias(self) -> BlockStep | None:
         """The block that this definition is, if it is only one unlabelled call."""
-        return self.labels.step if isinstance(self.labels.step, Use) else None
+        return self.labels.step if isinstance(self.labels.step, BlockStep) else None
 
     @cached_property
     def params(self) -> int:

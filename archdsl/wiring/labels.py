@@ -8,7 +8,15 @@ from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan
 from archdsl.evaluate.plan import Path
 from archdsl.symbols import Undecided
-from archdsl.wiring.circuit import Apply, Binding, Step, Tap, Use, Wire, all_steps
+from archdsl.wiring.circuit import (
+    Binding,
+    BlockStep,
+    LayerStep,
+    Step,
+    Tap,
+    Wire,
+    all_steps,
+)
 
 
 def _inner(binding: Binding, name: str, span: Span) -> Binding:
@@ -38,7 +46,7 @@ def tensor_at(binding: Binding, path: Path, span: Span) -> Wire:
     if not path:
         return binding.wire
     use = binding.step
-    if not isinstance(use, Use):
+    if not isinstance(use, BlockStep):
         return tensor_at(_inner(binding, path[0], span), path[1:], span)
     if path not in use.taps:
         inside = tensor_at(use.instance.labels, path, span)
@@ -51,7 +59,7 @@ def route_to(binding: Binding, path: Path, span: Span) -> tuple[list[Step], Bind
     _require_certain(binding)
     if not path:
         return [], binding
-    if isinstance(binding.step, Use):
+    if isinstance(binding.step, BlockStep):
         route, found = route_to(binding.step.instance.labels, path, span)
         return [binding.step, *route], found
     return route_to(_inner(binding, path[0], span), path[1:], span)
@@ -91,7 +99,9 @@ def unused(inputs: list[Wire], steps: list[Step], spared: set[Step]) -> list[Fau
             help=help,
         )
         for step in all_steps(steps)
-        if isinstance(step, Apply | Use) and not step.output.used and step not in spared
+        if isinstance(step, LayerStep | BlockStep)
+        and not step.output.used
+        and step not in spared
     ]
 
 

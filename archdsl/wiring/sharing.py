@@ -9,16 +9,18 @@ from archdsl.layers.embedding import Embed
 from archdsl.layers.linear import Linear
 from archdsl.layers.tensor import differ
 from archdsl.symbols import Undecided, known
-from archdsl.wiring.circuit import Again, Apply, Binding, Step
+from archdsl.wiring.circuit import Binding, LayerStep, ReuseStep, Step
 
 
-def tied(step: Apply, route: list[Step], binding: Binding, span: Span) -> list[Step]:
+def tied(
+    step: LayerStep, route: list[Step], binding: Binding, span: Span
+) -> list[Step]:
     """The way from a `Linear` to the `Embed` whose weight it shares."""
     source = binding.step
     if Layout.UNKNOWN in (binding.wire.tensor.layout, step.x.layout):
         raise Undecided
     if not (
-        isinstance(source, Apply)
+        isinstance(source, LayerStep)
         and isinstance(source.layer, Embed)
         and isinstance(step.layer, Linear)
     ):
@@ -54,7 +56,7 @@ def reusable(route: list[Step], binding: Binding, span: Span) -> tuple[plan.Part
     return binding.part, binding.step
 
 
-def check_same_weights(step: Again) -> None:
+def check_same_weights(step: ReuseStep) -> None:
     first, second = step.original.inputs[0].tensor, step.twin.inputs[0].tensor
     if not known(first, second):
         return

@@ -10,7 +10,7 @@ from torch import nn
 
 from archdsl import helpers
 from archdsl.layers import Layout
-from archdsl.wiring.circuit import Apply
+from archdsl.wiring.circuit import LayerStep
 
 NAMES = {"torch": torch, "nn": nn, "F": F}
 for module in pkgutil.iter_modules(helpers.__path__):
@@ -37,7 +37,7 @@ def assert_pytorch_refuses_too(report):
         re.search(each, problem.message) for each in ON_PURPOSE
     ):
         return
-    assert isinstance(step, Apply), problem
+    assert isinstance(step, LayerStep), problem
     layer, tensors = step.layer, [wire.tensor for wire in step.inputs]
     if len({(tensor.layout, tensor.rank) for tensor in tensors}) > 1 and step.fork:
         return
