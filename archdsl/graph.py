@@ -168,16 +168,16 @@ class Node:
 class Graph:
     """Edit it through its methods, which keep `users` true.
 
-    Nodes, values and regions refer only to what comes before them, so that a deep graph can be pickled.
+    The nodes are stored first, and refer only to earlier ones, so that pickling does not recurse deeply.
     """
 
     def __init__(self, inputs: Iterable[Value] = ()) -> None:
+        self._nodes: dict[Node, None] = {}
         self.inputs = list(inputs)
         self.outputs: dict[str, Value] = {}
         """By name if the net has several; otherwise one, under the empty name."""
         self.region_outputs: dict[Region, dict[str, Value]] = {}
         """Each region's result under the empty name, and the values in it that are used by their labels."""
-        self._nodes: dict[Node, None] = {}
         self._users: dict[Value, list[Node]] = defaultdict(list)
 
     @property

@@ -38,7 +38,7 @@ class Normalisation(_Stored):
     std: list[PositiveFloat]
 
 
-class Resize(_Stored):
+class Resizing(_Stored):
     """How a published model scales an image, before it crops the centre."""
 
     size: tuple[PositiveInt, PositiveInt]
@@ -52,7 +52,7 @@ class Resize(_Stored):
 class Decoding(_Stored):
     """How a file becomes pixels of the input's size."""
 
-    resize: Resize | None = None
+    resize: Resizing | None = None
     """Without it an image just covers the input."""
     white: dict[NumberKind, PositiveFloat] | None = None
     """The value that becomes 1 in images of over 8 bits. Runs that lack it read the top 8 of 16 bits."""

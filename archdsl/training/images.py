@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from archdsl.analysis.runs import Decoding, Normalisation, NumberKind, Resize
+from archdsl.analysis.runs import Decoding, Normalisation, NumberKind, Resizing
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
 from archdsl.layers import Shape
@@ -79,7 +79,7 @@ def pixels(
 
 
 def _resized(
-    image: Image.Image, resize: Resize, height: int, width: int
+    image: Image.Image, resize: Resizing, height: int, width: int
 ) -> Image.Image:
     """Sizes are rounded as torchvision, timm and transformers round them."""
     rows, columns = resize.size

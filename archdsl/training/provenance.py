@@ -11,7 +11,7 @@ from archdsl.analysis.runs import (
     Normalisation,
     NumberKind,
     Preprocessing,
-    Resize,
+    Resizing,
     Run,
 )
 from archdsl.diagnostics import UsageError
@@ -61,7 +61,7 @@ class Provenance:
             "(0 and 1 for none, or 0.485,0.456,0.406 and 0.229,0.224,0.225 for ImageNet's)"
         )
 
-    def resize(self, image: ImageShape) -> Resize | None:
+    def resize(self, image: ImageShape) -> Resizing | None:
         _, height, width = image
         if isinstance(self._source, Published):
             return self._source.resize(height, width)

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from archdsl.analysis.runs import Normalisation, Resize
+from archdsl.analysis.runs import Normalisation, Resizing
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.weights.sources import hub_file
 
@@ -88,7 +88,7 @@ class Published:
             )
             return Normalisation(mean=mean, std=std)
 
-    def resize(self, height: int, width: int) -> Resize | None:
+    def resize(self, height: int, width: int) -> Resizing | None:
         """For an input of another size than the model's own, the same share of an image is kept."""
         with self._understood():
             if self._timm:
@@ -153,7 +153,7 @@ def _imagenet_labels() -> list[str]:
     return list(ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
 
 
-def _timm_resize(config: Config, height: int, width: int) -> Resize:
+def _timm_resize(config: Config, height: int, width: int) -> Resizing:
     mode = config.get("crop_mode") or "center"
     if mode not in ("center", "squash"):
         raise ValueError(f"the crop_mode {mode!r} is not known")
@@ -161,7 +161,7 @@ def _timm_resize(config: Config, height: int, width: int) -> Resize:
     own, larger = (config.get(key) or [] for key in ("input_size", "test_input_size"))
     if larger[1:] == [height, width] != own[1:]:
         kept = config.get("test_crop_pct") or kept
-    return Resize(
+    return Resizing(
         size=(int(height / kept), int(width / kept)),
         squash=mode == "squash",
         interpolation=config.get("interpolation") or "bicubic",
@@ -169,7 +169,7 @@ def _timm_resize(config: Config, height: int, width: int) -> Resize:
     )
 
 
-def _transformers_resize(config: Config, height: int, width: int) -> Resize:
+def _transformers_resize(config: Config, height: int, width: int) -> Resizing:
     scaled = _sides(config["size"])
     squash = (
         "height" in config["size"]
@@ -183,7 +183,7 @@ def _transformers_resize(config: Config, height: int, width: int) -> Resize:
     else:
         crop = _sides(config["crop_size"]) if config.get("do_center_crop") else scaled
         size = height * scaled[0] // crop[0], width * scaled[1] // crop[1]
-    return Resize.model_validate(
+    return Resizing.model_validate(
         {
             "size": size,
             "squash": squash,

@@ -79,7 +79,7 @@ class _Setting(BaseModel):
         return f"{self.keys[-1]} is {json.dumps(self.default)} by default", self.default
 
 
-class Argument(_Setting):
+class ArgumentSetting(_Setting):
     """Certain layers must be of one kind, and have the setting as an argument."""
 
     check: Literal["argument"]
@@ -107,7 +107,7 @@ class Argument(_Setting):
         return bool(found == value)
 
 
-class Activation(_Setting):
+class ActivationSetting(_Setting):
     """The setting names the activation that must follow certain layers."""
 
     check: Literal["activation"]
@@ -129,7 +129,7 @@ class Activation(_Setting):
             yield f"{said}: {advice if wanted else _NO_COUNTERPART}"
 
 
-class Tying(_Setting):
+class TyingSetting(_Setting):
     """The setting says whether the output layer shares the weight of the embedding in `layers`."""
 
     check: Literal["tying"]
@@ -151,7 +151,7 @@ class Tying(_Setting):
                     yield f"{said}: set tie={embedding.module} for {node.module}"
 
 
-class Only(_Setting):
+class FixedSetting(_Setting):
     """archdsl can compute the setting's default alone."""
 
     check: Literal["only"]
@@ -162,7 +162,7 @@ class Only(_Setting):
             yield f"{said}: {_NO_COUNTERPART}"
 
 
-class Window(_Setting):
+class WindowSetting(_Setting):
     """The setting limits how far attention looks, so it must cover the longest input."""
 
     check: Literal["window"]
@@ -176,7 +176,9 @@ class Window(_Setting):
             yield f"{said}: Attention has no window, so it differs on longer inputs"
 
 
-Setting = Argument | Activation | Tying | Only | Window
+Setting = (
+    ArgumentSetting | ActivationSetting | TyingSetting | FixedSetting | WindowSetting
+)
 
 
 def _names(nodes: list[Node]) -> str:
