@@ -1,12 +1,16 @@
 """What is built for release holds all that archdsl needs, and needs only what it declares."""
 
+import ast
 import sys
 import tarfile
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from hatchling import build
+
+import archdsl
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,3 +64,13 @@ def test_a_command_names_the_extra_that_it_needs(
     monkeypatch.setitem(sys.modules, package, None)
     result = run(*command.split())
     assert (result.exit_code, f"`{extra}` extra" in result.stderr) == (2, True)
+
+
+def test_no_two_classes_have_one_name():
+    names = Counter(
+        node.name
+        for path in Path(archdsl.__file__).parent.rglob("*.py")
+        for node in ast.parse(path.read_text("utf-8")).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []

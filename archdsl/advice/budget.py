@@ -13,7 +13,7 @@ from archdsl.diagnostics.words import listed
 
 _STEPS_IN_ONE = 100
 _WIDEST_GAP = 1024
-_LOOK_AHEAD = 32
+_LOOK_AHEAD = 16
 _DOUBLINGS_OVER = 3
 _LARGEST = 2**40
 
