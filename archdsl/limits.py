@@ -1,7 +1,6 @@
 """The size of input that archdsl refuses. Each is far above real use."""
 
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -26,7 +25,6 @@ BOXES = 2_000
 NUMBER = 2**63 - 1
 
 _PYTHON_FRAMES = 12_000
-_RECURSION_LIMIT = threading.RLock()
 
 
 def exceeded(what: str, limit: int, span: Span, help: str | None = None) -> Fault:
@@ -36,20 +34,15 @@ def exceeded(what: str, limit: int, span: Span, help: str | None = None) -> Faul
 def deep(function: Callable[Given, Result]) -> Callable[Given, Result]:
     """Let a recursive function go as deep as the limits allow. It must be safe to call twice.
 
-    Ordinary specs fit in Python's stack. For one that does not, the function runs again with a
-    higher recursion limit. That setting belongs to the process, so such calls take turns.
+    Ordinary specs fit in Python's stack. For one that does not, the recursion limit is raised and the
+    function runs again. It is not lowered afterwards: that would abort another thread that is deep.
     """
 
     @wraps(function)
     def call(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
         with suppress(RecursionError):
             return function(*arguments, **keywords)
-        with _RECURSION_LIMIT:
-            frames = sys.getrecursionlimit()
-            sys.setrecursionlimit(max(frames, _PYTHON_FRAMES))
-            try:
-                return function(*arguments, **keywords)
-            finally:
-                sys.setrecursionlimit(frames)
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
+        return function(*arguments, **keywords)
 
     return call
