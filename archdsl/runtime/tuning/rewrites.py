@@ -16,7 +16,9 @@ from archdsl.runtime.tuning.program import Opaque, Program
 def drop_dropout(program: Program) -> None:
     graph, modules = program
     for node in graph:
-        if node.kind in ("DO", "DropPath") or type(modules[node]) is nn.Identity:
+        # One that replaces a pool stays, since the graph's later shapes are those with the pool.
+        is_identity = type(modules[node]) is nn.Identity and node.x == node.tensor
+        if is_identity or node.kind in ("DO", "DropPath"):
             graph.bypass(node)
 
 
