@@ -25,7 +25,7 @@ def test_the_rows_add_up_to_the_totals(net, unfold):
     from archdsl.analysis.rows import rows
 
     report = archdsl.check(net)
-    listed = list(rows(report.circuit, unfold))
+    listed = list(rows(report.flat, unfold))
     assert sum(row.params or 0 for row in listed) == report.params
     assert sum(row.macs or 0 for row in listed) == report.macs
 
