@@ -82,7 +82,7 @@ def load(
     weights: "Weights | None" = None,
     **overrides: Any,
 ) -> "torch.nn.Module":
-    """Build the net by running the source that `emit` gives. Raises `SpecError` if it has errors.
+    """Build the net by running the program that `emit` prints. Raises `SpecError` if it has errors.
 
     The weights are created on `device` and in `dtype`. `weights` is as for `load_weights`.
     A training run's folder gives its trained model. A model with weights from either starts

@@ -2,13 +2,28 @@
 
 import ast
 import inspect
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
 
 import pytest
-from support.oracle import assert_agrees, assert_ruff_clean, checked_model, net_class
+import torch
+from support.oracle import (
+    assert_agrees,
+    assert_ruff_clean,
+    checked_model,
+    classes_in,
+    net_class,
+)
 from support.specs import report
 
 import archdsl
 from archdsl.analysis.locate import bundled_nets
+from archdsl.helpers.attention import MultiHeadAttention
+from archdsl.lower import generate
+
+FAMILIES = list({path: net for net, path in reversed(bundled_nets().items())}.values())
 
 
 @pytest.mark.parametrize("net", ["alexnet", "resnet50", "vgg16_bn"])
@@ -33,6 +48,154 @@ def test_every_bundled_net_is_clean_and_needs_only_torch(net):
     assert "Built for" not in source, "a parameter of the net was not kept"
     if net.startswith(("resnet", "vgg")):
         assert len(source.splitlines()) <= 150
+
+
+def test_the_source_of_each_family_passes_mypy(tmp_path):
+    # To mypy, the result of calling a module is Any.
+    options = '# mypy: disable-error-code="no-any-return"\n'
+    for net in FAMILIES:
+        (tmp_path / f"{net}.py").write_text(options + archdsl.emit(net), "utf-8")
+    # With the project's strict settings, it shares the project's cache of torch's types.
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", tmp_path],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert f"no issues found in {len(FAMILIES)} source files" in done.stdout, (
+        done.stdout
+    )
+
+
+@pytest.mark.parametrize("net", FAMILIES)
+def test_each_family_builds_every_class_in_its_source(net):
+    classes = classes_in(archdsl.emit(net))
+    with torch.device("meta"):
+        modules = list(classes[-1]().modules())
+    unused = [cls for cls in classes if not any(isinstance(m, cls) for m in modules)]
+    assert unused == []
+
+
+@pytest.mark.parametrize("net", FAMILIES)
+def test_the_formatter_changes_only_the_layout(net):
+    generated = generate(archdsl.check(net))
+    program, source = map(ast.parse, (generated.program, generated.source))
+    assert ast.dump(program) == ast.dump(source)
+
+
+def test_load_starts_no_process(monkeypatch):
+    monkeypatch.delattr(subprocess, "Popen")
+    assert archdsl.load(text="[4] → Linear(77)").fc1.out_features == 77
+
+
+@pytest.mark.parametrize(
+    ("net", "present", "absent"),
+    [
+        ("smollm2_135m", "class SmolLM2_135M(", ["mask"]),
+        ("efficientnet_b0", "cin=3, width=1.0", ["fused", "Fused", "(1 * "]),
+    ],
+)
+def test_only_what_the_net_uses_is_emitted(net, present, absent):
+    source = archdsl.emit(net)
+    assert present in source
+    assert [word for word in absent if word in source] == []
+
+
+OPTIONS = {"kv_heads": 1, "causal": True, "rope": 100, "bias": False, "dropout": 0.5}
+
+
+@pytest.mark.parametrize("inputs", [(), ("mask",), ("context",), ("context", "mask")])
+def test_attention_without_its_unused_options_computes_the_same(inputs):
+    tensors = {"context": torch.randn(2, 3, 6), "mask": torch.tensor([[1, 0, 1]] * 2)}
+    x, sides = torch.randn(2, 3, 8), {name: tensors[name] for name in inputs}
+    declared = {"context": ", context=Seq(3, 6)", "mask": ", mask=Ids(3)"}
+    for chosen in product([False, True], repeat=len(OPTIONS)):
+        options = {k: v for (k, v), on in zip(OPTIONS.items(), chosen) if on}
+        if "context" in inputs and options.keys() & {"causal", "rope"}:
+            continue
+        given = [f"{k}={v}".lower() for k, v in options.items()]
+        given += [f"{name}={name}" for name in inputs]
+        head = "".join(declared[name] for name in inputs)
+        text = f"Inputs(x=Seq(3, 8){head}) → Attention({', '.join(['2', *given])})"
+        model = archdsl.load(text=text)
+        whole = MultiHeadAttention(
+            8, 2, context_dim=6 if "context" in inputs else None, **options
+        )
+        whole.load_state_dict(model.attn1.state_dict())
+        torch.manual_seed(0)
+        expected = whole(x, **sides)
+        torch.manual_seed(0)
+        torch.testing.assert_close(model(x, **sides), expected)
+
+
+def test_a_block_stays_if_an_argument_of_the_net_can_switch_it_on():
+    blocks = "block Big = Linear(9) → Linear(4)\nblock Unit(big) = Big if big → Tanh\n"
+    assert "Big" not in archdsl.emit(text=f"{blocks}net N = [4] → Unit(false) → ReLU")
+    text = f"{blocks}net N(big = false) = [4] → Unit(big) → ReLU"
+    assert_agrees(net_class(archdsl.emit(text=text))(big=True), report(text, big=True))
+
+
+def test_a_repeat_of_plain_layers(snapshot):
+    text = "net N(depth = 3, c = 8) = 3×8×8 → (Conv(c, 3, p=1) → BN → ReLU)^depth → GAP"
+    assert archdsl.emit(text=text) == snapshot
+    model = checked_model(text, depth=2)
+    assert [name for name, _ in model.named_children()] == [
+        "conv1",
+        "bn1",
+        "conv2",
+        "bn2",
+    ]
+
+
+def test_a_loop_in_forward_hides_no_tensor():
+    checked_model(
+        "net N(n = 2) = [4] → i: Linear(4) → fc: Tanh → Add(Linear(4), i, fc)^n → Add(Id, i, fc)"
+    )
+
+
+def test_a_reused_item_gets_no_comment_of_its_first_run():
+    text = "2×9×9 → a: Conv(2, 3) → Reuse(a) → Tanh"
+    assert (
+        "x = self.a(x)  # 2×7×7\n        return torch.tanh(self.a(x))  # 2×5×5"
+        in archdsl.emit(text=text)
+    )
+
+
+def test_the_classes_of_one_block_are_named_for_how_they_differ():
+    text = "block C(k) = Conv(2, k, p=half)\nnet N = 3×9×9 → C(3) → C([1, 7])"
+    names = [cls.__name__ for cls in classes_in(archdsl.emit(text=text))]
+    assert names == ["C", "CPerAxis", "N"]
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (
+            "net N(n = 2) = 1×4×4 → FC(8)^n",
+            "n=2, because `FC(8)^n` changes the kind of tensor between rounds.",
+        ),
+        (
+            "block B(m) = FC(8)^m → Tanh\nnet N(n = 2) = 1×4×4 → B(n) → Tanh",
+            "n=2, because `FC(8)^m` changes the kind of tensor between rounds.",
+        ),
+        (
+            "net N(on = true) = [4] → Linear(3) if on → Linear(2)",
+            "on=true, because `Linear(2)` is named after the number of layers before it.",
+        ),
+        (
+            "net N(on = false) = [4] → Conv(3, 3) if on → Tanh",
+            "on=false, because `Conv` is an error for other values.",
+        ),
+        (
+            'net N(how = "tanh") = [4] → GELU(approx=how)',
+            'how="tanh", because only numbers, flags, activations and lists of them can be arguments.',
+        ),
+    ],
+)
+def test_the_docstring_says_why_a_parameter_is_built_in(text, note):
+    docstring = net_class(archdsl.emit(text=text)).__doc__
+    assert f"Built for {note}" in " ".join(docstring.split())
 
 
 def test_depth_does_not_lengthen_the_source():

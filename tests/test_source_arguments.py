@@ -60,7 +60,7 @@ def assert_classes_work_with_their_defaults(source):
                 patch.object(cls, "__init__", autospec=True, side_effect=cls.__init__)
             )
             for cls in blocks
-            if cls.__name__ not in helpers.names()
+            if cls.__name__ not in helpers.sources()
         }
         net()
     for cls, spy in spies.items():

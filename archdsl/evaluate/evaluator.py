@@ -18,7 +18,7 @@ from archdsl.evaluate.values import ForList
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
 from archdsl.layers.registry import Entry
-from archdsl.symbols import Sym, Undecided, known
+from archdsl.symbols import Sym, ValueNeeded, known
 from archdsl.syntax import tree
 
 _ITEMS_A_STEP = 4
@@ -305,7 +305,7 @@ class Evaluator(Definitions):
             case Form():
                 return forms.reuse(given)
             case Sym():
-                raise Undecided(callee)
+                raise ValueNeeded(callee)
         values.require_decided(callee)
         help = (
             "a → may be missing before the bracket"

@@ -1,4 +1,4 @@
-"""The built-in functions and constants. On a `Sym`, each gives the Python that computes it."""
+"""The built-in functions and constants. Given a symbolic argument, a function gives a symbolic result."""
 
 import math
 from collections.abc import Callable
@@ -14,11 +14,13 @@ from archdsl.records import record
 from archdsl.symbols import (
     Kind,
     Sym,
-    Undecided,
+    Unwritable,
+    apply,
     common_kind,
     element_kind,
     kind_of,
     known,
+    operands_of,
 )
 
 Check = Callable[[Any, str, Span], Any]
@@ -58,14 +60,6 @@ class Function:
     keywords: tuple[str, ...] = ()
 
     @property
-    def python(self) -> str:
-        return (
-            f"math.{self.name}"
-            if self.compute is getattr(math, self.name, None)
-            else self.name
-        )
-
-    @property
     def lazy(self) -> bool:
         """Whether Python's function gives an iterator."""
         return self.compute in (range, zip, enumerate, reversed)
@@ -94,7 +88,8 @@ class Function:
     def __call__(self, arguments: list[tuple[Any, Span]], span: Span) -> Any:
         given = self.checked(arguments, span)
         if self.result and self._needs_code(given):
-            return listed(self.written(given)) if self.lazy else self.written(given)
+            call = self.symbolic(given)
+            return apply(tuple, call, kind=call.kind) if self.lazy else call
         try:
             result = self.compute(*given)
             if isinstance(result, range) and result[limits.LIST_LENGTH :]:
@@ -114,39 +109,23 @@ class Function:
             else not known(*given)
         )
 
-    def written(self, given: list[Any]) -> Any:
-        """The call as Python."""
+    def symbolic(self, given: list[Any]) -> Any:
+        """The call as an expression. Even the rounding of an `int` stays: a caller may pass a fraction."""
         kinds = [kind_of(value) for value in given]
         kind = self.result(*kinds) if self.result and None not in kinds else None
         if kind is None or _has_gap(kind):
-            raise Undecided(*given)
-        if (
-            kind is int
-            and kinds == [int]
-            and self.name in ("round", "floor", "ceil", "int")
-        ):
-            return given[0]
+            raise Unwritable(*given)
         operands = given if self.compute in (len, reversed) else map(iterated, given)
-        return Sym(
-            f"{self.python}({', '.join('{}' for _ in given)})", tuple(operands), kind
-        )
+        return apply(self.compute, *operands, kind=kind)
 
 
 def _has_gap(kind: Any) -> bool:
     return kind is None or (isinstance(kind, tuple) and any(map(_has_gap, kind)))
 
 
-def listed(iterable: Sym) -> Sym:
-    return Sym("tuple({})", (iterable,), iterable.kind)
-
-
 def iterated(value: Any) -> Any:
     """A list as a `for` would take it: `range(n)` rather than `tuple(range(n))`."""
-    return (
-        value.operands[0]
-        if isinstance(value, Sym) and value.form == "tuple({})"
-        else value
-    )
+    return (operands_of(value, tuple) or [value])[0]
 
 
 def _extreme(*kinds: Any) -> Kind | None:

@@ -9,7 +9,7 @@ from archdsl.evaluate import plan, values
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import registry
 from archdsl.layers.registry import Entry
-from archdsl.symbols import Undecided
+from archdsl.symbols import EarlierFault
 
 
 def fill(legend: plan.Legend, entries: list[plan.Part], mentioned: set[str]) -> None:
@@ -47,7 +47,7 @@ def layer_calls(part: plan.Part, keyword: str) -> Iterator[plan.LayerCall]:
         case plan.Nothing():
             pass
         case plan.Broken(fault=fault):
-            raise fault or Undecided()
+            raise fault or EarlierFault()
         case _:
             values.require_decided(part)
             help = (

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, permutations
 from typing import Any
 
 from archdsl import limits
@@ -19,14 +19,14 @@ from archdsl.evaluate.values import (
 )
 from archdsl.layers.rearrange import WILDCARD
 from archdsl.symbols import (
-    COMPARISONS,
-    Binds,
     Sym,
-    Undecided,
+    Unwritable,
+    apply,
     element,
     element_kind,
     kind_of,
     known,
+    operands_of,
 )
 from archdsl.syntax import tree
 
@@ -38,7 +38,12 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "^": operator.pow,
-    **COMPARISONS,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
 }
 _FOR_LAYERS = {
     "+": "to sum two branches write Add(A, B), for a skip Res(A), and to run one after the other A → B",
@@ -141,20 +146,20 @@ def _any_length(*lists: Any) -> tuple[Any]:
     rows: list[Any] = [kind_of(items) for items in lists]
     kind = None if None in rows else element_kind(tuple(chain.from_iterable(rows)))
     if kind is None:
-        raise Undecided(lists)
+        raise Unwritable(lists, reason="makes a list of mixed types")
     return (kind,)
 
 
 def _joined(left: Any, right: Any, span: Span) -> Any:
     if isinstance(left, Sym) or isinstance(right, Sym):
-        return Sym("{} + {}", (left, right), _any_length(left, right), Binds.SUM)
+        return apply(operator.add, left, right, kind=_any_length(left, right))
     check_length(len(left) + len(right), span)
     return left + right
 
 
 def _multiplied(items: Any, count: Any, span: Span) -> Any:
     if isinstance(items, Sym) or isinstance(count, Sym):
-        return Sym("{} * {}", (items, count), _any_length(items), Binds.PRODUCT)
+        return apply(operator.mul, items, count, kind=_any_length(items))
     check_length(len(items) * count, span)
     return items * count
 
@@ -190,19 +195,19 @@ def logical(symbol: str, left: Any, right: Any) -> Any:
         return right
     if not isinstance(right, Sym):
         return left if right == (symbol == "and") else right
-    return Sym(f"{{}} {symbol} {{}}", (left, right), bool, Binds[symbol.upper()])
+    function = operator.and_ if symbol == "and" else operator.or_
+    return apply(function, left, right, kind=bool)
 
 
 def negated(condition: Any) -> Any:
     if not isinstance(condition, Sym):
         return not condition
-    if condition.form == "not {}":
-        return condition.operands[0]
-    if opposite := {"{} == {}": "{} != {}", "{} != {}": "{} == {}"}.get(
-        condition.form or ""
-    ):
-        return Sym(opposite, condition.operands, bool, Binds.COMPARISON)
-    return Sym("not {}", (condition,), bool, Binds.NOT)
+    if negation := operands_of(condition, operator.not_):
+        return negation[0]
+    for one, other in permutations((operator.eq, operator.ne)):
+        if sides := operands_of(condition, one):
+            return apply(other, *sides, kind=bool)
+    return apply(operator.not_, condition, kind=bool)
 
 
 def index(node: tree.IndexExpr, items: Any, position: Any) -> Any:
@@ -226,6 +231,5 @@ def index(node: tree.IndexExpr, items: Any, position: Any) -> Any:
 def sliced(items: Any, start: Any, stop: Any) -> Any:
     if isinstance(items, tuple) and known(start, stop):
         return (ForList if isinstance(items, ForList) else tuple)(items[start:stop])
-    bounds = [bound for bound in (start, stop) if bound is not None]
-    form = f"{{}}[{'' if start is None else '{}'}:{'' if stop is None else '{}'}]"
-    return Sym(form, (items, *bounds), _any_length(items), Binds.INDEX)
+    bounds = apply(slice, start, stop, kind=slice)
+    return apply(operator.getitem, items, bounds, kind=_any_length(items))

@@ -10,7 +10,7 @@ from archdsl.layers.arguments import Init, as_integer
 from archdsl.layers.base import spec_text
 from archdsl.layers.rearrange import WILDCARD
 from archdsl.layers.tensor import shape_text
-from archdsl.symbols import Sym, Undecided, kind_of
+from archdsl.symbols import Sym, ValueNeeded, kind_of
 
 
 class Crossed(tuple[Any, ...]):
@@ -88,7 +88,7 @@ def describe(value: Any) -> str:
 def require_decided(value: Any) -> None:
     """In generated code, only a chain can hold an `if` or a `for` of layers."""
     if isinstance(value, plan.Choice | plan.Loop):
-        raise Undecided(
+        raise ValueNeeded(
             value.condition if isinstance(value, plan.Choice) else value.items
         )
 
@@ -141,7 +141,7 @@ def claim(value: Any, span: Span) -> plan.Claim | None:
     if isinstance(value, Tensor):
         return plan.Claim(span, value.shape, value.layout)
     if isinstance(value, Sym) and is_list(value):
-        raise Undecided(value)
+        raise ValueNeeded(value)
     if not (
         is_list(value)
         and value

@@ -15,8 +15,13 @@ def rotate(x: Tensor, base: float) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-class Attention(nn.Module):
-    """Attends over all positions of a features-last tensor. Keys where mask is 0 are ignored."""
+def zero_if_no_keys(y: Tensor, mask: Tensor) -> Tensor:
+    """Kernels and ONNX differ on a query whose keys are all masked. Here it gives 0."""
+    return y.masked_fill(~mask.any(dim=-1, keepdim=True), 0)
+
+
+class MultiHeadAttention(nn.Module):
+    """Attends over all positions of a features-last tensor."""
 
     def __init__(
         self,
@@ -32,25 +37,27 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim = dim // heads
         self.grouped = kv_heads not in (None, heads)
-        self.causal, self.rope, self.dropout = causal, rope, dropout
-        kv_dim = self.head_dim * (kv_heads or heads)
+        self.kv_dim = kv_heads and kv_heads * self.head_dim
+        self.causal = causal
+        self.rope = rope
+        self.dropout = dropout
         self.q_proj = nn.Linear(dim, dim, bias=bias)
-        self.k_proj = nn.Linear(context_dim or dim, kv_dim, bias=bias)
-        self.v_proj = nn.Linear(context_dim or dim, kv_dim, bias=bias)
+        self.k_proj = nn.Linear(context_dim or dim, self.kv_dim or dim, bias=bias)
+        self.v_proj = nn.Linear(context_dim or dim, self.kv_dim or dim, bias=bias)
         self.o_proj = nn.Linear(dim, dim, bias=bias)
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.flatten(1, -2).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
 
     def forward(
-        self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None
+        self, x: Tensor, *, context: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        source = x if context is None else context
         q = self.split_heads(self.q_proj(x))
-        k = self.split_heads(self.k_proj(source))
-        v = self.split_heads(self.v_proj(source))
+        k = self.split_heads(self.k_proj(context if context is not None else x))
+        v = self.split_heads(self.v_proj(context if context is not None else x))
         if self.rope is not None:
-            q, k = rotate(q, self.rope), rotate(k, self.rope)
+            q = rotate(q, self.rope)
+            k = rotate(k, self.rope)
         if mask is not None:
             mask = mask.flatten(1)[:, None, None] != 0
             if self.causal:
@@ -65,6 +72,5 @@ class Attention(nn.Module):
             enable_gqa=self.grouped,
         )
         if mask is not None:
-            # Kernels and ONNX differ on a query with no key to attend to.
-            y = y.masked_fill(~mask.any(dim=-1, keepdim=True), 0)
+            y = zero_if_no_keys(y, mask)
         return self.o_proj(y.transpose(1, 2).reshape_as(x))

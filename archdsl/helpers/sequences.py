@@ -5,12 +5,13 @@ from torch import Tensor, nn
 
 
 class PositionEmbedding(nn.Module):
-    """Adds a learned vector to each position. With `exact`, the length may not vary."""
+    """Adds a learned vector to each position."""
 
-    def __init__(self, length: int, dim: int, exact: bool = False) -> None:
+    def __init__(self, length: int, dim: int, *, exact: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(nn.init.normal_(torch.empty(length, dim), std=0.02))
-        self.length, self.exact = length, exact
+        self.length = length
+        self.exact = exact
 
     def forward(self, x: Tensor) -> Tensor:
         fits = x.size(1) == self.length if self.exact else x.size(1) <= self.length
@@ -20,8 +21,8 @@ class PositionEmbedding(nn.Module):
         return x + self.weight[: x.size(1)]
 
 
-class ClassToken(nn.Module):
-    """Puts one learned token before the others."""
+class PrependToken(nn.Module):
+    """Puts a learned class token before the others."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -50,21 +51,21 @@ def encode_time_step(t: Tensor, dim: int) -> Tensor:
 class SequenceLSTM(nn.LSTM):
     """Returns the outputs alone."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
         return super().forward(x)[0]
 
 
 class SequenceGRU(nn.GRU):
     """Returns the outputs alone."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
         return super().forward(x)[0]
 
 
 class FinalLSTM(nn.LSTM):
     """Returns the last layer's final hidden state in each direction."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
         _, (hidden, _) = super().forward(x)
         return hidden[-1 - self.bidirectional :].transpose(0, 1).flatten(1)
 
@@ -72,6 +73,6 @@ class FinalLSTM(nn.LSTM):
 class FinalGRU(nn.GRU):
     """Returns the last layer's final hidden state in each direction."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
         _, hidden = super().forward(x)
         return hidden[-1 - self.bidirectional :].transpose(0, 1).flatten(1)

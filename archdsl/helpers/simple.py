@@ -14,8 +14,8 @@ class FlattenLinear(nn.Linear):
         return super().forward(x.flatten(1))
 
 
-class DropPath(nn.Module):
-    """Stochastic depth: in training, zeroes each whole sample with probability p."""
+class StochasticDepth(nn.Module):
+    """In training, zeroes each whole sample with probability p."""
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class DropPath(nn.Module):
         return x * F.dropout(ones, self.p)
 
 
-class Scale(nn.Module):
+class LayerScale(nn.Module):
     """A learned factor for each feature along `dim`."""
 
     def __init__(self, features: int, value: float, dim: int = -1) -> None:
@@ -40,7 +40,7 @@ class Scale(nn.Module):
         return (x.movedim(self.dim, -1) * self.weight).movedim(-1, self.dim)
 
 
-class Affine(nn.Module):
+class FixedAffine(nn.Module):
     """A fixed x * mul + add, with a value for each feature along `dim`."""
 
     mul: Tensor

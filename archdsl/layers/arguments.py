@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, PlainValidator
 
 from archdsl.layers.tensor import Shape
-from archdsl.symbols import Sym, Undecided, element, element_kind, kind_of
+from archdsl.symbols import Sym, ValueNeeded, apply, element, element_kind, kind_of
 
 PADDING_RULES = ("half", "same", "valid")
 
@@ -35,7 +35,7 @@ def as_integer(value: Any) -> Any:
     if type(value) is int:
         return value
     if isinstance(value, Sym) and value.kind in (int, float):
-        return value if value.kind is int else Sym("round({})", (value,))
+        return value if value.kind is int else apply(round, value)
     if isinstance(value, float) and isclose(
         value, round(value), rel_tol=1e-12, abs_tol=1e-9
     ):
@@ -74,7 +74,7 @@ def one_or_several(
     def validate_each(value: Any) -> Any:
         if isinstance(value, Sym) and isinstance(value.kind, tuple):
             if element_kind(value.kind) is not int:
-                raise Undecided(value)
+                raise ValueNeeded(value)
             return value
         try:
             if isinstance(value, tuple) and value:

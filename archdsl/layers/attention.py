@@ -106,7 +106,7 @@ class Attention(Layer):
 
     def module(self, x: Tensor, context: Tensor | None = None, **_: Tensor) -> Module:
         return Module(
-            "Attention",
+            "MultiHeadAttention",
             x.features,
             self.heads,
             kv_heads=unless(None, self.kv_heads),

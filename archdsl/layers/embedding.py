@@ -159,7 +159,7 @@ class ClassToken(Layer):
         return {"weight": (1, x.features)}
 
     def module(self, x: Tensor) -> Module:
-        return Module("ClassToken", x.features).starting(self.init)
+        return Module("PrependToken", x.features).starting(self.init)
 
 
 class Select(Layer):

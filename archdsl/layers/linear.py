@@ -15,7 +15,7 @@ from archdsl.layers.arguments import (
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Shape, Tensor, differ
-from archdsl.symbols import Sym, Undecided, same
+from archdsl.symbols import Sym, ValueNeeded, same
 
 PerFeature = Annotated[
     float | tuple[float, ...], PlainValidator(one_or_several(any_number, "feature"))
@@ -75,7 +75,7 @@ class Scale(Layer):
         return {"weight": (x.features,)}
 
     def module(self, x: Tensor) -> Module:
-        return Module("Scale", x.features, self.value, dim=unless(-1, _axis(x)))
+        return Module("LayerScale", x.features, self.value, dim=unless(-1, _axis(x)))
 
 
 class Affine(Layer):
@@ -89,7 +89,7 @@ class Affine(Layer):
     def _lists(self) -> dict[str, tuple[float, ...]]:
         for value in (self.mul, self.add):
             if isinstance(value, Sym) and isinstance(value.kind, tuple):
-                raise Undecided(value)
+                raise ValueNeeded(value)
         return {
             name: value
             for name, value in vars(self).items()
@@ -105,7 +105,7 @@ class Affine(Layer):
     def module(self, x: Tensor) -> Module | None:
         if not self._lists():
             return None
-        return Module("Affine", self.mul, self.add, dim=unless(-1, _axis(x)))
+        return Module("FixedAffine", self.mul, self.add, dim=unless(-1, _axis(x)))
 
     def formula(self, x: Tensor) -> Formula | None:
         if self._lists():

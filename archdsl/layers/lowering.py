@@ -35,7 +35,10 @@ class Module:
 
 
 class Formula:
-    """An expression for `forward`: `{0}`, `{1}`… are the input tensors, `{name}` a value."""
+    """An expression for `forward`: `{0}`, `{1}`… are the input tensors, `{name}` a value.
+
+    Each input may stand in it only once, since it may be replaced by the call that computes it.
+    """
 
     def __init__(self, template: str, /, **values: Any) -> None:
         self.template = template

@@ -9,7 +9,7 @@ from archdsl.layers.arguments import Flag
 from archdsl.layers.base import Kept, Layer, Misfit
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import AXIS_NAMES, Layout, Tensor, differ
-from archdsl.symbols import Sym, known, opaque, same
+from archdsl.symbols import apply, known, opaque, same
 
 Branches = Sequence[Tensor]
 
@@ -100,7 +100,7 @@ class Arithmetic(Merge):
 def _broadcast(sizes: tuple[int, ...]) -> Any:
     if any(map(known, sizes)):
         return _agreed(sizes)
-    return reduce(lambda a, b: a if same(a, b) else Sym("max({}, {})", (a, b)), sizes)  # type: ignore[arg-type,return-value]
+    return reduce(lambda a, b: a if same(a, b) else apply(max, a, b), sizes)
 
 
 class Add(Arithmetic):

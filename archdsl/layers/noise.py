@@ -38,7 +38,7 @@ class DropPath(Pointwise):
     p: Probability
 
     def module(self, x: Tensor) -> Module:
-        return Module("DropPath", self.p)
+        return Module("StochasticDepth", self.p)
 
 
 class Noise(Pointwise):

@@ -9,7 +9,7 @@ from archdsl.layers.arguments import Count, Integer, optional, whole
 from archdsl.layers.base import Footprint, Layer, Misfit, Pointwise
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import Layout, Tensor, differ, shape_text
-from archdsl.symbols import Sym, Undecided, choose, known, same
+from archdsl.symbols import Sym, ValueNeeded, choose, is_never_negative, known, same
 
 
 class Wildcard:
@@ -27,7 +27,7 @@ WILDCARD: Any = Wildcard()
 
 def _pattern(value: Any) -> Tensor:
     if isinstance(value, Sym) and isinstance(value.kind, tuple):
-        raise Undecided(value)
+        raise ValueNeeded(value)
     if not isinstance(value, Tensor):
         value = Tensor(tuple(value) if isinstance(value, tuple) else (value,))
     try:
@@ -149,21 +149,9 @@ class Slice(View):
 
 
 def _from_start(index: Any, length: int) -> Any:
-    return (
-        index
-        if _is_natural(index, length)
-        else choose(index < 0, index + length, index)
-    )
-
-
-def _is_natural(index: Any, length: int) -> bool:
-    """Whether an index is plainly not negative, as `cin // 2` is."""
-    if known(index):
-        return bool(index >= 0)
-    by_parts = index.form in ("{} // {}", "{} * {}", "{} + {}")
-    return same(index, length) or (
-        by_parts and all(_is_natural(each, length) for each in index.operands)
-    )
+    if is_never_negative(index, length):
+        return index
+    return choose(index < 0, index + length, index)
 
 
 class Shuffle(Layer):

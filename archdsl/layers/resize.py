@@ -18,7 +18,7 @@ from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Shape, Tensor, shape_text
-from archdsl.symbols import Sym, choose, known, same
+from archdsl.symbols import apply, choose, known, same
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
@@ -120,7 +120,7 @@ def _scaled(size: int, scale: Any) -> Any:
     # A scale that is not known yet may be a fraction, even if its default is whole.
     if type(scale) is int:
         return product
-    return int(product) if known(product) else Sym("int({})", (product,))
+    return int(product) if known(product) else apply(int, product)
 
 
 class Crop(Resize):

@@ -1,22 +1,21 @@
-"""Write a class's `__init__`."""
+"""Write the statements of `__init__` that make a class's modules."""
 
-import re
+import ast
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from archdsl.lower import dataflow
-from archdsl.lower.drafts import if_statement, indented
-from archdsl.lower.expressions import variables_in
-from archdsl.lower.members import Members, computed_name, member
-from archdsl.symbols import Binds, Sym, Variable, known, same
+from archdsl.lower import dataflow, python
+from archdsl.lower.members import Members, member, name_of
+from archdsl.lower.numbering import lineage, slots_of
+from archdsl.lower.staging import located
+from archdsl.lower.steps import Arm, IfStep, LoopStep, variables_in
+from archdsl.lower.translator import StoredFlag
+from archdsl.symbols import Sym, Variable, known, same
 from archdsl.wiring.circuit import (
-    Arm,
     BlockStep,
     GroupStep,
-    IfStep,
     LayerStep,
-    LoopStep,
     ReuseStep,
     Step,
     all_steps,
@@ -27,207 +26,176 @@ Body = TypeVar("Body")
 
 class Constructor:
     def __init__(self, members: Members) -> None:
-        self._members = members
-        self._show = members.printer
+        self._members, self._slots = members, members.slots
+        self._translate = members.translate
         self._loops = 0
-        groups = [
-            step for step in all_steps(members.steps) if isinstance(step, GroupStep)
-        ]
+        every = list(all_steps(members.steps))
+        leading = {
+            dataflow.leading_flatten(step, self._slots[step].in_sequence)
+            for step in every
+        }
         # A flatten that takes no place in a Sequential is done by the Linear after it.
         self._flattened = {
             step.output
-            for step in all_steps(members.steps)
-            if dataflow.is_unnamed_flatten(step)
-            and step not in map(dataflow.leading_flatten, groups)
+            for step in every
+            if dataflow.is_unnamed_flatten(step) and step not in leading
         }
 
-    def statements(self, steps: list[Step]) -> list[str]:
-        return [line for step in steps for line in self._statement(step)]
+    def statements(self, steps: list[Step]) -> list[ast.stmt]:
+        statements = []
+        for step in _placed(steps):
+            with located(step.span):
+                statements += self._statements(step)
+        return statements
 
-    def ties(self) -> list[str]:
-        lines = []
-        repeated = {
-            step
-            for again in all_steps(self._members.steps)
-            if isinstance(again, ReuseStep)
-            for step in all_steps(again.steps)
-        }
-        for step in all_steps(self._members.steps):
-            if isinstance(step, LayerStep) and step.tie and step not in repeated:
-                embed = "self"
-                for inner in (
-                    inner for each in step.tie for inner in each.lineage() if inner.name
-                ):
-                    embed = member(embed, inner, self._show)
-                source = step.tie[-1]
-                if (
-                    isinstance(source, LayerStep)
-                    and getattr(source.layer, "init", None) is None
-                ):
-                    lines.append(f"nn.init.normal_({embed}.weight, std=0.02)")
-                lines.append(
-                    f"{self._members.path(step, self._show)}.weight = {embed}.weight"
-                )
-        return list(dict.fromkeys(lines))
+    def ties(self, steps: list[Step]) -> list[ast.stmt]:
+        """The statements that give each tied `Linear` the weight of its `Embed`."""
+        statements: dict[str, ast.stmt] = {}
+        for step in _placed(steps):
+            found = (
+                self._tie(step)
+                if isinstance(step, LayerStep)
+                else self.ties(step.nested())
+            )
+            statements |= {ast.dump(each): each for each in found}
+        return list(statements.values())
 
-    def _statement(self, step: Step) -> list[str]:
-        if isinstance(step, ReuseStep) or self._members.is_inline(step):
+    def _tie(self, step: LayerStep) -> list[ast.stmt]:
+        if not step.tie:
+            return []
+        embed: ast.expr = python.SELF
+        slots = self._slots
+        for each in step.tie:
+            for inner in lineage(each, slots):
+                embed = member(embed, inner, slots[inner], self._translate)
+            slots = slots_of(each.instance) if isinstance(each, BlockStep) else slots
+        weight = ast.Attribute(embed, "weight")
+        own = ast.Attribute(self._members.path(step, self._translate), "weight")
+        if isinstance(each, LayerStep) and getattr(each.layer, "init", None):
+            return [python.assign(own, weight)]
+        fill = python.call("nn.init.normal_", weight, std=ast.Constant(0.02))
+        return [ast.Expr(fill), python.assign(own, weight)]
+
+    def _statements(self, step: Step) -> list[ast.stmt]:
+        if self._members.is_inline(step):
             return []
         if isinstance(step, IfStep):
             return self._branch(step)
         if isinstance(step, LoopStep):
-            return self._cycle(step)
-        if (module := self._module(step)) is not None:
-            return [self._assignment(step, module)]
-        return [
-            self._assignment(step, "nn.Sequential()"),
-            *self.statements(step.nested()),
-        ]
+            return self._loop(step)
+        if _is_expression(step):
+            return [self._assignment(step, self._module(step))]
+        empty = self._assignment(step, python.call("nn.Sequential"))
+        return [empty, *self.statements(step.nested())]
 
-    def _assignment(self, step: Step, module: str) -> str:
-        holder = self._members.holder(step, self._show)
-        if step.in_sequence:
-            return (
-                f'{holder}.add_module("{step.name}", {module})'
-                if step.label
-                else f"{holder}.append({module})"
-            )
-        if step.label or known(step.number):
-            return f"{holder}.{step.name} = {module}"
-        return f"{holder}.add_module({computed_name(step, self._show)}, {module})"
+    def _assignment(self, step: Step, module: ast.expr) -> ast.stmt:
+        holder, slot = self._members.holder(step, self._translate), self._slots[step]
+        if slot.in_sequence and not step.label:
+            return _method(holder, "append", module)
+        if slot.in_sequence or not (step.label or known(slot.number)):
+            name = name_of(step, slot, self._translate)
+            return _method(holder, "add_module", name, module)
+        return python.assign(ast.Attribute(holder, slot.name), module)
 
-    def _module(self, step: Step) -> str | None:
-        """The expression that makes a step's module; None for a `Sequential` that needs statements."""
-        if call := self._members.call(step):
-            return call.construct(self._show)
-        if isinstance(step, LayerStep):
-            return self._layer(step)
-        if not _is_expression(step.nested()):
-            return None
-        return f"nn.Sequential({', '.join(self._entries(step.nested()))})"
-
-    def _layer(self, step: LayerStep) -> str:
-        module = step.ask(step.layer.module)
-        assert module is not None
-        target = (
-            module.target
-            if isinstance(module.target, str)
-            else self._show(module.target, Binds.INDEX)
-        )
-        if step.inputs[0] in self._flattened and target == "nn.Linear":
-            target = "FlattenLinear"
-        if (
-            isinstance(module.target, str)
-            and "." in target
-            and not target.startswith("nn.")
-        ):
-            self._members.library.require_import(target.rpartition(".")[0])
-        text = f"{target}({self._show.arguments(module)})"
-        if module.init is None:
-            return text
-        std = "" if module.init.std is None else f", std={self._show(module.init.std)}"
-        return f"{module.init.name}({text}{std})"
-
-    def _entries(self, steps: list[Step]) -> list[str]:
-        entries = []
-        for step in _placed(steps):
+    def _module(self, step: Step) -> ast.expr:
+        """The expression that makes a step's module, or the entries that it adds to a `Sequential`."""
+        with located(step.span):
             if isinstance(step, LoopStep):
-                header, (entry,) = self._loop(
-                    step, Binds.OR, partial(self._entries, step.steps)
-                )
-                entries.append(f"*({entry} {header})")
-            elif isinstance(step, IfStep):
-                first, second = (self._entries(arm.steps)[0] for arm in step.arms)
-                entries.append(
-                    f"{first} if {self._show(step.condition, Binds.OR)} else {second}"
-                )
-            else:
-                entries.append(self._module(step) or "")
-        return entries
+                (only,) = _placed(step.steps)
+                target, items, entry = self._over(step, partial(self._module, only))
+                loop = ast.comprehension(target, items, [], 0)
+                return ast.Starred(ast.GeneratorExp(entry, [loop]))
+            if isinstance(step, IfStep):
+                arms = self._each_arm(step, self._module_of_arm)
+                return ast.IfExp(self._translate(step.condition), arms[0], arms[1])
+            if submodule := self._members.submodule(step):
+                return submodule.construct(self._translate)
+            if not isinstance(step, LayerStep):
+                entries = map(self._module, _placed(step.nested()))
+                return python.call("nn.Sequential", *entries)
+            module = step.ask(step.layer.module)
+            assert module is not None
+            if step.inputs[0] in self._flattened and same(module.target, "nn.Linear"):
+                module.target = "FlattenLinear"
+            return self._translate.construction(module)
 
-    def _branch(self, step: IfStep) -> list[str]:
+    def _module_of_arm(self, arm: Arm) -> ast.expr:
+        steps = _placed(arm.steps)
+        return self._module(steps[0]) if steps else python.call("nn.Identity")
+
+    def _branch(self, step: IfStep) -> list[ast.stmt]:
         chosen = self._members.one_module(step)
-        if chosen and all(
-            _is_expression(each.nested()) or not _is_sequential(each)
-            for each in step.nested()
-        ):
-            first, second = self._each_arm(
-                step,
-                lambda arm: (
-                    self._module(arm.steps[0]) if arm.steps else "nn.Identity()"
-                ),
-            )
-            return [
-                self._assignment(
-                    chosen,
-                    f"{first} if {self._show(step.condition, Binds.OR)} else {second}",
-                )
-            ]
+        if chosen and all(map(_is_expression, step.nested())):
+            return [self._assignment(chosen, self._module(step))]
 
-        arms = self._each_arm(
-            step,
-            lambda arm: (
-                self.statements(arm.steps)
-                + self._update(step.running, arm.output.tensor.features)
-            ),
-        )
-        if chosen:
-            arms = [
-                lines or [self._assignment(chosen, "nn.Identity()")] for lines in arms
-            ]
-        lines, condition = [], step.condition
-        if not (chosen or step.in_sequence or self._loops or _is_simple(condition)):
-            flag = self._members.flags[step] = (
-                f"self.{self._members.attribute(_flag_name(step))}"
+        def write(arm: Arm) -> list[ast.stmt]:
+            statements = self.statements(arm.steps)
+            if chosen and not statements:
+                return [self._assignment(chosen, python.call("nn.Identity"))]
+            return statements + self._update(
+                step.accumulator, arm.output.tensor.features
             )
-            lines, condition = (
-                [f"{flag} = {self._show(condition)}"],
-                Sym(flag, kind=bool),
-            )
-        return lines + if_statement(condition, arms[0], arms[1], self._show)
+
+        if_true, if_false = self._each_arm(step, write)
+        in_sequence = self._slots[step].in_sequence
+        if chosen or in_sequence or self._loops or _is_simple(step.condition):
+            return self._translate.branch(step.condition, if_true, if_false)
+        flag = StoredFlag(self._members.attribute(_flag_name(step)))
+        self._members.flags[step] = flag
+        stored = python.assign(self._translate(flag), self._translate(step.condition))
+        return [stored, *self._translate.branch(flag, if_true, if_false)]
 
     def _each_arm(self, step: IfStep, write: Callable[[Arm], Body]) -> list[Body]:
         written = []
         for arm, holds in zip(step.arms, (True, False)):
-            with self._show.given(step.condition, holds):
+            with self._translate.given(step.condition, holds):
                 written.append(write(arm))
         return written
 
-    def _update(self, variable: Variable | None, value: Any) -> list[str]:
+    def _update(self, variable: Variable | None, value: Any) -> list[ast.stmt]:
         if variable is None or same(value, variable):
             return []
-        name, text = self._show.declare(variable), self._show(value)
-        in_place = re.fullmatch(rf"{name} (\+|-|\*|//) (\w+)", text)
-        return [
-            f"{name} {in_place[1]}= {in_place[2]}" if in_place else f"{name} = {text}"
-        ]
+        target = self._translate.declare(variable)
+        match new := self._translate(value):
+            case ast.BinOp(ast.Name(target.id), operator, right):
+                return [ast.AugAssign(target, operator, right)]
+        return [python.assign(target, new)]
 
-    def _cycle(self, step: LoopStep) -> list[str]:
-        variable, first, following = step.running or (None, None, None)
+    def _loop(self, step: LoopStep) -> list[ast.stmt]:
+        variable, first, following = step.accumulator or (None, None, None)
         start = self._update(variable, first)
+        parts = self._over(
+            step,
+            lambda: self.statements(step.steps) + self._update(variable, following),
+        )
+        return start + python.for_loop(*parts)
 
-        def body() -> list[str]:
-            return self.statements(step.steps) + self._update(variable, following)
-
-        header, lines = self._loop(step, Binds.CHOICE, body)
-        return [*start, f"{header}:", *indented(lines)] if lines else start
-
-    def _loop(
-        self, step: LoopStep, binds: Binds, write_body: Callable[[], Body]
-    ) -> tuple[str, Body]:
+    def _over(
+        self, step: LoopStep, write_body: Callable[[], Body]
+    ) -> tuple[ast.expr, ast.expr, Body]:
+        """The target of a loop, what it runs over, and its body."""
+        translate, target = self._translate, step.target
+        index, start, _ = step.counter
         self._loops += 1
-        own = set(variables_in(step.target))
-        with self._show.binding(
-            list(dict.fromkeys([*variables_in(step.target), step.index]))
-        ):
+        with translate.binding(*variables_in(target), index):
             body = write_body()
-            items = self._show(step.items, binds) if body else ""
-            target = step.index if step.target is None else step.target
-            if own and step.index not in own and step.index in self._show.used:
-                target, items = (step.index, step.target), f"enumerate({items})"
-            header = f"for {self._show.target(target)} in {items}"
-        self._loops -= 1
-        return header, body
+            self._loops -= 1
+            if not body:
+                return python.SELF, python.SELF, body
+            if target is None:
+                return translate.target(index), translate.range(step.counter), body
+            items = translate(step.items)
+            if index in translate.used and index not in set(variables_in(target)):
+                first = {"start": translate(start)} if start else {}
+                target, items = (
+                    (index, target),
+                    python.call("enumerate", items, **first),
+                )
+            return translate.target(target), items, body
+
+
+def _method(owner: ast.expr, name: str, *arguments: ast.expr) -> ast.stmt:
+    return ast.Expr(python.call(ast.Attribute(owner, name), *arguments))
 
 
 def _is_simple(condition: Sym) -> bool:
@@ -238,12 +206,8 @@ def _is_simple(condition: Sym) -> bool:
     )
 
 
-def _is_sequential(step: Step) -> bool:
-    return isinstance(step, GroupStep) and step.sequential
-
-
 def _placed(steps: list[Step]) -> list[Step]:
-    """The steps that take a place in a `Sequential`."""
+    """The steps that may need a module of their own."""
     return [
         step
         for step in steps
@@ -251,27 +215,27 @@ def _placed(steps: list[Step]) -> list[Step]:
     ]
 
 
-def _is_expression(steps: list[Step]) -> bool:
-    """Whether the entries of a `Sequential` can be the arguments of its constructor."""
+def _is_expression(step: Step) -> bool:
+    """Whether one expression can make a step's module. A `Sequential` may need statements."""
+    return not dataflow.is_sequential(step) or all(
+        map(_is_argument, _placed(step.nested()))
+    )
 
-    def is_one_entry(inner: list[Step]) -> bool:
-        entries = _placed(inner)
-        return (
-            len(entries) == 1
-            and isinstance(entries[0], LayerStep | BlockStep | GroupStep)
-            and not entries[0].label
-        )
 
-    for step in _placed(steps):
-        if isinstance(step, LoopStep):
-            fits = not step.running and is_one_entry(step.steps)
-        elif isinstance(step, IfStep):
-            fits = all(is_one_entry(arm.steps) for arm in step.arms)
-        else:
-            fits = not step.label
-        if not fits:
-            return False
-    return True
+def _is_argument(step: Step) -> bool:
+    """Whether a step in a `Sequential` can be an argument of its constructor."""
+    if isinstance(step, LoopStep):
+        return not step.accumulator and _is_one_entry(step.steps)
+    if isinstance(step, IfStep):
+        return all(_is_one_entry(arm.steps) for arm in step.arms)
+    return not step.label
+
+
+def _is_one_entry(steps: list[Step]) -> bool:
+    match _placed(steps):
+        case [LayerStep(label=None) | BlockStep(label=None) | GroupStep(label=None)]:
+            return True
+    return False
 
 
 def _flag_name(step: IfStep) -> str:

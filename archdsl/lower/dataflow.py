@@ -1,14 +1,13 @@
-"""Which wires a step reads and writes, seen from outside it."""
+"""Dataflow analysis: which wires a step reads and writes, and which are live after it."""
 
 from collections.abc import Collection, Iterable
 
 from archdsl.layers.base import Pointwise
+from archdsl.lower.steps import IfStep, LoopStep
 from archdsl.wiring.circuit import (
     BlockStep,
     GroupStep,
-    IfStep,
     LayerStep,
-    LoopStep,
     ReuseStep,
     Step,
     Wire,
@@ -48,13 +47,30 @@ def reads(step: Step) -> list[Wire]:
     return sorted(outside, key=lambda wire: wire is not step.inputs[0])
 
 
-def live_after(steps: list[Step], at_end: Iterable[Wire]) -> list[frozenset[Wire]]:
-    """For each step, the wires that are still needed once it has run."""
+def _live_after(steps: list[Step], at_end: Iterable[Wire]) -> list[frozenset[Wire]]:
     live, result = frozenset(at_end), []
     for step in reversed(steps):
         result.append(live)
         live = live.difference(writes(step)).union(reads(step))
     return result[::-1]
+
+
+def liveness(steps: list[Step], at_end: Iterable[Wire]) -> dict[Step, frozenset[Wire]]:
+    """For these steps and all inside them, the wires that are still needed once each has run."""
+    result = dict(zip(steps, _live_after(steps, at_end)))
+    for step in steps:
+        # The result of an arm or a round becomes the step's output, and may take its variable.
+        others = result[step] - {step.output}
+        if isinstance(step, IfStep):
+            for arm in step.arms:
+                result |= liveness(arm.steps, {*others, arm.output})
+        elif isinstance(step, LoopStep):
+            needed = {wire for inner in step.steps for wire in reads(inner)}
+            outside = needed.difference(writes(step))
+            result |= liveness(step.steps, {*others, *outside, step.result})
+        elif step.nested():
+            result |= liveness(step.nested(), {*others, step.output})
+    return result
 
 
 def reused_from_outside(group: Step) -> list[Step]:
@@ -83,8 +99,8 @@ def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
         )
     if isinstance(step, LoopStep):
         return _is_chain(step.steps, step.carried, step.result)
-    if isinstance(step, GroupStep) and step.sequential:
-        return _is_chain(step.steps, step.inputs[0], step.output)
+    if is_sequential(step):
+        return _is_chain(step.nested(), step.inputs[0], step.output)
     return (
         not isinstance(step, ReuseStep)
         and not reused_from_outside(step)
@@ -93,11 +109,15 @@ def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
 
 
 def _is_chain(steps: list[Step], x: Wire, y: Wire) -> bool:
-    for step, live in zip(steps, live_after(steps, [y])):
+    for step, live in zip(steps, _live_after(steps, [y])):
         if step.inputs[0] is not x or not is_plain_call(step, live):
             return False
         x = step.output
     return x is y
+
+
+def is_sequential(step: Step) -> bool:
+    return isinstance(step, GroupStep) and step.sequential
 
 
 def is_unnamed_flatten(step: Step) -> bool:
@@ -105,9 +125,9 @@ def is_unnamed_flatten(step: Step) -> bool:
     return isinstance(step, LayerStep) and step.stem is None
 
 
-def leading_flatten(group: GroupStep) -> Step | None:
-    """An unnamed flatten that can be done before the whole `Sequential`."""
-    for step in [] if group.in_sequence else group.steps:
+def leading_flatten(group: Step, in_sequence: bool) -> Step | None:
+    """An unnamed flatten that can be done before a whole `Sequential`, unless that is in another."""
+    for step in group.nested() if is_sequential(group) and not in_sequence else []:
         if is_unnamed_flatten(step):
             return step
         if not (isinstance(step, LayerStep) and isinstance(step.layer, Pointwise)):

@@ -1,344 +1,318 @@
 """Write a class's `forward`."""
 
-import re
+import ast
 from collections.abc import Collection, Iterator
 from itertools import chain, count
 from typing import NamedTuple
 
-from archdsl.layers import Formula
+from archdsl.layers import Tensor
 from archdsl.layers.activation import Activation, Softmax
+from archdsl.layers.base import called_with
 from archdsl.layers.merge import Merge
 from archdsl.layers.normalisation import Norm
-from archdsl.lower import dataflow
-from archdsl.lower.drafts import if_statement, indented
-from archdsl.lower.expressions import Printer, unique
+from archdsl.lower import dataflow, python
 from archdsl.lower.members import Members
+from archdsl.lower.naming import identifier
 from archdsl.lower.staged_evaluator import GivenActivation
-from archdsl.symbols import Binds, Sym, Variable
+from archdsl.lower.staging import located
+from archdsl.lower.steps import IfStep, LoopStep
+from archdsl.lower.translator import Translator
+from archdsl.symbols import Variable
 from archdsl.wiring.circuit import (
     BlockStep,
     GroupStep,
-    IfStep,
     LayerStep,
-    LoopStep,
     ReuseStep,
     Step,
     Wire,
-    all_steps,
 )
 
 _ACTIVATIONS = Activation | GivenActivation
 _DEEPEST_CALL = 3
-_LONGEST_OPERAND = 48
 
 
-class _Expression(NamedTuple):
+class _Pending(NamedTuple):
     """A step's result that has not been given to a variable yet, so the next step may wrap it."""
 
     step: Step
-    text: str
-    depth: int = 1
-    atomic: bool = True
+    value: ast.expr
+    depth: int
 
 
-class _ForwardPrinter(Printer):
+class _ForwardTranslator(Translator):
     """Reads the constructor's variables from `self`."""
 
     def __init__(self, members: Members) -> None:
-        super().__init__(members.library.function)
+        super().__init__(members.generator.function)
         self._members = members
 
-    def variable(self, variable: Variable) -> str:
-        return (
-            super().variable(variable)
-            if variable in self.names
-            else self._members.stored_variable(variable)
-        )
+    def variable(self, variable: Variable) -> ast.expr:
+        if variable in self.names:
+            return super().variable(variable)
+        return self._members.stored_variable(variable)
 
 
 class Forward:
-    def __init__(
-        self, members: Members, inputs: list[Wire], modules: list[Step]
-    ) -> None:
-        self._members = members
-        self._show = _ForwardPrinter(members)
+    def __init__(self, members: Members) -> None:
+        self._members, self._live = members, members.live
+        self._translate = _ForwardTranslator(members)
         self._variables: dict[Wire, str] = {}
-        self._lines: list[str] = []
-        self._pending: _Expression | None = None
-        self._target: tuple[Wire, str] | None = None
-        self._nesting = 0
-        example = members.example
-        self._shapes = (
-            {_key(step): step.output.tensor for step in all_steps(example.steps)}
-            if example
-            else {}
-        )
-        self._last_shape = example.inputs[0].tensor.shape if example else ()
+        self._wanted = _branch_names(members.steps)
+        self._body: list[ast.stmt] = []
+        self._pending: _Pending | None = None
+        self._shapes = _checked_shapes(members)
+        self._last_shape = members.graph.inputs[0].shape if members.graph else ()
 
-        self.parameters = [f"{self._assign(wire, inputs)}: Tensor" for wire in inputs]
-        for step in modules:
-            members.borrowed[step] = self._show.declare(Variable(f"shared_{step.name}"))
-            self.parameters.append(f"{members.borrowed[step]}: nn.Module")
+    def write(
+        self, inputs: list[Wire], reused: Collection[Step], keys: list[str]
+    ) -> None:
+        """Give the class its `forward`. With `keys`, the outputs are returned as a dict."""
+        members, outputs = self._members, self._members.outputs
+        declaration = members.declaration
+        parameters = declaration.forward_parameters
+        parameters += (f"{self._choose(wire, inputs).id}: Tensor" for wire in inputs)
+        for step in reused:
+            name = Variable(f"shared_{members.slots[step].name}")
+            members.local[step] = local = self._translate.declare(name)
+            parameters.append(f"{local.id}: nn.Module")
+        for key, wire in zip(keys, outputs):
+            wire.name = key
+        self._steps(members.steps)
 
-    def body(self, outputs: list[Wire], names: list[str] | None = None) -> list[str]:
-        """With `names`, the outputs are returned as a dict."""
-        for name, wire in zip(names or (), outputs):
-            wire.name = name
-        self._steps(self._members.steps)
         last = self._pending
-        if last and not names and outputs == [last.step.output]:
-            return [*self._lines, f"return {last.text}{self._comment(last.step)}"]
-        self._flush()
-        results = [self._variables[wire] for wire in outputs]
-        if names:
-            results = [
-                f"{{{', '.join(f'{name!a}: {result}' for name, result in zip(names, results))}}}"
-            ]
-        return [*self._lines, f"return {', '.join(results)}"]
-
-    def _assign(self, wire: Wire, live: Collection[Wire]) -> str:
-        """Choose a variable for a wire, among those that no wire in `live` has."""
-        held = {
-            self._variables.get(other) for other in live if other is not wire
-        } | set(self._show.names.values())
-        wanted = [self._target[1]] if self._target and self._target[0] is wire else []
-        wanted += [unique(wire.name, held.__contains__)] if wire.name else []
-        names: Iterator[str] = chain(
-            wanted, "xyz", (f"x{number}" for number in count(2))
-        )
-        self._variables[wire] = name = next(name for name in names if name not in held)
-        return name
-
-    def _comment(self, step: Step) -> str:
-        tensor = None if self._nesting else self._shapes.get(_key(step))
-        if tensor is None or tensor.shape == self._last_shape:
-            return ""
-        self._last_shape = tensor.shape
-        return f"  # {tensor}"
-
-    def _flush(self) -> None:
-        if self._pending:
-            step, text, _, _ = self._pending
-            self._pending = None
-            self._lines.append(
-                f"{self._assign(step.output, self._members.live(step))} = {text}{self._comment(step)}"
+        if last and not keys and outputs == [last.step.output]:
+            self._add(ast.Return(last.value), last.step)
+        else:
+            results = self._read(outputs)
+            named = ast.Dict(list(map(ast.Constant, keys)), results)
+            self._body.append(
+                ast.Return(named if keys else python.one_or_tuple(results))
             )
+        several = f"tuple[{', '.join(['Tensor'] * len(outputs))}]"
+        declaration.returns = (
+            "dict[str, Tensor]" if keys else several if outputs[1:] else "Tensor"
+        )
+        declaration.forward = self._body
+
+    def _choose(self, wire: Wire, live: Collection[Wire]) -> ast.Name:
+        """Choose a variable for a wire, among those that no wire in `live` has."""
+        held = {self._variables.get(other) for other in live if other is not wire}
+        held.update(self._translate.names.values())
+        wanted = [self._wanted[wire]] if wire in self._wanted else []
+        wanted += [identifier(wire.name, held.__contains__)] if wire.name else []
+        names: Iterator[str] = chain(wanted, "xyz", (f"x{n}" for n in count(2)))
+        self._variables[wire] = name = next(name for name in names if name not in held)
+        self._translate.reserved.add(name)
+        return ast.Name(name)
+
+    def _add(self, statement: ast.stmt, step: Step) -> None:
+        """Add the statement that ends with a step, with its shape as a comment if that is new."""
+        self._body.append(statement)
+        tensor = self._shapes.get(step)
+        if tensor and tensor.shape != self._last_shape:
+            self._last_shape = tensor.shape
+            self._members.declaration.comments[statement] = str(tensor)
+
+    def _read(self, wires: Collection[Wire] = ()) -> list[ast.expr]:
+        """Assign the pending result to a variable, and give the variables of these wires."""
+        if self._pending:
+            (step, value, _), self._pending = self._pending, None
+            target = self._choose(step.output, self._live[step])
+            self._add(python.assign(target, value), step)
+        return [ast.Name(self._variables[wire]) for wire in wires]
+
+    def _operands(self, step: Step, wires: list[Wire]) -> tuple[list[ast.expr], int]:
+        """The expressions for a step's inputs, and how deeply calls will be nested in its own."""
+        inner = self._pending
+        if not (inner and self._wraps(step, wires, inner)):
+            return self._read(wires), 1
+        self._pending = None
+        return [
+            inner.value
+            if wire is inner.step.output
+            else ast.Name(self._variables[wire])
+            for wire in wires
+        ], inner.depth + 1
+
+    def _wraps(self, step: Step, inputs: list[Wire], inner: _Pending) -> bool:
+        """Whether a step takes the pending expression in place, as a person would write it."""
+        wire = inner.step.output
+        if inputs.count(wire) != 1 or wire in self._live[step] or wire.name:
+            return False
+        if inner.depth >= _DEEPEST_CALL:
+            return False
+        before, now = (getattr(each, "layer", None) for each in (inner.step, step))
+        if isinstance(before, Norm) and inner.depth == 1:
+            return True
+        if isinstance(now, Merge):
+            return not isinstance(before, Merge) and len(inputs) == 2
+        if isinstance(before, _ACTIVATIONS):
+            return False
+        if isinstance(now, Norm):
+            return before is not None
+        return isinstance(now, _ACTIVATIONS | Softmax)
 
     def _steps(self, steps: list[Step]) -> None:
-        members = self._members
         for step in steps:
-            if isinstance(step, IfStep):
-                if chosen := members.one_module(step):
-                    self._call(step, members.path(chosen, self._show), step.inputs)
-                else:
-                    self._branch(step)
-            elif isinstance(step, LoopStep):
-                self._cycle(step)
-            elif isinstance(step, ReuseStep):
-                self._steps(step.steps)
-            elif isinstance(step, GroupStep) and step.sequential:
-                self._sequential(step)
-            elif isinstance(step, LayerStep) and members.is_inline(step):
-                formula = step.ask(step.layer.formula)
-                assert formula is not None
-                self._formula(step, formula, step.inputs)
+            with located(step.span):
+                self._step(step)
+
+    def _step(self, step: Step) -> None:
+        if isinstance(step, IfStep):
+            if chosen := self._members.one_module(step):
+                self._call(step, chosen, step.inputs)
             else:
-                self._module(step)
-
-    def _sequential(self, step: GroupStep) -> None:
-        if not dataflow.is_plain_call(step, self._members.live(step)):
+                self._branch(step)
+        elif isinstance(step, LoopStep):
+            self._loop(step)
+        elif isinstance(step, ReuseStep):
             self._steps(step.steps)
-        elif step.output is not step.inputs[0]:
-            argument = (
-                "torch.flatten({0}, 1)" if dataflow.leading_flatten(step) else "{0}"
-            )
-            self._formula(
-                step, Formula(f"{_literal(self._path(step))}({argument})"), step.inputs
-            )
+        elif dataflow.is_sequential(step):
+            if not dataflow.is_plain_call(step, self._live[step]):
+                self._steps(step.nested())
+            elif step.output is not step.inputs[0]:
+                self._call(step, step, step.inputs)
+        elif isinstance(step, LayerStep) and self._members.is_inline(step):
+            self._formula(step)
+        elif not (submodule := self._members.submodule(step)):
+            self._call(step, step, step.inputs)
+        elif submodule.outputs == [step.output] and step.output not in submodule.inputs:
+            self._call(step, step, submodule.inputs, submodule.reused)
+        else:
+            arguments = [
+                *self._read(submodule.inputs),
+                *map(self._module, submodule.reused),
+            ]
+            value, live = python.call(self._module(step), *arguments), self._live[step]
+            for wire in submodule.outputs:
+                self._variables.pop(wire, None)
+            targets: list[ast.expr] = [
+                self._choose(wire, live) if wire in live else ast.Name("_")
+                for wire in submodule.outputs
+            ]
+            self._body.append(python.assign(python.one_or_tuple(targets), value))
 
-    def _path(self, step: Step) -> str:
-        path = self._members.path(step, self._show)
-        return "super().forward" if path == "self" else path
-
-    def _module(self, step: Step) -> None:
-        call = self._members.call(step)
-        if call is None:
-            assert isinstance(step, LayerStep)
-            self._call(step, self._path(step), step.inputs, step.input_names)
-            return
-        modules = [self._members.path(module, self._show) for module in call.modules]
-        if call.outputs == [step.output] and step.output not in call.inputs:
-            self._call(step, self._path(step), call.inputs, modules=modules)
-            return
-        self._flush()
-        arguments = ", ".join(
-            [*(self._variables[wire] for wire in call.inputs), *modules]
-        )
-        live = self._members.live(step)
-        text = f"{self._path(step)}({arguments})"
-        for wire in call.outputs:
-            self._variables.pop(wire, None)
-        results = ", ".join(
-            self._assign(wire, live) if wire in live else "_" for wire in call.outputs
-        )
-        self._lines.append(f"{results} = {text}")
+    def _module(self, step: Step) -> ast.expr:
+        """The expression for a step's module. One whose name is computed is first put in a variable."""
+        path = self._members.path(step, self._translate)
+        if path is python.SELF:
+            return python.inherited("forward")
+        if not isinstance(path, ast.Call):
+            return path
+        local = self._translate.declare(Variable((step.stem or "").rstrip("_")))
+        self._body.append(python.assign(local, path))
+        return local
 
     def _call(
         self,
         step: Step,
-        path: str,
+        module: Step,
         inputs: list[Wire],
-        keywords: Collection[str] = (),
-        modules: Collection[str] = (),
+        reused: Collection[Step] = (),
     ) -> None:
-        prefixes = [""] * (len(inputs) - len(keywords)) + [
-            f"{name}=" for name in keywords
-        ]
-        arguments = [
-            *(f"{prefix}{{{number}}}" for number, prefix in enumerate(prefixes)),
-            *map(_literal, modules),
-        ]
-        self._formula(
-            step, Formula(f"{_literal(path)}({', '.join(arguments)})"), inputs
+        operands, depth = self._operands(step, inputs)
+        if dataflow.leading_flatten(step, self._members.slots[step].in_sequence):
+            operands = [python.call("torch.flatten", operands[0], ast.Constant(1))]
+        arguments = [self._module(module), *operands, *map(self._module, reused)]
+        names = step.input_names if isinstance(step, LayerStep) else ()
+        self._pending = _Pending(
+            step, called_with(python.call, arguments, names), depth
         )
 
-    def _formula(self, step: Step, formula: Formula, inputs: list[Wire]) -> None:
-        template, inner = formula.template, self._pending
-        if not (inner and self._wraps(step, template, inputs, inner)):
-            self._flush()
-            inner = None
-        operands = [
-            inner.text if inner and wire is inner.step.output else self._variables[wire]
-            for wire in inputs
-        ]
-        values = {
-            name: self._show(
-                value, Binds.CHOICE if _is_delimited(name, template) else Binds.SIGN
-            )
-            for name, value in formula.values.items()
-            if f"{{{name}}}" in template
-        }
-        depth = inner.depth + 1 if inner else 1
-        self._pending = _Expression(
-            step, template.format(*operands, **values), depth, _is_atomic(template)
+    def _formula(self, step: LayerStep) -> None:
+        formula = step.ask(step.layer.formula)
+        assert formula is not None
+        operands, depth = self._operands(step, step.inputs)
+        value = python.filled(
+            formula.template,
+            lambda slot: (
+                operands[slot]
+                if isinstance(slot, int)
+                else self._translate(formula.values[slot])
+            ),
         )
+        self._pending = _Pending(step, value, depth)
 
-    def _wraps(
-        self, step: Step, template: str, inputs: list[Wire], inner: _Expression
-    ) -> bool:
-        """Whether a step takes the pending expression in place, as a person would write it."""
-        wire = inner.step.output
-        if inputs.count(wire) != 1 or wire in self._members.live(step) or wire.name:
-            return False
-        slot = str(inputs.index(wire))
-        if template.count(f"{{{slot}}}") != 1 or not (
-            inner.atomic or _is_delimited(slot, template)
-        ):
-            return False
-        if inner.depth >= _DEEPEST_CALL or len(inner.text) > _LONGEST_OPERAND:
-            return False
-        before, now = (
-            each.layer if isinstance(each, LayerStep) else None
-            for each in (inner.step, step)
-        )
-        if isinstance(before, Norm) and inner.depth == 1:
-            return True
-        if isinstance(now, Merge):
-            return not isinstance(before, Merge)
-        if isinstance(now, Norm):
-            return before is not None and not isinstance(before, _ACTIVATIONS)
-        return isinstance(now, _ACTIVATIONS | Softmax) and not isinstance(
-            before, _ACTIVATIONS
-        )
-
-    def _block(self, steps: list[Step], result: Wire, variable: str) -> list[str]:
-        """The lines of an arm or a loop's body, which leave its result in `variable`."""
-        outer = self._lines, self._target, dict(self._variables)
-        self._lines, self._target = [], (result, variable)
-        self._nesting += 1
+    def _block(self, steps: list[Step], result: Wire, variable: str) -> list[ast.stmt]:
+        """The statements of an arm or a loop's body, which leave its result in `variable`."""
+        outer = self._body, self._wanted, dict(self._variables)
+        self._body, self._wanted = [], self._wanted | {result: variable}
         self._steps(steps)
-        self._flush()
-        lines = self._lines
-        if self._variables[result] != variable:
-            lines.append(f"{variable} = {self._variables[result]}")
-        self._nesting -= 1
-        self._lines, self._target, self._variables = outer
-        return lines
+        self._copy(result, variable)
+        body = self._body
+        self._body, self._wanted, self._variables = outer
+        return body
+
+    def _copy(self, wire: Wire, variable: str) -> None:
+        (source,) = self._read([wire])
+        if self._variables[wire] != variable:
+            self._body.append(python.assign(ast.Name(variable), source))
 
     def _continue_in(self, step: Step, live: Collection[Wire]) -> str:
         """The variable for a step's output: that of its input if nothing else needs it."""
+        self._read()
         x = step.inputs[0]
         if x in live:
-            return self._assign(step.output, live)
+            return self._choose(step.output, live).id
         self._variables[step.output] = self._variables[x]
         return self._variables[x]
 
     def _branch(self, step: IfStep) -> None:
-        self._flush()
-        variable = self._continue_in(step, self._members.live(step))
-        first, second = (
-            self._block(arm.steps, arm.output, variable) for arm in step.arms
-        )
-        flag = self._members.flags.get(step)
-        self._lines += if_statement(
-            Sym(flag, kind=bool) if flag else step.condition, first, second, self._show
-        )
+        variable = self._continue_in(step, self._live[step])
+        first, second = (self._block(*arm, variable) for arm in step.arms)
+        condition = self._members.flags.get(step, step.condition)
+        self._body += self._translate.branch(condition, first, second)
 
-    def _cycle(self, step: LoopStep) -> None:
-        self._flush()
-        needed = {
-            *self._members.live(step),
-            *(wire for inner in step.steps for wire in dataflow.reads(inner)),
-        }
-        before = self._variables[step.inputs[0]]
-        variable = self._variables[step.carried] = self._continue_in(step, needed)
-        if variable != before:
-            self._lines.append(f"{variable} = {before}")
+    def _loop(self, step: LoopStep) -> None:
+        reads = (wire for inner in step.steps for wire in dataflow.reads(inner))
+        variable = self._continue_in(step, {*self._live[step], *reads})
+        self._variables[step.carried] = variable
+        self._copy(step.inputs[0], variable)
 
-        (only, *others), group = step.steps or [step], step.parent
-        each_entry = (
-            group
-            and step.in_sequence
-            and group.steps == [step]
-            and not others
-            and isinstance(only, LayerStep | BlockStep | GroupStep)
-        )
-        index = Variable("layer") if each_entry else step.index
-        with self._show.binding([index]):
-            if each_entry:
-                self._members.borrowed[only] = self._show(index)
-            lines = self._block(step.steps, step.result, variable)
-            self._members.borrowed.pop(only, None)
-            items = (
-                self._path(group)
-                if group and each_entry
-                else f"range({self._show(step.length)})"
+        # A loop that fills a whole Sequential with one module a round runs over that Sequential.
+        group, in_sequence, _, _ = self._members.slots[step]
+        (only, *others), translate = step.steps or [step], self._translate
+        is_module = isinstance(only, LayerStep | BlockStep | GroupStep)
+        if not (
+            group and in_sequence and group.steps == [step] and is_module and not others
+        ):
+            group = None
+        index = Variable("layer") if group else step.counter.variable
+        with translate.binding(index):
+            if group:
+                self._members.local[only] = translate(index)
+            body = self._block(step.steps, step.result, variable)
+            self._members.local.pop(only, None)
+            items = self._module(group) if group else translate.range(step.counter)
+            self._body += python.for_loop(translate.target(index), items, body)
+
+
+def _branch_names(steps: list[Step]) -> dict[Wire, str]:
+    """Where `x`, `y` and `z` would not do, a merge's branches are `branch1`, `branch2` and so on."""
+    makers = {step.output: step for step in steps}
+    names = {}
+    for step in steps:
+        if isinstance(step, LayerStep) and step.fork and len(step.inputs) > 2:
+            for number, wire in enumerate(step.inputs, start=1):
+                while wire in makers and wire is not step.fork[1] and not wire.name:
+                    names[wire] = f"branch{number}"
+                    wire = makers.pop(wire).inputs[0]
+    return names
+
+
+def _checked_shapes(members: Members) -> dict[Step, Tensor]:
+    """What the checker found each step to give. A step in an `if` or a loop has no one shape."""
+    graph = members.graph
+    if graph is None:
+        return {}
+    by_path = {node.name: node.tensor for node in graph.nodes}
+    for region, outputs in graph.region_outputs.items():
+        if region.attribute:
+            by_path.setdefault(region.path, outputs[""].tensor)
+    paths = [(step, members.slots[step].name) for step in members.steps]
+    for step, path in paths:
+        if isinstance(step, GroupStep):
+            paths += (
+                (each, f"{path}.{members.slots[each].name}") for each in step.steps
             )
-            self._lines += (
-                [f"for {self._show.target(index)} in {items}:", *indented(lines)]
-                if lines
-                else []
-            )
-
-
-def _key(step: Step) -> tuple[str, ...]:
-    """Finds the same step in the checker's circuit, which has actual shapes."""
-    return (
-        tuple(each.name for each in step.lineage()) if step.name else (str(id(step)),)
-    )
-
-
-def _literal(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
-def _is_delimited(slot: str, template: str) -> bool:
-    """Whether any expression may stand in a slot without parentheses."""
-    return bool(re.search(rf"[(\[,=:] ?\{{{slot}\}}[)\],:]", template))
-
-
-def _is_atomic(template: str) -> bool:
-    """Whether a template has no operator outside its brackets."""
-    while (shorter := re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", template)) != template:
-        template = shorter
-    return " " not in template
+    return {step: by_path[path] for step, path in paths if path in by_path}

@@ -1,48 +1,75 @@
-"""Number the steps of a class, whose counts may depend on conditions and on loops' rounds."""
+"""Number the steps of a class. A number may depend on conditions and on the round of a loop."""
 
 from collections.abc import Collection
+from typing import Any, NamedTuple
 
-from archdsl.symbols import Sym, assume, opaque, variables_of
-from archdsl.wiring.circuit import GroupStep, IfStep, LoopStep, ReuseStep, Step
+from archdsl.lower.steps import IfStep, LoopStep
+from archdsl.symbols import Unknown, substituted, variables_of
+from archdsl.wiring.circuit import GroupStep, Instance, ReuseStep, Step
 from archdsl.wiring.naming import Counts, Numbering
 
 
-class Namer:
-    """Sets `number` and `parent` of each step in one module."""
+class Slot(NamedTuple):
+    """Where a step's module is kept: in `parent`, or else in the class itself."""
 
-    def __init__(
-        self, reserved: Collection[str], parent: GroupStep | None = None
-    ) -> None:
-        self._reserved, self._parent = reserved, parent
+    parent: GroupStep | None
+    in_sequence: bool
+    number: Any
+    """Its place in a `Sequential`, or else its count among its kind."""
+    name: str
 
-    def name(self, steps: list[Step], counts: Counts) -> Counts:
+
+Slots = dict[Step, Slot]
+
+
+def slots_of(instance: Instance) -> Slots:
+    slots: Slots = {}
+    _Numberer(slots, instance.reserved_names).number(instance.steps, {})
+    return slots
+
+
+def lineage(step: Step, slots: Slots) -> list[Step]:
+    """The groups that hold a step, outermost first, and then itself."""
+    parent = slots[step].parent
+    return [*lineage(parent, slots), step] if parent else [step]
+
+
+class _Numberer(NamedTuple):
+    """Adds to `slots` the steps of one module."""
+
+    slots: Slots
+    reserved: Collection[str]
+    parent: GroupStep | None = None
+
+    def number(self, steps: list[Step], counts: Counts) -> Counts:
         """The counts after the steps, given those before."""
-        numbering = Numbering(
-            self._reserved, bool(self._parent and self._parent.sequential)
-        )
+        in_sequence = bool(self.parent and self.parent.sequential)
+        numbering = Numbering(self.reserved, in_sequence)
         numbering.counts = counts
         for step in steps:
-            step.parent, step.number = self._parent, numbering.number(step)
+            number = numbering.number(step)
+            name = step.named(number, in_sequence)
+            self.slots[step] = Slot(self.parent, in_sequence, number, name)
             match step:
                 case IfStep():
                     numbering.counts = self._branch(step, numbering.counts)
                 case LoopStep():
-                    numbering.counts = self._cycle(step, numbering.counts)
+                    numbering.counts = self._loop(step, numbering.counts)
                 case ReuseStep():
-                    Namer(self._reserved).name(step.steps, {})
+                    self._replace(parent=None).number(step.steps, {})
                 case GroupStep():
-                    Namer(self._reserved, step).name(step.steps, {})
+                    self._replace(parent=step).number(step.steps, {})
         return numbering.counts
 
     def _branch(self, step: IfStep, counts: Counts) -> Counts:
-        # Counts after an `if` are sums with this term, which is 1 if its condition held.
-        # It has no expression, so a name that depends on it makes the condition be decided.
-        held = Sym(None, (step.condition,))
-        held.key = "held", step.condition.key
+        # Counts after an `if` are sums with this factor, which is 1 if its condition held.
+        # It has no expression, so the condition is built in if a name comes to depend on it.
+        held = Unknown(step.condition, key=("held", step.condition.key))
+        held.reason = "is named after the number of layers before it"
         if_true, if_false = (
-            self.name(
+            self.number(
                 arm.steps,
-                {stem: assume(count, held, value) for stem, count in counts.items()},
+                {stem: substituted(n, held, value) for stem, n in counts.items()},
             )
             for arm, value in zip(step.arms, (1, 0))
         )
@@ -52,17 +79,16 @@ class Namer:
             for stem in if_true | if_false
         }
 
-    def _cycle(self, step: LoopStep, counts: Counts) -> Counts:
-        each = Namer(set(), self._parent).name(step.steps, {})
+    def _loop(self, step: LoopStep, counts: Counts) -> Counts:
+        index, start, length = step.counter
+        each = self._replace(reserved=()).number(step.steps, {})
         inside, after = dict(counts), dict(counts)
-        changing = variables_of(step.target) | {step.index}
+        changing = variables_of(step.target) | {index}
         for stem, added in each.items():
             before = counts.get(stem, 0)
-            inside[stem], after[stem] = (
-                before + step.index * added,
-                before + step.length * added,
-            )
+            inside[stem] = before + (index - start) * added
+            after[stem] = before + length * added
             if variables_of(added) & changing:
-                inside[stem] = after[stem] = opaque(before, added, step.index)
-        self.name(step.steps, inside)
+                inside[stem] = after[stem] = Unknown(before, added, index)
+        self.number(step.steps, inside)
         return after

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from archdsl.layers import Tensor
+from archdsl.lower.steps import LoopCounter
 from archdsl.symbols import (
-    Sym,
-    Undecided,
+    ValueNeeded,
     Variable,
+    apply,
     choose,
     opaque,
+    operands_of,
     same,
     variables_of,
 )
@@ -22,49 +24,48 @@ def form_of(x: Tensor) -> tuple[object, ...]:
 
 def counter_of(target: Any, items: Any) -> Variable | None:
     """The variable in a `for` that counts its rounds from 0, if there is one."""
-    form = getattr(items, "form", None)
-    index = (
-        target[0] if form == "enumerate({})" and isinstance(target, tuple) else target
-    )
-    counts = (
-        form in ("enumerate({})", "range({})")
-        and isinstance(index, Variable)
-        and index.kind is int
-    )
-    return index if counts and index.name != "_" else None
+    if isinstance(target, tuple):
+        index, arguments = target[0], operands_of(items, enumerate)
+    else:
+        index, arguments = target, operands_of(items, range)
+    counts = len(arguments) == 1 and isinstance(index, Variable) and index.name != "_"
+    return index if counts else None
 
 
 def length_of(items: Any) -> Any:
     if isinstance(items, tuple):
         return len(items)
-    if items.form == "range({})":
-        return items.operands[0]
-    if items.form in ("enumerate({})", "enumerate({}, {})"):
-        return length_of(items.operands[0])
-    is_iterator = (items.form or "").startswith(("zip(", "reversed("))
-    return Sym("len(tuple({}))" if is_iterator else "len({})", (items,))
+    if len(bounds := operands_of(items, range)) == 1:
+        return bounds[0]
+    if numbered := operands_of(items, enumerate):
+        return length_of(numbered[0])
+    return apply(
+        len, apply(tuple, items) if operands_of(items, zip, reversed) else items
+    )
 
 
 class Rounds:
-    """The tensor that each round of a loop gets, and the one after the last."""
+    """The tensor that each round of a loop gets, and the one after the last.
+
+    `run` gives the result of one round. It is run with a variable for each size that changes.
+    """
 
     def __init__(
         self,
         x: Tensor,
-        index: Variable,
-        length: Any,
-        targets: frozenset[Variable],
+        counter: LoopCounter,
+        target: Any,
         run: Callable[[Tensor], Tensor],
     ) -> None:
-        self._index, self._length = index, length
+        index, start, length = counter
         probes: dict[int, Any] = {}
         while True:
-            given = x._replace(
-                shape=tuple(probes.get(axis, size) for axis, size in enumerate(x.shape))
-            )
-            result = run(given)
+            shape = tuple(probes.get(axis, size) for axis, size in enumerate(x.shape))
+            result = run(x._replace(shape=shape))
             if form_of(result) != form_of(x):
-                raise Undecided(index)
+                raise ValueNeeded(
+                    index, reason="changes the kind of tensor between rounds"
+                )
             changed = [
                 axis
                 for axis, size in enumerate(x.shape)
@@ -73,34 +74,20 @@ class Rounds:
             if not changed:
                 break
             probes |= {axis: Variable("size", origin=index.origin) for axis in changed}
-        self._changing = targets | {index, *probes.values()}
-        self._sources = (
-            x.shape,
-            length,
-            *(variables_of(result.shape) - self._changing),
-        )
 
-        formulas = {
-            axis: self._formulas(x.shape[axis], probe, result.shape[axis])
-            for axis, probe in probes.items()
-        }
-        features = x.rank if x.feature_axis == -1 else 0
-        self.features_change = features in probes
-        self.features_have_formula = formulas.get(features) is not None
-        sizes = [
-            (formulas[axis] or (opaque(index), opaque(*self._sources)))
-            if axis in probes
-            else (size, size)
-            for axis, size in enumerate(x.shape)
-        ]
-        self.inside, self.after = (x._replace(shape=shape) for shape in zip(*sizes))
-
-    def _formulas(self, first: Any, given: Any, result: Any) -> tuple[Any, Any] | None:
-        growth = result - given
-        if not variables_of(growth) & self._changing:
-            return first + self._index * growth, first + self._length * growth
-        if not variables_of(result) & self._changing:
-            return choose(self._index == 0, first, result), choose(
-                self._length > 0, result, first
-            )
-        return None
+        changing = variables_of(target) | {index, *probes.values()}
+        sources = (x.shape, length, *(variables_of(result.shape) - changing))
+        inside, after = list(x.shape), list(x.shape)
+        for axis, probe in probes.items():
+            first, new = x.shape[axis], result.shape[axis]
+            if not variables_of(growth := new - probe) & changing:
+                inside[axis] = first + (index - start) * growth
+                after[axis] = first + length * growth
+            elif not variables_of(new) & changing:
+                inside[axis] = choose(index == start, first, new)
+                after[axis] = choose(length > 0, new, first)
+            else:
+                inside[axis], after[axis] = opaque(index), opaque(*sources)
+        self.inside = x._replace(shape=tuple(inside))
+        self.after = x._replace(shape=tuple(after))
+        self.features_change = (x.rank if x.feature_axis == -1 else 0) in probes

@@ -1,7 +1,8 @@
-"""Evaluate with some values unknown, keeping their conditions, loops and functions."""
+"""The evaluator for symbolic values: it keeps conditions, loops and functions as they are written."""
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+import operator
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from typing import Annotated, Any
 
@@ -18,16 +19,20 @@ from archdsl.layers import Module, Tensor
 from archdsl.layers.activation import Activation
 from archdsl.layers.base import Pointwise
 from archdsl.layers.registry import Entry
-from archdsl.lower.expressions import Comprehension, Function
 from archdsl.lower.rounds import counter_of
-from archdsl.lower.staging import Decisions, Guards, LoopAt, Parameter
+from archdsl.lower.staging import Decisions, LoopOrigin, ParameterOrigin, located
+from archdsl.lower.steps import variables_in
+from archdsl.records import record
 from archdsl.symbols import (
-    Binds,
     Sym,
     Undecided,
+    Unwritable,
+    ValueNeeded,
     Variable,
+    apply,
     choose,
     element_kind,
+    key_of,
     kind_of,
     known,
 )
@@ -35,7 +40,27 @@ from archdsl.syntax import tree
 
 # Loops are tried several times over, on values that the checker has already been through.
 _STEPS_PER_CHECKED_STEP = 50
-_ROUNDING = ("round", "floor", "ceil", "int")
+
+
+@record
+class LetFunction:
+    """A `let` on numbers, which becomes a Python function."""
+
+    name: str
+    parameters: list[Variable]
+    locals: list[Variable]
+    result: Any
+
+
+class Comprehension(Sym):
+    """A list made by `for`: its element, then for each loop a target, its items and a condition."""
+
+    def __init__(self, element: Any, clauses: list[tuple[Any, Any, Any]]) -> None:
+        kind, operands = kind_of(element), (element, *clauses)
+        if kind is None:
+            raise Unwritable(*(items for _, items, _ in clauses))
+        super().__init__((kind,), operands, (Comprehension, key_of(operands)))
+        self.variables -= set(variables_in(tuple(each[0] for each in clauses)))
 
 
 class GivenActivation(Pointwise):
@@ -53,9 +78,10 @@ class StagedEvaluator(Evaluator):
     def __init__(self, decisions: Decisions) -> None:
         super().__init__()
         self.decisions = decisions
-        self.guards = Guards()
+        self.guards: list[Sym] = []
+        """The symbolic conditions under which the present place is reached."""
         self._locals: dict[Scope, list[Variable]] = {}
-        self._functions: dict[Hashable, Function] = {}
+        self._functions: dict[Hashable, LetFunction] = {}
         self._open_functions: list[Defined] = []
         self._spent = 0
         self.ruled_out: dict[Variable, list[str | None]] = {}
@@ -65,11 +91,24 @@ class StagedEvaluator(Evaluator):
         whole, self._spent = divmod(self._spent + steps, _STEPS_PER_CHECKED_STEP)
         super().spend(whole, span)
 
-    def assuming(self, condition: Any) -> AbstractContextManager[None]:
-        return self.guards.assuming(condition)
+    @contextmanager
+    def assuming(self, condition: Any) -> Iterator[None]:
+        """The checker found no fault, so one here is on a path that the actual values do not take."""
+        if not isinstance(condition, Sym):
+            yield
+            return
+        self.guards.append(condition)
+        try:
+            yield
+        except Fault as fault:
+            reason, span = "is an error for other values", fault.diagnostic.span
+            raise ValueNeeded(condition, reason=reason, span=span) from None
+        finally:
+            self.guards.pop()
 
     def recover(self, error: Fault | Undecided, span: Span) -> plan.Part:
-        raise error
+        with located(span):
+            raise error
 
     def name_locals(self, scope: Scope) -> list[Variable]:
         """Keep the `where` names of this scope as variables. They are added to the list returned."""
@@ -93,36 +132,19 @@ class StagedEvaluator(Evaluator):
             )
         return super().as_part(value, span)
 
-    def _call(self, node: tree.CallExpr, scope: Scope) -> Any:
-        """Rounding stays as written, since a caller may pass a fraction where the default is whole."""
-        match node:
-            case tree.CallExpr(
-                callee=tree.NameExpr() as name, arguments=(argument,)
-            ) if (
-                not isinstance(argument, tree.Keyword | tree.SpreadExpr)
-                and isinstance(callee := self.value(name, scope), functions.Function)
-                and callee.name in _ROUNDING
-            ):
-                given = [(self.value(argument, scope), argument.span)]
-                (value,) = callee.checked(given, node.span)
-                if known(value):
-                    return callee(given, node.span)
-                return Sym(f"{callee.python}({{}})", (value,))
-        return super()._call(node, scope)
-
     def _binary(self, node: tree.BinaryExpr, scope: Scope) -> Any:
         """`//` rounds too, so `16 * m // 8` must not become `2 * m`."""
         if node.operator.text != "//":
             return super()._binary(node, scope)
         left, right = self.value(node.left, scope), self.value(node.right, scope)
         result = operators.binary(node, left, right)
-        # A name for an expression is a parameter of a block that is opened only for its sizes.
+        # A name bound to an expression is a parameter of a block that is opened only for its sizes.
         only_sizes = isinstance(node.left, tree.NameExpr) and not isinstance(
             left, Variable
         )
         if known(result) or only_sizes:
             return result
-        return Sym("{} // {}", (left, right), result.kind, Binds.PRODUCT)
+        return apply(operator.floordiv, left, right, kind=result.kind)
 
     def _comparison(self, node: tree.ComparisonExpr, scope: Scope) -> Any:
         plain = [
@@ -144,26 +166,28 @@ class StagedEvaluator(Evaluator):
             if not any(map(values.is_layers, arms)):
                 return choose(condition, *arms)
             if any(isinstance(arm, plan.Ref) for arm in arms):
-                raise Undecided(condition)
+                raise ValueNeeded(
+                    condition, reason="chooses between tensors", span=node.span
+                )
             return plan.Choice(
                 node.span, condition, *(self.as_part(arm, node.span) for arm in arms)
             )
 
     def comprehension(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
+        origin = LoopOrigin(node.span)
         try:
             unrolled = super().comprehension(node, scope)
-        except Undecided:
-            if self.decisions.is_fixed(LoopAt(node.span)):
+        except Undecided as error:
+            if self.decisions.is_fixed(origin):
+                self.decisions.require_known(origin, tuple(error.variables))
                 raise
             return self._loop(node, scope)
-        if values.is_layers(unrolled) and not self.decisions.is_fixed(
-            LoopAt(node.span)
-        ):
+        if values.is_layers(unrolled) and not self.decisions.is_fixed(origin):
             unrolled.loop = self._loop(node, scope)
         return unrolled
 
     def _loop(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
-        origin, inner = LoopAt(node.span), scope.nested()
+        origin, inner = LoopOrigin(node.span), scope.nested()
         clauses = []
         with self.assuming(Variable("", origin=origin)):
             for loop in node.loops:
@@ -179,7 +203,7 @@ class StagedEvaluator(Evaluator):
                 clauses.append((target, items, condition))
             element = self.value(node.element, inner)
             if not values.is_layers(element):
-                return Comprehension(element, clauses)
+                return Comprehension(element, clauses).bounded()
             part = self.as_part(element, node.element.span)
         for target, items, condition in reversed(clauses):
             if condition is not True:
@@ -206,7 +230,7 @@ class StagedEvaluator(Evaluator):
                 and callee.name != "reversed"
             ):
                 given = [self._iterable(argument, scope) for argument in node.arguments]
-                return callee.written(
+                return callee.symbolic(
                     callee.checked([(value, node.span) for value in given], node.span)
                 )
         return functions.iterated(self.value(node, scope))
@@ -220,7 +244,7 @@ class StagedEvaluator(Evaluator):
         if known(*given.values()):
             return super().call_function(function, arguments, span)
         if function in self._open_functions:
-            raise Undecided(*given.values())
+            raise ValueNeeded(*given.values(), reason="calls itself", span=span)
         self._open_functions.append(function)
         try:
             inline = super().call_function(function, arguments, span)
@@ -230,25 +254,24 @@ class StagedEvaluator(Evaluator):
                 and all(map(kind_of, given.values()))
             )
             if not kept or any(
-                self.decisions.is_fixed(Parameter(function, name)) for name in given
+                self.decisions.is_fixed(ParameterOrigin(function, name))
+                for name in given
             ):
                 return inline
             compiled = self._function(function, arguments, given)
         finally:
             self._open_functions.pop()
-        call = f"{{}}({', '.join('{}' for _ in given)})"
-        return Sym(
-            call, (compiled, *given.values()), kind_of(compiled.result) or inline.kind
-        )
+        kind = kind_of(compiled.result) or inline.kind
+        return apply(compiled, *given.values(), kind=kind)
 
     def _function(
         self, defined: Defined, arguments: Arguments, given: dict[str, Any]
-    ) -> Function:
+    ) -> LetFunction:
         kinds = {name: kind_of(value) or int for name, value in given.items()}
         key = defined, *kinds.items()
         if key not in self._functions:
             parameters = {
-                name: Variable(name, kind, Parameter(defined, name))
+                name: Variable(name, kind, ParameterOrigin(defined, name))
                 for name, kind in kinds.items()
             }
             symbolic = {
@@ -256,18 +279,19 @@ class StagedEvaluator(Evaluator):
                 for name, value in parameters.items()
             }
             scope = self.bind(defined, symbolic, defined.node.span)
-            function = Function(
-                defined, list(parameters.values()), self.name_locals(scope)
+            self._functions[key] = LetFunction(
+                defined.name,
+                list(parameters.values()),
+                self.name_locals(scope),
+                self.result(defined, scope),
             )
-            function.result = self.result(defined, scope)
-            self._functions[key] = function
         return self._functions[key]
 
 
-def _variables(target: tree.Target, kind: Any, origin: LoopAt, scope: Scope) -> Any:
+def _variables(target: tree.Target, kind: Any, origin: LoopOrigin, scope: Scope) -> Any:
     """A variable for each name in the target of a `for`, whose items are of `kind`."""
     if kind is None or (isinstance(target, list) and not isinstance(kind, tuple)):
-        raise Undecided(Variable("", origin=origin))
+        raise Unwritable(Variable("", origin=origin), reason="runs over mixed types")
     if isinstance(target, list):
         kinds = kind if len(kind) == len(target) else [element_kind(kind)] * len(target)
         return tuple(

@@ -1,24 +1,27 @@
-"""Wire with some values unknown, keeping each `if` as a branch and each repeat as a loop."""
+"""The wirer for symbolic values: it keeps each `if` as a branch and each repeat as a loop."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
-from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
-from archdsl.lower.numbering import Namer
 from archdsl.lower.rounds import Rounds, counter_of, form_of, length_of
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
-from archdsl.lower.staging import LoopAt
+from archdsl.lower.staging import LoopOrigin, located
+from archdsl.lower.steps import Accumulator, Arm, IfStep, LoopCounter, LoopStep
 from archdsl.memo import Memos
 from archdsl.symbols import (
     Sym,
     Undecided,
+    Unknown,
+    Unwritable,
+    ValueNeeded,
     Variable,
     choose,
     known,
@@ -27,18 +30,7 @@ from archdsl.symbols import (
 )
 from archdsl.wiring import claims
 from archdsl.wiring.builder import Builder
-from archdsl.wiring.circuit import (
-    Arm,
-    Binding,
-    IfStep,
-    Instance,
-    LayerStep,
-    LoopStep,
-    Running,
-    Step,
-    Wire,
-    all_steps,
-)
+from archdsl.wiring.circuit import Binding, Instance, LayerStep, Step, Wire, all_steps
 from archdsl.wiring.wirer import Input, Wirer
 
 # Up to this many layers read better written out than as a loop. Outside a Sequential
@@ -50,6 +42,8 @@ _MOST_FLAGS_IN_A_SIZE = 16
 
 
 class StagedBuilder(Builder):
+    """Lays out one definition, with an `IfStep` or a `LoopStep` wherever a variable decides."""
+
     wirer: "StagedWirer"
 
     def __init__(
@@ -57,17 +51,18 @@ class StagedBuilder(Builder):
     ) -> None:
         super().__init__(wirer, inputs, cuts)
         self._evaluator = self.wirer.evaluator
-        self._guards_outside = len(self._evaluator.guards.open)
-        self._running: Any = None
+        self._guards_outside = len(self._evaluator.guards)
+        self._accumulator: Any = None
         self._used_only_if: dict[plan.Label | None, Sym] = {}
 
     def _guard(self) -> Any:
-        """The innermost undecided condition within this definition, or None."""
-        own = self._evaluator.guards.open[self._guards_outside :]
+        """The innermost symbolic condition within this definition, or None."""
+        own = self._evaluator.guards[self._guards_outside :]
         return own[-1] if own else None
 
     def fail(self, error: Fault | Undecided, step: Step) -> Wire:
-        raise error
+        with located(step.span):
+            raise error
 
     def claim(self, part: plan.Claim, x: Wire) -> Wire:
         # The checker has verified it, and its expressions are simpler than derived ones.
@@ -85,14 +80,16 @@ class StagedBuilder(Builder):
     def add(self, step: Step) -> Wire:
         if isinstance(step, LayerStep):
             if step.tie and self._guard() is not None:
-                raise Undecided(self._guard())
+                raise ValueNeeded(
+                    self._guard(), reason="ties a weight under an `if` or in a loop"
+                )
             # Id takes no place in a Sequential, so it cannot be passed as an activation there.
             if (
                 isinstance(step.layer, GivenActivation)
                 and self.in_sequence
                 and step.layer.factory.kind is Pointwise
             ):
-                raise Undecided(step.layer.factory)
+                raise ValueNeeded(step.layer.factory)
         return super().add(step)
 
     def tensor(self, ref: plan.Ref) -> Wire:
@@ -103,13 +100,13 @@ class StagedBuilder(Builder):
         return super().tensor(ref)
 
     def needless_ends(self) -> dict[plan.Label, frozenset[Path]]:
-        # How much of a backbone is built must not depend on a value that is still open.
+        # How much of a backbone is built must not depend on a variable.
         if doubts := [
             self._used_only_if[label]
             for label in self.tapped
             if label in self._used_only_if
         ]:
-            raise Undecided(*doubts)
+            raise ValueNeeded(*doubts, reason="it decides how much of a block is built")
         return super().needless_ends()
 
     def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
@@ -121,7 +118,7 @@ class StagedBuilder(Builder):
 
     def merge(self, part: plan.MergeCall, x: Wire) -> Wire:
         # The other branches still need the value that a loop's variable has now.
-        running, self._running = self._running, None
+        accumulator, self._accumulator = self._accumulator, None
         try:
             if known(part.when):
                 return super().merge(part, x)
@@ -134,14 +131,14 @@ class StagedBuilder(Builder):
                 lambda: first,
             )
         finally:
-            self._running = running
+            self._accumulator = accumulator
 
     def _branch(
         self, condition: Sym, span: Span, x: Wire, *fills: Callable[[], Wire]
     ) -> Wire:
         first, second = (self._arm(condition, x, fill) for fill in fills)
         if form_of(first.output.tensor) != form_of(second.output.tensor):
-            raise Undecided(condition)
+            raise ValueNeeded(condition, reason="chooses between kinds of tensor")
         if first.output is x and second.output is x:
             return x
         sizes = zip(first.output.tensor.shape, second.output.tensor.shape)
@@ -150,23 +147,23 @@ class StagedBuilder(Builder):
         )
         flags = [each for each in variables_of(y.shape) if each.kind is bool]
         if len(flags) > _MOST_FLAGS_IN_A_SIZE:
-            raise Undecided(*flags)
-        running: Any = (
-            self._running
-            if self.in_sequence and self._running is x.tensor.features
+            raise Unwritable(*flags, reason="has a size that depends on too many flags")
+        accumulator: Any = (
+            self._accumulator
+            if self.in_sequence and self._accumulator is x.tensor.features
             else None
         )
-        y = y if running is None else y.resized(running)
+        y = y if accumulator is None else y.resized(accumulator)
         # A variable that only one arm sets cannot be read after the branch.
         started = {
-            step.running.variable
+            step.accumulator.variable
             for step in all_steps([*first.steps, *second.steps])
-            if isinstance(step, LoopStep) and step.running
-        } - {self._running}
+            if isinstance(step, LoopStep) and step.accumulator
+        } - {self._accumulator}
         if started & variables_of(y.shape):
-            raise Undecided(condition)
+            raise Unwritable(condition)
         return self.add(
-            IfStep(span, [x], Wire(y, span), condition, (first, second), running)
+            IfStep(span, [x], Wire(y, span), condition, (first, second), accumulator)
         )
 
     def _arm(self, condition: Any, x: Wire, fill: Callable[[], Wire]) -> Arm:
@@ -175,27 +172,27 @@ class StagedBuilder(Builder):
             y = fill()
         y.used = True
         if not x.used:
-            raise Undecided(condition)
+            raise ValueNeeded(condition)
         x.used = used
         for label in self.bindings.keys() - before:
             self.bindings[label].only_if = condition
         return Arm(steps, y)
 
     def series(self, part: plan.Series, x: Wire) -> Wire:
-        origin = LoopAt(part.span)
+        origin, decisions = LoopOrigin(part.span), self._evaluator.decisions
         if isinstance(part, plan.Loop):
-            return self._cycle(part, x)
-        if isinstance(part, plan.Repeat) and not self._evaluator.decisions.is_fixed(
-            origin
-        ):
+            return self._loop(part, x)
+        if isinstance(part, plan.Repeat) and decisions.is_fixed(origin):
+            decisions.require_known(origin, part.count)
+        elif isinstance(part, plan.Repeat):
             if not known(part.count):
-                return self._cycle(part, x)
+                return self._loop(part, x)
             if self._worth_a_loop(part.count, part.part):
                 if form_of(self._dry(part.part, x.tensor)) != form_of(x.tensor):
                     return self.series(
                         replace(part, count=part.count - 1), self.place(part.part, x)
                     )
-                return self._cycle(
+                return self._loop(
                     part, x, plan.Chain(part.span, (part.part,) * part.count)
                 )
         if (
@@ -203,19 +200,14 @@ class StagedBuilder(Builder):
             and part.loop
             and self._worth_a_loop(len(part.parts), part.loop.part)
         ):
-            return self._cycle(part.loop, x, replace(part, loop=None, stem=None))
+            return self._loop(part.loop, x, replace(part, loop=None, stem=None))
         return super().series(part, x)
 
     def repeat(self, part: plan.Repeat, x: Wire) -> Wire:
         return super().series(plan.Chain(part.span, (part.part,) * part.count), x)
 
-    def finish(self, *arguments: Any, **options: Any) -> Instance:
-        instance = super().finish(*arguments, **options)
-        Namer(instance.reserved_names).name(instance.steps, {})
-        return instance
-
     def _worth_a_loop(self, count: int, body: plan.Part) -> bool:
-        if count < 2 or self.wirer.inline:
+        if count < 3 or self.wirer.inline:
             return False
         if not self.in_sequence:
             return count * body.size > _UNROLL_BY_NAME
@@ -226,90 +218,75 @@ class StagedBuilder(Builder):
 
     def _dry(self, part: plan.Part, x: Tensor) -> Tensor:
         """What a part makes of a tensor, without adding its steps."""
-        size, running, self._running = self.size, self._running, None
+        size, accumulator, self._accumulator = self.size, self._accumulator, None
         self.wirer.inline += 1
         try:
             with self.collecting():
                 return self.place(part, Wire(x, part.span)).tensor
         finally:
             self.wirer.inline -= 1
-            self.size, self._running = size, running
+            self.size, self._accumulator = size, accumulator
 
-    def _cycle(
+    def _loop(
         self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None
     ) -> Wire:
         """`unrolled` is the same loop written out, if its length is known. It gives exact sizes."""
-        index = (
-            counter_of(part.target, part.items) if isinstance(part, plan.Loop) else None
-        )
-        index = (
-            Variable(
-                "index" if isinstance(part, plan.Loop) else "i",
-                origin=LoopAt(part.span),
-            )
-            if index is None
-            else index
-        )
         if isinstance(part, plan.Repeat):
-            target, items, length = None, Sym("range({})", (part.count,)), part.count
+            target, items, length = None, None, part.count
         else:
             target, items = part.target, part.items
             length = len(unrolled.parts) if unrolled else length_of(items)
-        with self._evaluator.assuming(index):
-            rounds = Rounds(
-                x.tensor,
-                index,
-                length,
-                variables_of(target),
-                lambda tensor: self._dry(part.part, tensor),
+        start, index = 0, counter_of(target, items)
+        if index is None:
+            # Outside a Sequential it numbers the layers, and those count from 1.
+            start = 0 if self.in_sequence else 1
+            index = Variable(
+                "i" if target is None else "index", origin=LoopOrigin(part.span)
             )
-        inside, after = (
-            rounds.inside,
-            self._dry(unrolled, x.tensor) if unrolled else rounds.after,
-        )
+        counter = LoopCounter(index, start, length)
+        with self._evaluator.assuming(index):
+            rounds = Rounds(x.tensor, counter, target, partial(self._dry, part.part))
+        inside = rounds.inside
+        after = self._dry(unrolled, x.tensor) if unrolled else rounds.after
 
-        shared = self.in_sequence and self._running is x.tensor.features
+        shared = self.in_sequence and self._accumulator is x.tensor.features
+        has_formula = not isinstance(inside.features, Unknown)
         variable: Any = None
         if (
             not self.wirer.inline
             and rounds.features_change
-            and (shared or not rounds.features_have_formula)
+            and (shared or not has_formula)
         ):
             variable = (
-                self._running if shared else Variable("channels", origin=index.origin)
+                self._accumulator
+                if shared
+                else Variable("channels", origin=index.origin)
             )
             inside = inside.resized(variable)
             after = after.resized(variable) if shared or not unrolled else after
 
         carried = Wire(inside, part.span)
-        outer, self._running = self._running, variable
-        body = self._arm(index, carried, lambda: self.place(part.part, carried))
-        self._running = outer
-        running = (
-            None
-            if variable is None
-            else Running(variable, x.tensor.features, body.output.tensor.features)
+        outer, self._accumulator = self._accumulator, variable
+        steps, result = self._arm(
+            index, carried, lambda: self.place(part.part, carried)
         )
+        self._accumulator = outer
         y = Wire(after, part.span)
-        return self.add(
-            LoopStep(
-                part.span,
-                [x],
-                y,
-                body.steps,
-                target,
-                items,
-                index,
-                length,
-                carried,
-                body.output,
-                running,
-            )
+        step = LoopStep(
+            part.span, [x], y, steps, target, items, counter, carried, result
         )
+        if variable is not None:
+            step.accumulator = Accumulator(
+                variable, x.tensor.features, result.tensor.features
+            )
+        return self.add(step)
 
 
 class StagedWirer(Wirer):
-    """Blocks are opened with the caller's own expressions, only to learn their output's size."""
+    """Opens each block call with the caller's own expressions, only to learn its output's size.
+
+    Meanwhile `inline` is above 0. The block's class is written from a run of its own.
+    """
 
     builder = StagedBuilder
     evaluator: StagedEvaluator
@@ -323,7 +300,7 @@ class StagedWirer(Wirer):
     def block(
         self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
     ) -> Instance:
-        defined, guards = call.block, self.evaluator.guards.open
+        defined, guards = call.block, self.evaluator.guards
         if self._open.get(defined, len(guards)) < len(guards):
             return self._endless(call, x, passed, guards[self._open[defined] :])
         outer = dict(self._open)
@@ -335,22 +312,10 @@ class StagedWirer(Wirer):
             self.inline -= 1
             self._open = outer
         if defined in self._assumed and form_of(instance.output.tensor) != form_of(x):
-            raise Undecided(
+            raise ValueNeeded(
                 *(argument.value for argument in call.arguments.values()), x.shape
             )
         return instance
-
-    def first_use(
-        self,
-        key: Hashable,
-        call: plan.BlockCall,
-        x: Tensor,
-        passed: list[tuple[plan.Label, Tensor]],
-    ) -> Instance:
-        return self.evaluated(call, x, passed)
-
-    def planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
-        return self.new_plan(call, cin)
 
     def _endless(
         self,
@@ -359,7 +324,7 @@ class StagedWirer(Wirer):
         passed: list[tuple[plan.Label, Tensor]],
         guards: list[Any],
     ) -> Instance:
-        """Stands for a block that calls itself under an open condition, and is taken to keep the layout."""
+        """Stands for a block that calls itself under a symbolic condition. It is taken to keep the layout."""
         self._assumed.add(call.block)
         inputs = [
             Wire(tensor, call.span, used=True)

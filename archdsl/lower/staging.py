@@ -1,49 +1,65 @@
-"""What generated code keeps variable, and what has had to be fixed."""
+"""Which parameters are built in and which loops are unrolled, and why."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from archdsl.diagnostics import Fault, Span
+from archdsl.diagnostics import Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
-from archdsl.symbols import Kind, Sym, Undecided, Variable
+from archdsl.symbols import Kind, Sym, Undecided, ValueNeeded, Variable, kind_of
 
 # Each failed attempt starts again from the top, so their number must not grow with the net.
 _MOST_FLAGS_FIXED_SINGLY = 8
 _MOST_FIXED_SINGLY = 32
 
 
-class Parameter(NamedTuple):
+class ParameterOrigin(NamedTuple):
     """The origin of a variable that is a parameter of a definition, or a size of its input."""
 
     owner: Defined
     name: str
 
 
-class LoopAt(NamedTuple):
+class LoopOrigin(NamedTuple):
     """The origin of a variable that a loop sets."""
 
     span: Span
 
 
 class Decisions:
-    """The parameters that are specialised on and the loops that are unrolled. It only grows."""
+    """The origins that are fixed, each with the signal that caused it. It only grows."""
 
     def __init__(self) -> None:
-        self._fixed: set[Hashable] = set()
+        self._fixed: dict[Hashable, Undecided] = {}
         self._everything = False
         self._flags: set[Hashable] = set()
 
     def is_fixed(self, origin: Hashable) -> bool:
         return self._everything or origin in self._fixed
 
-    def variable(self, parameter: Parameter, kind: Kind | None) -> Variable | None:
+    def variable(
+        self, parameter: ParameterOrigin, kind: Kind | None
+    ) -> Variable | None:
         """The variable for a parameter of this kind; None if it cannot stay one."""
         flags_fixed = len(self._flags) > _MOST_FLAGS_FIXED_SINGLY
         if not kind or self.is_fixed(parameter) or (kind is bool and flags_fixed):
             return None
         return Variable(parameter.name, kind, parameter)
+
+    def explain(self, parameter: ParameterOrigin, value: Any) -> str:
+        """Why a parameter is built in with this value, to follow the word "because"."""
+        if not kind_of(value):
+            return "only numbers, flags, activations and lists of them can be arguments"
+        if not (cause := self._fixed.get(parameter)):
+            return "too many others had to be built in"
+        return f"`{cause.span.brief}` {cause.reason}" if cause.span else cause.reason
+
+    def require_known(self, origin: Hashable, value: Any) -> None:
+        """A fixed origin needs an actual value. Any variables in it are fixed for the same reason."""
+        if symbols := symbols_in(value):
+            cause = self._fixed.get(origin, ValueNeeded())
+            raise ValueNeeded(*symbols, reason=cause.reason, span=cause.span)
 
     def settle(self, error: Undecided) -> None:
         """Fix as little as may get past the error: loops before parameters.
@@ -52,61 +68,35 @@ class Decisions:
         """
         if self._everything:
             raise error
-        origins = (
-            {variable.origin for variable in error.variables} - {None} - self._fixed
-        )
-        loops = {origin for origin in origins if isinstance(origin, LoopAt)}
-        self._fixed |= loops or origins
+        origins = {each.origin for each in error.variables} - {None, *self._fixed}
+        loops = {origin for origin in origins if isinstance(origin, LoopOrigin)}
+        self._fixed |= dict.fromkeys(loops or origins, error.with_traceback(None))
         flags = {each.origin for each in error.variables if each.kind is bool}
-        self._flags |= flags & self._fixed
-        self._everything = (
-            not origins or len(self._fixed - self._flags) > _MOST_FIXED_SINGLY
+        self._flags |= flags.intersection(self._fixed)
+        others = len(self._fixed) - len(self._flags)
+        self._everything = not origins or others > _MOST_FIXED_SINGLY
+
+
+@contextmanager
+def located(span: Span) -> Iterator[None]:
+    """Give this span to a signal that has none yet."""
+    try:
+        yield
+    except Undecided as error:
+        error.span = error.span or span
+        raise
+
+
+def symbols_in(value: Any) -> list[Sym]:
+    """The symbolic values in a value, or in a plan within it."""
+    if isinstance(value, tuple):
+        return [symbol for item in value for symbol in symbols_in(item)]
+    if not isinstance(value, plan.Part):
+        return [value] if isinstance(value, Sym) else []
+    held = [item for name, item in vars(value).items() if name != "loop"]
+    if isinstance(value, plan.Call):
+        given = (
+            value.effective() if isinstance(value, plan.LayerCall) else value.arguments
         )
-
-
-class Guards:
-    """The conditions, not yet decided, under which the present place is reached."""
-
-    def __init__(self) -> None:
-        self.open: list[Any] = []
-
-    @contextmanager
-    def assuming(self, condition: Any) -> Iterator[None]:
-        """The checker found no fault, so one here is on a path that the real values do not take."""
-        if not isinstance(condition, Sym):
-            yield
-            return
-        self.open.append(condition)
-        try:
-            yield
-        except Fault:
-            raise Undecided(condition) from None
-        finally:
-            self.open.pop()
-
-
-def is_open(value: Any) -> bool:
-    """Whether a value, or a plan within it, depends on a variable."""
-    return any(True for _ in open_values(value))
-
-
-def open_values(value: Any) -> Iterator[Sym]:
-    if isinstance(value, Sym):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from open_values(item)
-    elif isinstance(value, plan.Part):
-        held = (
-            value.effective()
-            if isinstance(value, plan.LayerCall)
-            else getattr(value, "arguments", {})
-        )
-        yield from open_values(tuple(argument.value for argument in held.values()))
-        yield from open_values(
-            tuple(
-                item
-                for name, item in vars(value).items()
-                if name not in ("span", "name", "loop")
-            )
-        )
+        held += given.values()
+    return symbols_in(tuple(held))

@@ -81,7 +81,7 @@ def build(
         )
     place = usable_device(device)
     _require_room(report, place, dtype or torch.get_default_dtype())
-    program = generate(report)
+    generated = generate(report)
     if place.type == "meta":
         # There it draws nothing, but takes a second to import the means.
         draws = DeferredDraws()
@@ -90,7 +90,7 @@ def build(
         _DefaultDtype(dtype) if dtype else nullcontext(),
         draws or nullcontext(),
     ):
-        model = code.run(program.source).instantiate(program.class_name)
+        model = code.run(generated.program).instantiate(generated.class_name)
     vars(model)["_archdsl_origin"] = Origin(
         report.flat, classes_of(model), report.target if report.overridden else None
     )

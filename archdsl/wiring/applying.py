@@ -10,7 +10,7 @@ from archdsl.layers.activation import ReLU
 from archdsl.layers.linear import Linear
 from archdsl.layers.rearrange import Flatten
 from archdsl.memo import Memos
-from archdsl.symbols import Undecided, known
+from archdsl.symbols import EarlierFault, ValueNeeded, known
 from archdsl.wiring.circuit import Cost, LayerStep, Wire
 from archdsl.wiring.naming import layer_stem
 
@@ -95,7 +95,7 @@ def infer(step: LayerStep, memos: Memos) -> None:
 def _checked_output(step: LayerStep) -> Tensor:
     layer = step.layer
     if any(wire.tensor.layout is Layout.UNKNOWN for wire in step.inputs):
-        raise Undecided
+        raise EarlierFault
     operands = step.inputs[: len(step.inputs) - len(step.input_names)]
     try:
         if not layer.takes_ids and any(
@@ -121,8 +121,8 @@ def _checked_output(step: LayerStep) -> Tensor:
         )
         step.division = misfit.division
         raise fault from None
-    except Undecided:
-        # A check that needs an unknown size is one that was or will be made with the real one.
+    except ValueNeeded:
+        # The size is unknown. The same check was, or will be, made with the actual one.
         pass
     y = step.ask(layer.output)
     if any(known(size) and size > limits.NUMBER for size in y.shape):

@@ -13,7 +13,7 @@ from archdsl.evaluate.names import duplicate
 from archdsl.evaluate.plan import Path
 from archdsl.layers import Layout, Tensor, merge
 from archdsl.layers.rearrange import Id
-from archdsl.symbols import Undecided, known
+from archdsl.symbols import EarlierFault, Undecided, ValueNeeded, known
 from archdsl.syntax import tree
 from archdsl.wiring import applying, claims, labels, naming, sharing, validation
 from archdsl.wiring.circuit import (
@@ -110,7 +110,7 @@ class Builder:
                 case plan.Nothing():
                     return x
                 case plan.Broken():
-                    raise part.fault or Undecided()
+                    raise part.fault or EarlierFault()
             where = "start" if isinstance(part, plan.Inputs) else "end"
             raise Fault(
                 "input", f"{type(part).__name__} can only {where} a net", part.span
@@ -123,7 +123,7 @@ class Builder:
             )
 
     def fail(self, error: Fault | Undecided, step: Step) -> Wire:
-        """Record a fault at a step and carry on. `Undecided` is the echo of an earlier fault."""
+        """Record a fault at a step and carry on. `Undecided` only follows from an earlier one."""
         if isinstance(error, Fault):
             if error.diagnostic.code == "limit":
                 raise error
@@ -192,7 +192,7 @@ class Builder:
         return x
 
     def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
-        raise Undecided(part.condition)
+        raise ValueNeeded(part.condition)
 
     def claim(self, part: plan.Claim, x: Wire) -> Wire:
         try:
@@ -203,7 +203,9 @@ class Builder:
         if known(x.tensor):
             return x
         supplied = Wire(claims.settled(part, x.tensor, holds=True), x.span)
-        return self.fail(Undecided(), FailedStep(part.span, [x], supplied, claim=part))
+        return self.fail(
+            EarlierFault(), FailedStep(part.span, [x], supplied, claim=part)
+        )
 
     def _group(
         self,
@@ -326,7 +328,7 @@ class Builder:
     def _binding(self, ref: plan.Ref) -> Binding:
         if ref.label not in self.bindings:
             if self.failed:
-                raise Undecided
+                raise EarlierFault
             message = f"the layers labelled `{ref.label.name}` have not run here"
             help = (
                 "a label can be used only further right, in the chain where it stands"
@@ -343,7 +345,7 @@ class Builder:
     def tensor(self, ref: plan.Ref) -> Wire:
         binding = self._binding(ref)
         if ref.path and binding.wire.tensor.layout is Layout.UNKNOWN:
-            raise Undecided
+            raise EarlierFault
         if ref.path and binding.part is None:
             message = f"`{ref.span.brief}` looks inside a tensor that was passed in"
             raise Fault(
@@ -363,7 +365,7 @@ class Builder:
             self._binding(part.ref), part.ref.path, part.ref.span
         )
         if self.failed and not binding.step:
-            raise Undecided
+            raise EarlierFault
         item, original = sharing.reusable(route, binding, part.ref.span)
         binding.reused = part.span
         bindings, holder = dict(self.bindings), self._holder

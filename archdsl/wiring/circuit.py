@@ -13,7 +13,7 @@ from archdsl.evaluate.plan import Path
 from archdsl.layers import Layer, Shape, Tensor
 from archdsl.layers.base import Result, called_with
 from archdsl.records import record
-from archdsl.symbols import Sym, Variable, opaque
+from archdsl.symbols import Sym, opaque
 
 
 @record
@@ -37,17 +37,6 @@ class Step:
     """What it is named after if it has no label. A step without either takes no name or place."""
     label: plan.Label | None = field(default=None, kw_only=True)
     problem: Diagnostic | None = field(default=None, kw_only=True)
-    number: Any = field(default=None, kw_only=True)
-    """Its count among its kind, or in a `Sequential` its place. Only the generator sets this and `parent`."""
-    parent: "GroupStep | None" = field(default=None, kw_only=True)
-
-    @property
-    def in_sequence(self) -> bool:
-        return self.parent is not None and self.parent.sequential
-
-    @property
-    def name(self) -> str:
-        return self.named(self.number, self.in_sequence)
 
     def named(self, number: Any, in_sequence: bool) -> str:
         """Its name in the module that holds it; empty if it has none."""
@@ -56,10 +45,6 @@ class Step:
         return (
             "" if self.stem is None else f"{'' if in_sequence else self.stem}{number}"
         )
-
-    def lineage(self) -> list["Step"]:
-        """The groups that hold it, outermost first, then itself."""
-        return [*self.parent.lineage(), self] if self.parent else [self]
 
     def consumed(self) -> list[Wire]:
         return self.inputs
@@ -208,46 +193,6 @@ class FailedStep(Step):
 
     call: plan.LayerCall | None = None
     claim: plan.Claim | None = None
-
-
-class Arm(NamedTuple):
-    steps: list[Step]
-    output: Wire
-
-
-@record
-class IfStep(Step):
-    """An `if` in generated code."""
-
-    condition: Sym
-    arms: tuple[Arm, Arm]
-    running: Variable | None = None
-    """The variable of an enclosing loop that each arm leaves its number of features in."""
-
-    def nested(self) -> list[Step]:
-        return [*self.arms[0].steps, *self.arms[1].steps]
-
-
-class Running(NamedTuple):
-    """A variable that follows the number of features through a loop."""
-
-    variable: Variable
-    first: Any
-    next: Any
-
-
-@record
-class LoopStep(CompoundStep):
-    """A `for` in generated code. Each round takes `carried` and gives `result`."""
-
-    target: Any
-    """A `Variable` or tuples of them; None for a repeat."""
-    items: Any
-    index: Variable
-    length: Any
-    carried: Wire
-    result: Wire
-    running: Running | None
 
 
 @record

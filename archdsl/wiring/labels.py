@@ -7,7 +7,7 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan
 from archdsl.evaluate.plan import Path
-from archdsl.symbols import Undecided
+from archdsl.symbols import ValueNeeded
 from archdsl.wiring.circuit import (
     Binding,
     BlockStep,
@@ -37,7 +37,9 @@ def _inner(binding: Binding, name: str, span: Span) -> Binding:
 
 def _require_certain(binding: Binding) -> None:
     if binding.only_if is not None:
-        raise Undecided(binding.only_if)
+        raise ValueNeeded(
+            binding.only_if, reason="uses a label that an `if` may leave out"
+        )
 
 
 def tensor_at(binding: Binding, path: Path, span: Span) -> Wire:

@@ -8,7 +8,7 @@ from archdsl.layers import Layout
 from archdsl.layers.embedding import Embed
 from archdsl.layers.linear import Linear
 from archdsl.layers.tensor import differ
-from archdsl.symbols import Undecided, known
+from archdsl.symbols import EarlierFault, ValueNeeded, known
 from archdsl.wiring.circuit import Binding, LayerStep, ReuseStep, Step
 
 
@@ -18,7 +18,7 @@ def tied(
     """The way from a `Linear` to the `Embed` whose weight it shares."""
     source = binding.step
     if Layout.UNKNOWN in (binding.wire.tensor.layout, step.x.layout):
-        raise Undecided
+        raise EarlierFault
     if not (
         isinstance(source, LayerStep)
         and isinstance(source.layer, Embed)
@@ -42,7 +42,9 @@ def tied(
 
 def reusable(route: list[Step], binding: Binding, span: Span) -> tuple[plan.Part, Step]:
     if isinstance(binding.part, plan.Choice):
-        raise Undecided(binding.part.condition)
+        raise ValueNeeded(
+            binding.part.condition, reason="reuses layers that an `if` chooses"
+        )
     if route or binding.part is None:
         help = "move Reuse into the definition that has the label"
         raise Fault(

@@ -11,7 +11,7 @@ from archdsl.evaluate import plan, values
 from archdsl.layers import Layer
 from archdsl.layers.registry import Entry
 from archdsl.memo import Memos
-from archdsl.symbols import Undecided, known
+from archdsl.symbols import ValueNeeded, known
 
 
 def missing_arguments(call: plan.LayerCall) -> list[str]:
@@ -48,7 +48,7 @@ def validated(call: plan.LayerCall, memos: Memos) -> Layer:
         )
     value, span, _ = given[name]
     if not known(value):
-        raise Undecided(value)
+        raise ValueNeeded(value, reason="must be a constant", span=span)
     wanted = (
         detail["msg"]
         .removeprefix("Value error, ")

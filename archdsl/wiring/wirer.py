@@ -12,7 +12,7 @@ from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
 from archdsl.layers import Layout, Tensor
 from archdsl.memo import Memo, Memos
-from archdsl.symbols import Undecided, key_of, known
+from archdsl.symbols import EarlierFault, Undecided, ValueNeeded, key_of, known
 from archdsl.wiring import claims, labels
 from archdsl.wiring.builder import Builder
 from archdsl.wiring.circuit import Instance, Wire
@@ -55,9 +55,9 @@ class Wirer:
         self, net: Defined, head: plan.Part, given: plan.Part | None
     ) -> list[Input]:
         if isinstance(head, plan.Broken):
-            raise head.fault or Undecided()
+            raise head.fault or EarlierFault()
         if isinstance(head, plan.Choice):
-            raise Undecided(head.condition)
+            raise ValueNeeded(head.condition, reason="chooses the input")
         if not isinstance(head, plan.Claim | plan.Inputs):
             message = f"{net.name} does not start with its input"
             raise Fault(
@@ -81,25 +81,16 @@ class Wirer:
     ) -> Instance:
         """Wire a block. `passed` holds the labelled tensors among its arguments."""
         key = call.final_key, _key_of(x), *[_key_of(each) for _, each in passed]
-        if (instance := self._instances.get(key)) is None:
-            instance = self._instances[key] = self.first_use(key, call, x, passed)
-        return instance
-
-    def first_use(
-        self,
-        key: Hashable,
-        call: plan.BlockCall,
-        x: Tensor,
-        passed: list[tuple[plan.Label, Tensor]],
-    ) -> Instance:
-        # A layer that is passed in brings its place in the text with it.
-        return self._kept(
-            self.memos.blocks,
-            (key, call.passed_spans),
-            call,
-            lambda: self.evaluated(call, x, passed),
-            lambda instance: not instance.failed and instance.size <= _LARGEST_KEPT,
-        )
+        if key not in self._instances:
+            # A layer that is passed in brings its place in the text with it.
+            self._instances[key] = self._kept(
+                self.memos.blocks,
+                (key, call.passed_spans),
+                call,
+                lambda: self._evaluated(call, x, passed),
+                lambda instance: not instance.failed and instance.size <= _LARGEST_KEPT,
+            )
+        return self._instances[key]
 
     def _kept(
         self,
@@ -126,23 +117,25 @@ class Wirer:
             memo.remember(key, (result, steps))
         return result
 
-    def evaluated(
+    def _evaluated(
         self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
     ) -> Instance:
         self.evaluator.spend(_STEPS_A_BLOCK, call.name)
         with self.evaluator.calling(call.block, call.name):
-            scope, body = self.planned(call, x.features)
+            scope, body = self._planned(call, x.features)
             return self.open(call, scope, x, passed, body)
 
-    def planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
+    def _planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
         """A block's plan serves for every input size."""
         # A tensor that is passed in gets a new label at each use, which the plan holds.
         if call.uses_labels:
-            return self.new_plan(call, cin)
+            return self._new_plan(call, cin)
         key = call.final_key, key_of(cin), call.passed_spans
-        return self._kept(self.memos.plans, key, call, lambda: self.new_plan(call, cin))
+        return self._kept(
+            self.memos.plans, key, call, lambda: self._new_plan(call, cin)
+        )
 
-    def new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
+    def _new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
         scope = self.evaluator.bind(call.block, call.arguments, call.span, cin)
         return scope, self.plan_of(call.block, scope)
 
@@ -229,7 +222,9 @@ def _is_one_call(body: plan.Part) -> bool:
     if isinstance(items[0], plan.Choice) and any(
         map(_is_one_call, items[0].children())
     ):
-        raise Undecided(items[0].condition)
+        raise ValueNeeded(
+            items[0].condition, reason="chooses the base class", span=items[0].span
+        )
     return isinstance(items[0], plan.BlockCall)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from archdsl import helpers
-from archdsl.layers import Layout
+from archdsl.layers import DType
 from archdsl.wiring.circuit import LayerStep
 
 NAMES = {"torch": torch, "nn": nn, "F": F}
@@ -42,7 +42,7 @@ def assert_pytorch_refuses_too(report):
     if len({(tensor.layout, tensor.rank) for tensor in tensors}) > 1 and step.fork:
         return
     inputs = [
-        torch.ones(2, *x.shape, dtype=torch.long if x.layout is Layout.IDS else None)
+        torch.ones(2, *x.shape, dtype=torch.long if x.dtype is DType.INTEGER else None)
         for x in tensors
     ]
     try:
