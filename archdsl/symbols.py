@@ -119,7 +119,7 @@ class Sym:
 class Unknown(Sym):
     """A value that has no expression. Only the variables that it depends on are known."""
 
-    reason = ""
+    reason = "needs a size that the constructor cannot compute"
     """What `Unwritable` says if generated code needs it."""
 
     def __init__(
@@ -372,6 +372,11 @@ def _arithmetic(function: Callable[..., Any], left: Any, right: Any) -> Any:
                     term._replace(coefficient=term.coefficient // right)
                     for term in terms
                 )
+        case operator.floordiv if len(terms := _terms(left)) > 1:
+            # `(size - patch) // patch` is `size // patch - 1`.
+            for times, factors, _ in terms:
+                if same(factors, (right,)):
+                    return (left - times * right) // right + times
         case operator.pow if not is_never_negative(right):
             return apply(function, left, right, kind=float)
     return apply(function, left, right)

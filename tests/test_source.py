@@ -188,6 +188,10 @@ def test_the_classes_of_one_block_are_named_for_how_they_differ():
             "on=false, because `Conv` is an error for other values.",
         ),
         (
+            "block B = Linear(2) → Tanh\nnet N(side = 4) = 1×side×side → B → Tanh",
+            "side=4, because `Linear(2)` needs a size that the constructor cannot compute.",
+        ),
+        (
             'net N(how = "tanh") = [4] → GELU(approx=how)',
             'how="tanh", because only numbers, flags, activations and lists of them can be arguments.',
         ),

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from archdsl.lower import dataflow, python
@@ -25,6 +26,8 @@ Body = TypeVar("Body")
 
 
 class Constructor:
+    """Makes each module with one expression where it can, and with loops and `if`s where it must."""
+
     def __init__(self, members: Members) -> None:
         self._members, self._slots = members, members.slots
         self._translate = members.translate
@@ -85,8 +88,10 @@ class Constructor:
             return self._loop(step)
         if _is_expression(step):
             return [self._assignment(step, self._module(step))]
-        empty = self._assignment(step, python.call("nn.Sequential"))
-        return [empty, *self.statements(step.nested())]
+        entries = _placed(step.nested())
+        first = list(map(self._module, takewhile(_is_argument, entries)))
+        start = self._assignment(step, python.call("nn.Sequential", *first))
+        return [start, *self.statements(entries[len(first) :])]
 
     def _assignment(self, step: Step, module: ast.expr) -> ast.stmt:
         holder, slot = self._members.holder(step, self._translate), self._slots[step]

@@ -53,6 +53,8 @@ class _ForwardTranslator(Translator):
 
 
 class Forward:
+    """Turns steps into statements, nesting short calls and giving each tensor a variable."""
+
     def __init__(self, members: Members) -> None:
         self._members, self._live = members, members.live
         self._translate = _ForwardTranslator(members)
@@ -273,10 +275,8 @@ class Forward:
         group, in_sequence, _, _ = self._members.slots[step]
         (only, *others), translate = step.steps or [step], self._translate
         is_module = isinstance(only, LayerStep | BlockStep | GroupStep)
-        if not (
-            group and in_sequence and group.steps == [step] and is_module and not others
-        ):
-            group = None
+        fills_group = group and in_sequence and group.steps == [step]
+        group = group if fills_group and is_module and not others else None
         index = Variable("layer") if group else step.counter.variable
         with translate.binding(index):
             if group:

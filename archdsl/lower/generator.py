@@ -74,6 +74,8 @@ class _BlockClass:
 
 
 class Generator:
+    """One attempt at a file. It raises `Undecided` if more must be built in than `decisions` says."""
+
     def __init__(self, report: Report, decisions: Decisions) -> None:
         self.declarations: list[Declaration] = []
         """All but the net's, in the order they were finished, so that one mostly follows those it uses."""

@@ -33,19 +33,13 @@ class Generated(NamedTuple):
     @property
     def source(self) -> str:
         """The same program, laid out by ruff for people to read."""
-        # `ast.unparse` doubles the brackets in `tuple(x for x in y)`.
-        unbracketed = _ruff(self.program, "check", "--fix-only", "--select=UP034")
-        return _ruff(unbracketed, "format")
-
-
-def _ruff(text: str, *command: str) -> str:
-    options = ["--isolated", "--no-cache", "--quiet", "--stdin-filename=net.py"]
-    return subprocess.run(
-        [find_ruff_bin(), *command, *options],
-        input=text.encode(),
-        stdout=subprocess.PIPE,
-        check=True,
-    ).stdout.decode()
+        options = ["--isolated", "--no-cache", "--stdin-filename=net.py"]
+        return subprocess.run(
+            [find_ruff_bin(), "format", *options],
+            input=self.program.encode(),
+            stdout=subprocess.PIPE,
+            check=True,
+        ).stdout.decode()
 
 
 @limits.deep
@@ -66,7 +60,8 @@ def generate(report: Report) -> Generated:
     trees = (tree for each in (*others, net) for tree in each.trees())
     nodes = [node for tree in trees for node in ast.walk(tree)]
     copied, names = helpers.needed_by(nodes)
-    modules = {name.rpartition(".")[0] for name in names}
+    imported = (name for name in names if not name.startswith(("nn.", "math.")))
+    plugins = {name.rpartition(".")[0] for name in imported if "." in name}
     used = {name.partition(".")[0] for name in names}
     variables = {each.name for other in (*others, net) for each in other.parameters}
     give_names(net, others, used | variables)
@@ -79,11 +74,7 @@ def generate(report: Report) -> Generated:
             ast.Module([ast.Expr(ast.Constant(text))], [])
         ),
         used=used,
-        plugins={
-            each
-            for each in modules
-            if each.partition(".")[0] not in ("", "math", "nn", "F")
-        },
+        plugins=plugins,
         helpers=copied,
         declarations=[*others, net],
         net=net,

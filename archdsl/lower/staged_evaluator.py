@@ -75,6 +75,8 @@ class GivenActivation(Pointwise):
 
 
 class StagedEvaluator(Evaluator):
+    """Unlike the checker's evaluator, it stops at the first signal instead of recovering."""
+
     def __init__(self, decisions: Decisions) -> None:
         super().__init__()
         self.decisions = decisions

@@ -58,7 +58,8 @@ class Decisions:
     def require_known(self, origin: Hashable, value: Any) -> None:
         """A fixed origin needs an actual value. Any variables in it are fixed for the same reason."""
         if symbols := symbols_in(value):
-            cause = self._fixed.get(origin, ValueNeeded())
+            passed = ValueNeeded(reason="passes it in a value that must be built in")
+            cause = self._fixed.get(origin, passed)
             raise ValueNeeded(*symbols, reason=cause.reason, span=cause.span)
 
     def settle(self, error: Undecided) -> None:

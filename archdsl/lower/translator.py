@@ -23,6 +23,7 @@ from archdsl.symbols import (
     Unwritable,
     Variable,
     given,
+    same,
 )
 from archdsl.wiring.validation import validated
 
@@ -158,6 +159,8 @@ class Translator:
             value.terms, key=lambda term: (term.coefficient < 0, not term.factors)
         ):
             shown = [abs(coefficient)] if abs(coefficient) != 1 or not factors else []
+            if len(factors) == 2 and same(*factors):
+                factors = (factors[0] ** 2,)
             first, *rest = map(self, [*shown, *factors])
             if coefficient < 0 and total is None:
                 first = ast.UnaryOp(ast.USub(), first)
@@ -199,7 +202,8 @@ class Translator:
                 ast.comprehension(self.target(target), items, conditions, 0)
                 for target, (items, conditions) in zip(targets, tails)
             ]
-        return python.call("tuple", ast.GeneratorExp(result, loops))
+        # `ast.unparse` would put a generator in double brackets.
+        return python.call("tuple", ast.ListComp(result, loops))
 
     def _factory(self, call: plan.LayerCall) -> ast.expr:
         """What makes an activation when it is called without arguments."""
