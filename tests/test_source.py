@@ -92,7 +92,9 @@ def test_load_starts_no_process(monkeypatch):
 @pytest.mark.parametrize(
     ("net", "present", "absent"),
     [
-        ("smollm2_135m", "class SmolLM2_135M(", ["mask"]),
+        ("gpt2", "is_causal", ["rope", "rotate", "kv_", "context", "mask", "dropout"]),
+        ("bert_base", "attn_mask", ["rope", "kv_", "context", "causal"]),
+        ("smollm2_135m", "class SmolLM2_135M(", ["context", "mask"]),
         ("efficientnet_b0", "cin=3, width=1.0", ["fused", "Fused", "(1 * "]),
     ],
 )

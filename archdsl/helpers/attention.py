@@ -27,6 +27,7 @@ class MultiHeadAttention(nn.Module):
         self,
         dim: int,
         heads: int,
+        *,
         kv_heads: int | None = None,
         context_dim: int | None = None,
         causal: bool = False,
