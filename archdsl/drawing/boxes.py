@@ -119,7 +119,7 @@ class Panel:
         symbol.takes_followers = bool(node.weights) and not follows
         symbol.name = "" if symbol.is_operator or follows else name
 
-    def _join(self, joins: "Joins") -> None:
+    def _join(self, joins: Callable[[Symbol, Symbol], bool]) -> None:
         """Merge each box into the one that feeds it alone, where `joins` has done so."""
         users = Counter(source for symbol in self.symbols for source in symbol.sources)
         replaced: dict[Symbol, Symbol] = {}
@@ -169,6 +169,3 @@ class Panel:
 
 def _is_lost(inputs: list[Value]) -> bool:
     return any(value.tensor.layout is Layout.UNKNOWN for value in inputs)
-
-
-Joins = Callable[[Symbol, Symbol], bool]

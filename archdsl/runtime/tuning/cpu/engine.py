@@ -157,10 +157,11 @@ def _lrn(node: Node, lrn: Any, x: Any) -> Any:
 
 
 def _attention(node: Any, layer: Any, x: Any, *side_inputs: Any) -> Any:
-    if side_inputs or layer.rope is not None or layer.grouped:
+    heads = node.layer.heads
+    if side_inputs or node.layer.rope or node.layer.kv_heads not in (None, heads):
         raise Unsupported(node.kind)
     split, swap = (
-        _integers(0, node.x.positions, -1, layer.head_dim),
+        _integers(0, node.x.positions, heads, -1),
         _integers(0, 2, 1, 3),
     )
     q, k, v = (
@@ -168,7 +169,7 @@ def _attention(node: Any, layer: Any, x: Any, *side_inputs: Any) -> Any:
         for each in (layer.q_proj, layer.k_proj, layer.v_proj)
     )
     y = ops.transpose(
-        ops.scaled_dot_product_attention(q, k, v, causal=layer.causal), swap
+        ops.scaled_dot_product_attention(q, k, v, causal=node.layer.causal), swap
     )
     return _linear(layer.o_proj, _reshaped(node, None, y))
 
