@@ -113,10 +113,13 @@ class Layer(BaseModel):
 
     def arguments(self) -> str:
         """The arguments as a spec would give them, without defaults, `tie` and `init`."""
-        shown = []
+        shown, given = [], self.model_fields_set
         for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if field.repr and not same(value, field.default):
+            if (
+                name in given
+                and field.repr
+                and not same(value := getattr(self, name), field.default)
+            ):
                 bare = name in self.positional and field.is_required()
                 shown.append(spec_text(value) if bare else f"{name}={spec_text(value)}")
         return ", ".join(shown)

@@ -7,6 +7,7 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import plan, values
 from archdsl.layers import DType, Layer, Layout, Misfit, Tensor
 from archdsl.layers.activation import ReLU
+from archdsl.layers.base import called_with
 from archdsl.layers.linear import Linear
 from archdsl.layers.rearrange import Flatten
 from archdsl.memo import Memos
@@ -73,40 +74,37 @@ def implied_relu(call: plan.LayerCall, x: Wire) -> LayerStep:
 
 def infer(step: LayerStep, memos: Memos) -> None:
     """Set the output's shape, as far as it can be known, and raise `Fault` if the layer does not fit."""
-    layer, x = step.layer, step.x
+    layer, tensors = step.layer, [wire.tensor for wire in step.inputs]
+    x, is_sized = tensors[0], known(*[each.shape for each in tensors])
     # Equal calls share one layer object, so its identity is a cheap key. The entry keeps it alive.
-    key = (id(layer), x) if len(step.inputs) == 1 and known(x.shape) else None
+    key = (id(layer), step.input_names, *tensors) if is_sized else None
     if fitted := memos.outputs.get(key):
         _, y, step.cost = fitted
     else:
-        y = _checked_output(step)
-        if known(y, *(wire.tensor for wire in step.inputs), *vars(layer).values()):
-            weights = step.ask(layer.weights)
-            step.cost = Cost(
-                weights, sum(map(prod, weights.values())), step.ask(layer.macs)
-            )
-            if key:
-                memos.outputs.remember(key, (layer, y, step.cost))
+        y = _checked_output(step, tensors)
+        if key and known(y.shape, *vars(layer).values()):
+            weights = called_with(layer.weights, tensors, step.input_names)
+            macs = called_with(layer.macs, tensors, step.input_names)
+            step.cost = Cost(weights, sum(map(prod, weights.values())), macs)
+            memos.outputs.remember(key, (layer, y, step.cost))
     step.output.tensor = y
-    if y.layout is x.layout and known(x.shape, y.shape) and y.shape == x.shape:
+    if step.cost and y.layout is x.layout and y.shape == x.shape:
         step.output.span = step.inputs[0].span
 
 
-def _checked_output(step: LayerStep) -> Tensor:
-    layer = step.layer
-    if any(wire.tensor.layout is Layout.UNKNOWN for wire in step.inputs):
+def _checked_output(step: LayerStep, tensors: list[Tensor]) -> Tensor:
+    layer, names = step.layer, step.input_names
+    if Layout.UNKNOWN in [each.layout for each in tensors]:
         raise EarlierFault
-    operands = step.inputs[: len(step.inputs) - len(step.input_names)]
+    dtypes = [each.dtype for each in tensors[: len(tensors) - len(names)]]
     try:
-        if not layer.takes_ids and any(
-            wire.tensor.dtype is DType.INTEGER for wire in operands
-        ):
+        if DType.INTEGER in dtypes and not layer.takes_ids:
             raise Misfit(
                 "layout",
                 f"{layer.kind} cannot take token ids",
                 "put Embed(vocab, dim) before it",
             )
-        step.ask(layer.check)
+        called_with(layer.check, tensors, names)
     except Misfit as misfit:
         step.output.tensor = misfit.result or _UNKNOWN
         fault = Fault(
@@ -124,8 +122,8 @@ def _checked_output(step: LayerStep) -> Tensor:
     except ValueNeeded:
         # The size is unknown. The same check was, or will be, made with the actual one.
         pass
-    y = step.ask(layer.output)
-    if any(known(size) and size > limits.NUMBER for size in y.shape):
+    y = called_with(layer.output, tensors, names)
+    if any(type(size) is int and size > limits.NUMBER for size in y.shape):
         raise limits.exceeded(
             f"the output of {layer.kind} is too large", limits.NUMBER, step.span
         )

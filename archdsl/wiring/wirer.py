@@ -182,7 +182,7 @@ class Wirer:
             body = labels.truncated(body, keep)
         cuts: dict[plan.Label, frozenset[Path]] = {}
         while True:
-            fresh = [(label, replace(wire)) for label, wire in inputs]
+            fresh = [(label, Wire(wire.tensor, wire.span)) for label, wire in inputs]
             builder = self.builder(self, fresh, cuts)
             outputs = builder.run(body, is_net)
             # Only now is it known which labelled items are needed only in part.
