@@ -7,8 +7,9 @@ whoever has modules or tensors for its nodes keeps them in a dict beside it.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field, replace
+from itertools import product
 from math import prod
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from archdsl.diagnostics import Diagnostic, Source, Span
 from archdsl.layers import Layer, Shape, Tensor
@@ -16,7 +17,18 @@ from archdsl.layers.base import Result, called_with
 from archdsl.records import record
 from archdsl.symbols import known
 
+if TYPE_CHECKING:
+    import networkx as nx
+
 _NOWHERE = Span(Source("", ""), 0, 0)
+
+
+class Opaque(Layer):
+    """Something that is run as it is: a traced operation that no layer does, or a swapped-in module."""
+
+    operation: str = ""
+    place: str = ""
+    """The line of the model that runs it."""
 
 
 @record
@@ -44,7 +56,8 @@ class Value:
 class Region:
     """One call of something that holds layers: a block, a `Sequential`, a merge or a `Reuse`."""
 
-    kind: Literal["block", "sequence", "merge", "reuse"]
+    kind: Literal["block", "sequence", "merge", "reuse", "container"]
+    """A container is a traced module that is not called itself, such as a `ModuleList`."""
     parent: "Region | None"
     attribute: str
     """Its name in the module that holds it; empty if it adds no level to names."""
@@ -222,6 +235,13 @@ class Graph:
         self.replace_uses(node.output, node.inputs[0])
         self.remove(node)
 
+    def prune(self) -> None:
+        """Remove the nodes that no output needs."""
+        outputs = set(self.outputs.values())
+        for node in reversed(self.nodes):
+            if not any(self._users[each] or each in outputs for each in node.outputs):
+                self.remove(node)
+
     def users(self, value: Value) -> Sequence[Node]:
         """The nodes that take a value, once for each time that they do."""
         return self._users[value]
@@ -240,6 +260,16 @@ class Graph:
             if any(value.producer in found for value in node.inputs):
                 found.add(node)
         return found
+
+    def to_networkx(self) -> "nx.DiGraph[Value]":
+        """The values, with an edge from each input of a node to each of its outputs."""
+        import networkx as nx
+
+        graph: nx.DiGraph[Value] = nx.DiGraph()
+        graph.add_nodes_from(self.inputs)
+        for node in self._nodes:
+            graph.add_edges_from(product(node.inputs, node.outputs))
+        return graph
 
     def copy(self) -> "Graph":
         """A graph with its own nodes and values, to edit. It shares the regions, but not their outputs."""

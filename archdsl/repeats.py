@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-_LONGEST_PERIOD = 16
 
-
-def longest_run(signatures: Sequence[object], start: int) -> tuple[int, int]:
+def longest_run(
+    signatures: Sequence[object], start: int, longest_period: int = 16
+) -> tuple[int, int]:
     """The period and count of the repeat from `start` that covers the most items."""
     best = 1, 1
-    for period in range(1, _LONGEST_PERIOD + 1):
+    for period in range(1, longest_period + 1):
         end = start + period
         while end < len(signatures) and signatures[end] == signatures[end - period]:
             end += 1

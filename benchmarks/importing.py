@@ -1,4 +1,4 @@
-"""Import each torchvision classifier of the zoo, or 30 of timm's, and say which are refused."""
+"""Import each torchvision classifier of the zoo, or 30 of timm's, and load its weights into the spec."""
 
 import argparse
 import time
@@ -35,8 +35,10 @@ if __name__ == "__main__":
     ]():
         start = time.perf_counter()
         try:
-            outcome = f"{len(archdsl.from_module(model, shape).splitlines())} lines"
-        except archdsl.ImportRefused as refusal:
+            text = archdsl.from_module(model, shape)
+            archdsl.load(text=text, weights=model)
+            outcome = f"{len(text.splitlines())} lines"
+        except (archdsl.ImportRefused, archdsl.WeightsError) as refusal:
             outcome = f"refused: {refusal}"
         outcomes.append(outcome)
         print(f"{name}: {time.perf_counter() - start:.1f} s, {outcome}", flush=True)

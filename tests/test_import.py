@@ -9,6 +9,8 @@ from support.oracle import perturb
 from torch import nn
 
 import archdsl
+from archdsl.diagnostics import Source
+from archdsl.syntax.formatter import formatted
 
 
 def in_place(m, x):
@@ -158,6 +160,8 @@ def test_torchvision_round_trips(name):
         "# Left out, because they do not run in inference: aux1 and aux2." in text
     ) == (name == "googlenet")
     assert len(text.splitlines()) <= 60
+    assert formatted(Source("", text)) == text
+    assert archdsl.load_weights(archdsl.load(text=text), model).error < 1e-4
 
 
 def test_the_model_is_left_as_it_was():
@@ -261,3 +265,19 @@ def test_overflow_without_a_norm_is_named_as_such():
     nn.init.constant_(model[1].weight, 1e30)
     with pytest.raises(archdsl.ImportRefused, match="overflow at 1"):
         archdsl.from_module(model, [4])
+
+
+def test_a_sequential_of_equal_blocks_loads_its_checkpoint_by_name():
+    blocks = (torchvision.models.resnet.BasicBlock(4, 4) for _ in range(3))
+    model, x = nn.Sequential(*blocks).eval(), torch.randn(1, 4, 8, 8)
+    text = archdsl.from_module(model, (4, 8, 8))
+    loaded = archdsl.load(text=text, weights=model.state_dict())
+    torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_a_refused_embedding_is_not_renormalised():
+    model = nn.Embedding(5, 8, max_norm=0.1)
+    before = model.weight.clone()
+    with pytest.raises(archdsl.ImportRefused, match="max_norm"):
+        archdsl.from_module(model, "Ids(3)")
+    assert torch.equal(model.weight, before)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support.importing import Custom, chain_of, conv
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 from torchvision.ops import StochasticDepth
 
 import archdsl
@@ -112,6 +113,48 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * torch.sigmoid(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        s = torch.sigmoid(x)
+        return gradient * s * (1 + x * (1 - s))
+
+
+class WrongSwish(Swish):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.sigmoid(*ctx.saved_tensors)
+
+
+class ReversedAsItIs(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.b(Swish.apply(x)),
+        lambda m, x: checkpoint(m.b, x, use_reentrant=True),
+        lambda m, x: checkpoint(m.b, x, use_reentrant=True) if m.training else m.b(x),
+    ],
+)
+def test_autograd_may_be_off_where_the_gradients_are_the_usual_ones(forward):
+    inner = nn.Sequential(conv(), nn.Dropout(0.2), nn.Tanh())
+    model = Custom(lambda m, x: forward(m, m.a(x)), a=conv(), b=inner)
+    text = archdsl.from_module(model, SHAPE)
+    assert all(each.grad is None for each in model.parameters())
+    assert_trains_alike(model, text, torch.randn(3, *SHAPE))
+
+
 def hooked(m, x):
     if x.requires_grad:
         x.register_hook(torch.neg)
@@ -181,6 +224,12 @@ def with_fixed_statistics(norm):
         ),
         (lambda: with_fixed_statistics(nn.BatchNorm2d(4)), "different layers, at BN"),
         (lambda: Custom(lambda m, x: Reversed.apply(x)), "autograd.Function"),
+        (lambda: Custom(lambda m, x: ReversedAsItIs.apply(x)), "other gradients"),
+        (lambda: Custom(lambda m, x: WrongSwish.apply(x)), "other gradients"),
+        (
+            lambda: Custom(lambda m, x: Reversed.apply(x) if m.training else x),
+            "other gradients",
+        ),
         (lambda: Custom(hooked), "register_hook"),
         (lambda: with_backward_hook(conv()), "1 has a backward hook"),
         (lambda: with_masked_gradient(conv()), "1.weight has a backward hook"),

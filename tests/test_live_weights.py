@@ -4,6 +4,7 @@ import collections
 
 import pytest
 import torch
+from support.importing import Custom
 from support.oracle import perturb
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -128,4 +129,35 @@ class Masked(nn.Module):
 def test_a_layer_is_matched_by_what_it_does(make, layers):
     source = nn.Sequential(nn.Linear(4, 4), make(), nn.Linear(4, 2)).eval()
     model = archdsl.load(text=f"[4] → Linear(4) → {layers} → Linear(2)", weights=source)
+    torch.testing.assert_close(model(X), source(X))
+
+
+@pytest.mark.parametrize(
+    ("gate", "passes"), [(torch.sigmoid, 1), (lambda x: 1 / (1 + (-x).exp()), 2)]
+)
+def test_swapped_branches_in_every_block_take_no_more_passes(gate, passes):
+    def block(m, x):
+        return m.up(x).clamp(min=-100) * gate(m.gate(x)) + x
+
+    source = nn.Sequential(
+        *(Custom(block, up=nn.Linear(4, 4), gate=nn.Linear(4, 4)) for _ in range(20))
+    )
+    model = archdsl.load(text="[4] → Res(Mul(Linear(4) → Sigmoid, Linear(4)))^20")
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    archdsl.load_weights(model, source)
+    assert len(calls) <= passes
+    torch.testing.assert_close(model(X), source(X))
+
+
+def test_parameters_and_constants_outside_layers_load_after_an_import():
+    def forward(m, x):
+        return nn.functional.linear((x - m.mean) * m.gain, m.w, m.b)
+
+    sizes = {"gain": (4,), "w": (2, 4), "b": (2,), "unused": (3,)}
+    source = Custom(
+        forward, **{k: nn.Parameter(torch.rand(v)) for k, v in sizes.items()}
+    )
+    source.register_buffer("mean", torch.rand(4))
+    model = archdsl.load(text=archdsl.from_module(source, [4]), weights=source)
     torch.testing.assert_close(model(X), source(X))

@@ -12,16 +12,16 @@ from archdsl.analysis.checker import check_file, the_report
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides, input_text
 from archdsl.analysis.report import Report
-from archdsl.diagnostics import Source, UsageError
+from archdsl.diagnostics import Fault, Source, UsageError
 from archdsl.diagnostics.words import listed
-from archdsl.importing import printing, proving, sizes, training
+from archdsl.graph import Node
+from archdsl.importing import gradients, printing, proving, sizes, training
+from archdsl.importing.errors import ImportRefused
 from archdsl.importing.generalising import folded, generalise
-from archdsl.importing.recording import Recorder
-from archdsl.importing.spelling import value_text
 from archdsl.importing.structure import Structurer
-from archdsl.importing.tidying import tidied
-from archdsl.importing.trace import BATCH, ImportRefused, Op, Value
 from archdsl.runtime import examples
+from archdsl.runtime.tracing import BATCH, Trace, tidy
+from archdsl.syntax.formatter import formatted
 
 __all__ = ["ImportRefused", "from_module"]
 
@@ -42,64 +42,45 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
     name = re.sub(r"\W|^(?=\d)", "_", name or type(module).__name__, flags=re.ASCII)
     training.refuse_gradient_hooks(module)
     model = proving.stand_in(module)
-    # A layer alone has no forward of its own to be read in.
-    model = (
-        model
-        if any(model.children()) and not isinstance(model, nn.MultiheadAttention)
-        else nn.Sequential(model)
-    )
     graph = _inputs(input).flat
     inputs = examples.example_inputs(graph, BATCH, torch.device("cpu"), torch.float32)
-    values = [Value(source.tensor, name=source.name) for source in graph.inputs]
-
-    recorder = Recorder(model)
-    try:
-        with examples.comparable():
-            trace, expected = recorder.run(
-                {value: x.clone() for value, x in zip(values, inputs)}
-            )
-    except (RuntimeError, TypeError, IndexError, AssertionError, ValueError) as error:
-        if isinstance(error, UsageError):
-            raise
-        raise ImportRefused(
-            f"the model fails on an input of {listed(each.tensor for each in values)}: {error}"
-        ) from error
-    if not trace.outputs:
-        raise ImportRefused("the model returns no tensor")
-    unexplained = []
-    if not recorder.broken:
-        trace = training.with_dropout(model, trace, inputs, recorder.entered)
-        unexplained = sizes.generalise(model, trace, inputs)
-
-    ops = tidied(trace.ops, trace.outputs)
-
-    @limits.deep
-    def written() -> tuple[Structurer, str]:
-        structurer = Structurer(ops, trace.outputs, recorder.weight_behind)
-        net = structurer.net(trace.inputs)
-        blocks = generalise(net, name)
-        shapes = [f"{each.name}={value_text(each.tensor)}" for each in values]
-        head = (
-            f"Inputs({', '.join(shapes)})"
-            if values[1:]
-            else value_text(values[0].tensor)
-        )
-        return structurer, _left_out(
-            model, structurer.in_order, recorder
-        ) + printing.spec_text(name, head, folded(net), blocks)
-
-    structurer, text = written()
-    if recorder.broken:
+    reference = proving.Reference(model, graph.inputs, inputs)
+    trace, unexplained = reference.trace, []
+    if not trace.is_broken:
+        trace = training.with_dropout(reference, inputs)
+        unexplained = sizes.generalise(trace, inputs)
+    tidy(trace)
+    text, in_order = _written(trace, name)
+    if trace.is_broken:
         return (
-            "# The model does not run. `archdsl check` on this spec says why.\n" + text
+            f"# The model does not run. `archdsl check` on this spec says why.\n{text}"
         )
     report = _checked(text)
     if not report.ok:
         raise ImportRefused(f"the recovered spec has a fault:\n{report.errors[0]}")
-    built = proving.prove(report, structurer.in_order, inputs, expected)
-    proving.prove_dropout(report, ops)
+    built, state = proving.prove(report, trace, in_order, reference, inputs)
+    proving.prove_dropout(report.flat, trace.graph)
     sizes.refuse_silent_differences(model, built, unexplained)
+    if trace.without_gradient:
+        with torch.enable_grad():
+            gradients.prove_gradients(
+                model, built, state, inputs, trace.without_gradient[0]
+            )
     return f"{text}  expect params {report.params:_}\n"
+
+
+@limits.deep
+def _written(trace: Trace, name: str) -> tuple[str, list[Node]]:
+    """The spec, and the nodes with weights in its order. It changes nothing, so it may run twice."""
+    structurer = Structurer(trace)
+    net = structurer.net()
+    blocks = generalise(net, name)
+    text = printing.spec_text(name, trace.graph.inputs, folded(net), blocks)
+    try:
+        text = formatted(Source("<imported>", _left_out(trace) + text))
+    except Fault as fault:
+        raise ImportRefused(f"the recovered spec has a fault:\n{fault}") from None
+    return text, structurer.in_order
 
 
 def _checked(text: str) -> Report:
@@ -119,30 +100,20 @@ def _inputs(given: Any) -> Report:
     return report
 
 
-def _left_out(model: nn.Module, ops: list[Op], recorder: Recorder) -> str:
+def _left_out(trace: Trace) -> str:
     """A comment that names the parameters that play no part in inference."""
-    used = {
-        id(recorder.weight_behind(tensor))
-        for op in ops
-        for tensor in op.weights.values()
+    used = trace.storages()
+    is_used = {
+        name: examples.storage_of(each) in used
+        for name, each in trace.modules[None].named_parameters()
     }
-    parameters = dict(model.named_parameters())
-    running = {
-        name.partition(".")[0] for name, each in parameters.items() if id(each) in used
-    }
-    unused = [
-        (name, name.partition(".")[0])
-        for name, each in parameters.items()
-        if id(each) not in used
-    ]
+    running = {name.partition(".")[0] for name in is_used if is_used[name]}
     owners = dict.fromkeys(
-        name if owner in running else owner for name, owner in unused
+        name if (owner := name.partition(".")[0]) in running else owner
+        for name in is_used
+        if not is_used[name]
     )
     if not owners:
         return ""
-    text = (
-        "Left out, because they do not run in inference: "
-        + " ".join(listed(owners).split())
-        + "."
-    )
+    text = f"Left out, because they do not run in inference: {listed(owners)}."
     return textwrap.fill(text, 96, initial_indent="# ", subsequent_indent="# ") + "\n\n"

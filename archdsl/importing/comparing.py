@@ -1,91 +1,92 @@
-"""Record a model again under other conditions, and pair the operations of the two runs."""
+"""Trace a model under several conditions, and pair the nodes of two runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
-from torch import nn
 
-from archdsl.importing.recording import Recorder
-from archdsl.importing.spelling import layer_text
-from archdsl.importing.trace import DROPOUTS, Op, Trace, Value
-from archdsl.layers import Tensor, registry
+from archdsl.graph import Node, Value
+from archdsl.importing.errors import ImportRefused
+from archdsl.runtime.tracing import Trace, Tracer
+from archdsl.runtime.tracing.trace import DROPOUTS
 
 Pairs = dict[Value, Value]
 """For each value that the outputs need, its counterpart in another run."""
 
 
 class Diverged(Exception):
-    """Two runs are not the same layers, wired in the same way. `op` shows it best."""
+    """Two runs are not the same layers, wired in the same way. `node` shows it best, at `place`."""
 
-    def __init__(self, op: Op | None) -> None:
-        self.op = op
+    def __init__(self, node: Node | None = None, place: str = "") -> None:
+        self.node, self.place = node, place
 
 
-def record_again(
-    recorder: Recorder,
-    model: nn.Module,
-    first: Trace,
-    inputs: Sequence[torch.Tensor],
-    ignored: Collection[nn.Module] = (),
+def readable(
+    tracer: Tracer, types: Sequence[Value], inputs: Sequence[torch.Tensor]
 ) -> Trace:
-    """Leaves the model's buffers and PyTorch's random state as they were."""
-    values = [
-        Value(Tensor(tuple(x.shape[1:]), value.tensor.layout), name=value.name)
-        for value, x in zip(first.inputs, inputs)
-    ]
-    with ExitStack() as stack:
-        for buffer in model.buffers():
-            stack.callback(buffer.detach().copy_, buffer.detach().clone())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        torch.default_generator.manual_seed(0)
-        return recorder.run(dict(zip(values, (x.clone() for x in inputs))), ignored)[0]
+    """Run a tracer, and refuse the first thing that the language cannot say, even if the run then fails."""
+    try:
+        return tracer.run(types, inputs)
+    finally:
+        if tracer.trace.gaps:
+            raise ImportRefused(tracer.trace.gaps[0].message) from None
+
+
+class ShapeTracer(Tracer):
+    """A quick tracer for later runs, in which the costly layers give zeros of the right shape."""
+
+    def compute(
+        self, node: Node, func: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        def zeros(x: torch.Tensor, *rest: Any, **named: Any) -> Any:
+            # An empty batch gives the shape for free, and its sum is a zero that has a gradient.
+            empty = func(x[:0], *rest, **named)
+            return empty.sum().expand(len(x), *empty.shape[1:]).clone()
+
+        is_costly = args and node.kind in ("Conv", "ConvT", "Linear")
+        return super().compute(node, zeros if is_costly else func, args, kwargs)
+
+    def rerun(self, first: Trace, inputs: Sequence[torch.Tensor]) -> Trace:
+        """Leaves the model's buffers and PyTorch's random state as they were."""
+        with ExitStack() as stack:
+            for buffer in first.modules[None].buffers():
+                stack.callback(buffer.detach().copy_, buffer.detach().clone())
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(0)
+            return readable(self, first.graph.inputs, inputs)
 
 
 def paired(first: Trace, second: Trace) -> Pairs:
     """Dropout is skipped, and arguments may differ."""
-    if len(first.outputs) != len(second.outputs):
-        raise Diverged(None)
-    pairs = dict(zip(first.inputs, second.inputs))
-    pending = list(zip(first.outputs.values(), second.outputs.values()))
+    if len(first.graph.outputs) != len(second.graph.outputs):
+        raise Diverged
+    pairs = dict(zip(first.graph.inputs, second.graph.inputs))
+    pending = list(zip(first.graph.outputs.values(), second.graph.outputs.values()))
     while pending:
         ours, theirs = map(_past_dropout, pending.pop())
         if pairs.get(ours) is theirs:
             continue
-        if ours in pairs or not (
-            ours.op and theirs.op and _is_alike(ours.op, theirs.op)
-        ):
+        a, b = ours.producer, theirs.producer
+        if ours in pairs or not (a and b and _outline(a, first) == _outline(b, second)):
             # An operation on a line that only one run reached is the likelier cause.
-            shared = {op.place for op in first.ops} & {op.place for op in second.ops}
-            suspects = [op for op in (theirs.op, ours.op) if op]
-            raise Diverged(
-                min(suspects, key=lambda op: op.place in shared, default=None)
+            shared = {*first.places.values()} & {*second.places.values()}
+            places = first.places | second.places
+            suspects = [Diverged(node, places[node]) for node in (b, a) if node]
+            raise min(
+                suspects, key=lambda each: each.place in shared, default=Diverged()
             )
         pairs[ours] = theirs
-        pending += zip(ours.op.inputs, theirs.op.inputs)
+        pending += zip(a.inputs, b.inputs)
     return pairs
 
 
-def op_text(op: Op) -> str:
-    return (
-        layer_text(op.kind, op.arguments)
-        if len(op.inputs) == 1 and op.kind in registry.NAMES
-        else op.kind
-    )
-
-
 def _past_dropout(value: Value) -> Value:
-    while value.op and value.op.kind in DROPOUTS:
-        value = value.op.inputs[0]
+    while value.producer and value.producer.kind in DROPOUTS:
+        value = value.producer.inputs[0]
     return value
 
 
-def _is_alike(first: Op, second: Op) -> bool:
-    def outline(op: Op) -> object:
-        return (
-            op.kind,
-            len(op.inputs),
-            {name: each.data_ptr() for name, each in op.weights.items()},
-        )
-
-    return outline(first) == outline(second)
+def _outline(node: Node, trace: Trace) -> object:
+    weights = [each.data_ptr() for each in trace.weights.get(node, {}).values()]
+    return node.kind, len(node.inputs), weights

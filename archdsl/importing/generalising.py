@@ -2,17 +2,18 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import field, replace
 from typing import Any
 
 from archdsl.diagnostics.words import numbered
 from archdsl.evaluate.functions import BUILT_INS
-from archdsl.importing.spelling import layer_text
-from archdsl.importing.structure import Item, Name, walk
+from archdsl.importing.spelling import Name, layer_text
+from archdsl.importing.structure import Item, walk
 from archdsl.layers import registry
 from archdsl.layers.activation import Activation
 from archdsl.records import record
+from archdsl.repeats import longest_run
 
 Column = dict[int, Any]
 """One value for each use of a block, by its number. Uses without the item have none."""
@@ -79,19 +80,34 @@ def is_activation(item: Item) -> bool:
     )
 
 
+def repeats(
+    items: list[Item], signatures: Sequence[object], longest_period: int
+) -> Iterator[tuple[slice, int]]:
+    """The items in stretches, each with the number of times that it repeats. Names cannot repeat."""
+    signatures = [
+        object()
+        if any(x.label or x.kind in ("ref", "claim") for x in walk([item]))
+        else each
+        for item, each in zip(items, signatures)
+    ]
+    start = 0
+    while start < len(items):
+        period, times = longest_run(signatures, start, longest_period)
+        if period == 1 and is_activation(items[start]):
+            times = 1
+        yield slice(start, start + period), times
+        start += period * times
+
+
 def folded(items: list[Item]) -> list[Item]:
     """Equal neighbours as one item with a count."""
-    result: list[Item] = []
     for item in items:
         item.chains = [folded(chain) for chain in item.chains]
-        repeatable = not (
-            is_activation(item)
-            or any(each.label or each.kind in ("ref", "claim") for each in walk([item]))
-        )
-        if result and repeatable and replace(result[-1], times=1) == item:
-            result[-1].times += 1
-        else:
-            result.append(item)
+    result = []
+    for stretch, times in repeats(items, items, 1):
+        result += items[stretch]
+        if times > 1:
+            result[-1].times *= times
     return result
 
 

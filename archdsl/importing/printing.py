@@ -1,26 +1,24 @@
-"""Write recovered blocks and a net as a spec."""
+"""Write recovered blocks and a net as a spec, each on one line. The formatter lays them out."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
-from archdsl.importing.generalising import Block, is_activation
-from archdsl.importing.spelling import arguments_text, layer_text, value_text
-from archdsl.importing.structure import Item, Name, walk
+from archdsl.graph import Value
+from archdsl.importing.generalising import Block, is_activation, repeats
+from archdsl.importing.spelling import Name, arguments_text, layer_text, value_text
+from archdsl.importing.structure import Item, walk
 from archdsl.layers import registry
 from archdsl.wiring.naming import layer_stem
 
-_WIDTH = 96
 _LONGEST_PERIOD = 4
-# A line may break only at these, which stand for a space until then.
-_BREAK, _NEW_LINE = "\x01", "\x02"
 _SHARED_ARGUMENTS = ("bias", "eps", "momentum")
 
 
-def spec_text(name: str, head: str, net: list[Item], blocks: list[Block]) -> str:
+def spec_text(
+    name: str, inputs: list[Value], net: list[Item], blocks: list[Block]
+) -> str:
     bodies = [net, *(block.body for block in blocks)]
     for body in bodies:
         _drop_needless_labels(body)
@@ -43,35 +41,23 @@ def spec_text(name: str, head: str, net: list[Item], blocks: list[Block]) -> str
             else each
             for each in block.parameters
         ]
-        signature = f"({', '.join(parameters)})" if parameters else ""
-        paragraphs.append(
-            _laid_out(f"block {block.name}{signature} =", printer.chain(block.body))
+        signature = _bracketed(block.name, parameters)
+        paragraphs.append(f"block {signature} = {printer.chain(block.body)}")
+    head = value_text(inputs[0].tensor)
+    if inputs[1:]:
+        head = _bracketed(
+            "Inputs", [f"{x.name}={value_text(x.tensor)}" for x in inputs]
         )
-    chain = printer.chain(net, is_net=True)
     paragraphs.append(
-        _laid_out(f"net {name} =", f"{head}{_BREAK}→ {chain}" if net else head)
+        f"net {name} = {head}" + (f" → {printer.chain(net)}" if net else "")
     )
     return "\n\n".join(paragraphs) + "\n"
-
-
-def _laid_out(opening: str, body: str) -> str:
-    if len(opening) + len(body) < _WIDTH:
-        return f"{opening} {body}".replace(_BREAK, " ").replace(_NEW_LINE, " ")
-    lines = [opening]
-    for piece in body.replace(" ", "\x03").replace(_BREAK, " ").split(_NEW_LINE):
-        for line in textwrap.wrap(
-            piece, _WIDTH - 6, break_long_words=False, break_on_hyphens=False
-        ):
-            before = "".join(lines[1:])
-            depth = before.count("(") - before.count(")")
-            lines.append("  " + "    " * min(depth, 3) + line.replace("\x03", " "))
-    return "\n".join(lines)
 
 
 def _drop_needless_labels(
     items: list[Item], counts: Counter[str] | None = None
 ) -> None:
-    """A label that says what the layer would be called anyway."""
+    """Remove each label that says what the layer would be called anyway."""
     counts = Counter() if counts is None else counts
     for item in items:
         if item.kind == "group":
@@ -120,32 +106,17 @@ class _Printer:
     def __init__(self, defaults: dict[str, dict[str, Any]]) -> None:
         self.defaults = defaults
 
-    def chain(self, items: list[Item], is_net: bool = False) -> str:
+    def chain(self, items: list[Item]) -> str:
         joined = list(_with_relus_joined(items))
         texts = [self._item(item) for item in joined]
-        pieces, start = [], 0
-        while start < len(texts):
-            period, times = _longest_repeat(joined, texts, start)
-            text = f"{_BREAK}→ ".join(texts[start : start + period])
+        pieces = []
+        for stretch, times in repeats(joined, texts, _LONGEST_PERIOD):
+            text = " → ".join(texts[stretch])
+            is_call = len(texts[stretch]) == 1 and text.endswith(")")
             if times > 1:
-                text = (
-                    f"{text}^{times}"
-                    if period == 1 and text.endswith(")")
-                    else f"({text})^{times}"
-                )
-            pieces.append((text, is_net and joined[start].kind == "group"))
-            start += period * times
-        gaps = (
-            _NEW_LINE if own_line or previous else _BREAK
-            for (_, previous), (_, own_line) in pairwise(pieces)
-        )
-        return (
-            "".join(
-                text + (f"{gap}→ " if gap else "")
-                for (text, _), gap in zip(pieces, [*gaps, ""])
-            )
-            or "Id"
-        )
+                text = f"{text}^{times}" if is_call else f"({text})^{times}"
+            pieces.append(text)
+        return " → ".join(pieces) or "Id"
 
     def _item(self, item: Item) -> str:
         text = self._plain(item)
@@ -185,22 +156,14 @@ class _Printer:
                     ],
                 )
             case "Res":
-                shortcut = item.chains[1]
-                extra = (
-                    [
-                        branches[1]
-                        if len(shortcut) == 1 and shortcut[0].label
-                        else f"shortcut={branches[1]}"
-                    ]
-                    if shortcut
-                    else []
-                )
-                when = (
-                    []
-                    if arguments["when"] is True
-                    else [f"when={value_text(arguments['when'])}"]
-                )
-                return _bracketed("Res", [branches[0], *extra, *when])
+                body, shortcut = branches
+                is_labelled = len(item.chains[1]) == 1 and item.chains[1][0].label
+                parts = [body]
+                if item.chains[1]:
+                    parts.append(shortcut if is_labelled else f"shortcut={shortcut}")
+                if arguments["when"] is not True:
+                    parts.append(f"when={value_text(arguments['when'])}")
+                return _bracketed("Res", parts)
         if branches:
             optional = [
                 len(chain) == 1 and chain[0].condition is not True
@@ -218,8 +181,7 @@ class _Printer:
 
 
 def _bracketed(name: str, arguments: list[str]) -> str:
-    gap = _NEW_LINE if sum(map(len, arguments)) > _WIDTH - 20 else _BREAK
-    return f"{name}({f',{gap}'.join(arguments)})"
+    return f"{name}({', '.join(arguments)})" if arguments else name
 
 
 def _call(block: Block, arguments: dict[str, Any]) -> str:
@@ -228,7 +190,7 @@ def _call(block: Block, arguments: dict[str, Any]) -> str:
         for name, value in arguments.items()
         if name not in block.defaults or value != block.defaults[name]
     ]
-    return f"{block.name}({', '.join(texts)})" if texts else block.name
+    return _bracketed(block.name, texts)
 
 
 def _with_relus_joined(items: list[Item]) -> Iterator[Item]:
@@ -249,23 +211,3 @@ def _with_relus_joined(items: list[Item]) -> Iterator[Item]:
             else item
         )
         position += 1 + joins
-
-
-def _longest_repeat(items: list[Item], texts: list[str], start: int) -> tuple[int, int]:
-    best = 1, 1
-    for period in range(1, _LONGEST_PERIOD + 1):
-        unit, times = texts[start : start + period], 1
-        while texts[start + times * period : start + (times + 1) * period] == unit:
-            times += 1
-        named = any(
-            each.label or each.kind in ("ref", "claim")
-            for each in walk(items[start : start + period])
-        )
-        if (
-            times > 1
-            and period * times > best[0] * best[1]
-            and not named
-            and not (period == 1 and is_activation(items[start]))
-        ):
-            best = period, times
-    return best

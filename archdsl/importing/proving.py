@@ -2,14 +2,21 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from archdsl.analysis.report import Report
-from archdsl.importing.trace import DROPOUTS, ImportRefused, Op
+from archdsl.diagnostics.words import listed
+from archdsl.graph import Graph, Node, Region, Value
+from archdsl.importing.comparing import readable
+from archdsl.importing.errors import ImportRefused
 from archdsl.runtime import examples
 from archdsl.runtime.building import build
+from archdsl.runtime.examples import Fingerprint
+from archdsl.runtime.tracing import Trace, Tracer
+from archdsl.runtime.tracing.trace import DROPOUTS
 
 _TOLERANCE = 1e-3
 _LOUD = 1e4
@@ -60,22 +67,61 @@ def stand_in(model: nn.Module) -> nn.Module:
     return twin
 
 
-def steady(norm: nn.Module, x: torch.Tensor) -> None:
-    """Untrained statistics let values grow at each block of a deep net, until they overflow."""
-    variance = getattr(norm, "running_var", None)
-    if variance is not None and (power := x.square().mean()) > _LOUD * variance.mean():
-        variance.mul_(power / variance.mean())
+class Reference(Tracer):
+    """The model's run in inference, whose values the spec must reproduce."""
+
+    def __init__(
+        self, model: nn.Module, types: list[Value], inputs: Sequence[torch.Tensor]
+    ) -> None:
+        super().__init__(model, repairs=True)
+        self.entered: set[nn.Module] = set()
+        self.fingerprints: dict[Node, Fingerprint] = {}
+        """Of the output of each node with weights."""
+        try:
+            with examples.comparable():
+                readable(self, types, inputs)
+        except ImportRefused:
+            raise
+        except (
+            RuntimeError,
+            TypeError,
+            IndexError,
+            AssertionError,
+            ValueError,
+        ) as error:
+            shapes = listed(each.tensor for each in types)
+            raise ImportRefused(
+                f"the model fails on an input of {shapes}: {error}"
+            ) from error
+        self.outputs = examples.results(self.trace.returned)
+        if not self.outputs:
+            raise ImportRefused("the model returns no tensor")
+        if len(self.outputs) != len(self.trace.graph.outputs):
+            raise ImportRefused(
+                "the model returns a tensor that does not come from the input"
+            )
+
+    def before(self, site: Node | Region | None, x: torch.Tensor) -> None:
+        # Untrained statistics let values grow at each block of a deep net, until they overflow.
+        if (module := self.recording.module) not in self.entered:
+            self.entered.add(module)
+            variance = getattr(module, "running_var", None)
+            if (
+                variance is not None
+                and (power := x.square().mean()) > _LOUD * variance.mean()
+            ):
+                variance.mul_(power / variance.mean())
+
+    def after(self, node: Node, result: torch.Tensor) -> None:
+        if node in self.trace.weights:
+            self.fingerprints[node] = Fingerprint.of(result)
 
 
-def prove_dropout(report: Report, ops: list[Op]) -> None:
+def prove_dropout(spec: Graph, traced: Graph) -> None:
     """Dropout does not show in inference, so it is counted."""
-    in_spec = Counter(
-        (node.kind, vars(node.layer)["p"])
-        for node in report.layers
-        if node.kind in DROPOUTS
-    )
-    in_model = Counter(
-        (op.kind, op.arguments["p"]) for op in ops if op.kind in DROPOUTS
+    in_spec, in_model = (
+        Counter((n.kind, vars(n.layer)["p"]) for n in graph if n.kind in DROPOUTS)
+        for graph in (spec, traced)
     )
     if any(p for _, p in (in_spec - in_model) + (in_model - in_spec)):
         raise ImportRefused(
@@ -86,11 +132,12 @@ def prove_dropout(report: Report, ops: list[Op]) -> None:
 
 def prove(
     report: Report,
-    ops: list[Op],
+    trace: Trace,
+    in_order: list[Node],
+    reference: Reference,
     inputs: tuple[torch.Tensor, ...],
-    expected: list[torch.Tensor],
-) -> nn.Module:
-    """Returns the built spec. `ops` are the model's operations with weights, in the spec's order."""
+) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+    """The built spec and its state. `in_order` has the traced nodes with weights, in the spec's order."""
     nodes = [
         node
         for node in report.layers
@@ -105,8 +152,8 @@ def prove(
     }
     state |= {
         f"{node.module}.{name}": tensor.detach()
-        for node, op in zip(nodes, ops)
-        for name, tensor in op.weights.items()
+        for node, traced in zip(nodes, in_order)
+        for name, tensor in trace.weights[traced].items()
     }
     try:
         model.load_state_dict(state, assign=True)
@@ -116,25 +163,25 @@ def prove(
         ) from None
 
     # A deep net with random weights forgets its input, so every layer is compared, not only the last.
-    seen: dict[nn.Module, torch.Tensor | None] = {}
+    seen: dict[nn.Module, Fingerprint] = {}
 
     def note(module: nn.Module, _: object, output: torch.Tensor) -> None:
-        seen.setdefault(module, examples.fingerprint(output))
+        seen.setdefault(module, Fingerprint.of(output))
 
     layers = [model.get_submodule(node.module) for node in nodes]
     for layer in layers:
         layer.register_forward_hook(note)
     with examples.comparable():
         found = examples.results(model(*inputs))
-    for layer, op in zip(layers, ops):
-        if op.seen is not None and not op.seen.isfinite().all():
+    for layer, traced in zip(layers, in_order):
+        if not (expected := reference.fingerprints[traced]).is_finite:
             raise ImportRefused(
-                f"the model's values overflow at {op.path}, so no spec can be proved against it"
+                f"the model's values overflow at {traced.module}, so no spec can be proved against it"
             )
-        if not examples.distance(seen[layer], op.seen) <= _TOLERANCE:
+        if expected.distance(seen[layer]) > _TOLERANCE:
             raise ImportRefused(
-                f"the recovered spec computes something else than the model, first at {op.path}"
+                f"the recovered spec computes something else than the model, first at {traced.module}"
             )
-    if not max(map(examples.relative_error, found, expected)) <= _TOLERANCE:
+    if not max(map(examples.relative_error, found, reference.outputs)) <= _TOLERANCE:
         raise ImportRefused("the recovered spec gives other outputs than the model")
-    return model
+    return model, state

@@ -1,184 +1,162 @@
-"""Where an operation's arguments change with the input's size, find the layer that means them all."""
+"""Where a layer's arguments change with the input's size, find the layer that means them all."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from archdsl.importing.comparing import Pairs, op_text
-from archdsl.importing.trace import Op, Value, refusal
-from archdsl.layers import Tensor
+import networkx as nx
+
+from archdsl.graph import Graph, Node, Value
+from archdsl.importing.comparing import Pairs
+from archdsl.importing.errors import refusal
+from archdsl.importing.spelling import node_text
+from archdsl.layers import Layer, Tensor
 from archdsl.layers.arguments import per_axis
+from archdsl.layers.embedding import Select
 from archdsl.layers.lowering import compact
-from archdsl.layers.rearrange import WILDCARD
+from archdsl.layers.pooling import AdaptiveAP, AdaptiveMP
+from archdsl.layers.rearrange import WILDCARD, Reshape
+from archdsl.layers.resize import Crop, Pad, Up
+from archdsl.runtime.tracing import Trace
 
 
 class Rewrite(NamedTuple):
-    """What an operation should be, to suit every run."""
+    """The layer that a node should have to suit every run, and the value whose size it takes."""
 
-    op: Op
-    kind: str
-    arguments: dict[str, Any]
+    node: Node
+    layer: Layer
     like: Value | None = None
 
 
-def rewrites_for(ops: list[Op], runs: list[Pairs]) -> list[Rewrite]:
-    """`runs` pair these operations' values with those at other sizes."""
-    needed = [op for op in ops if op.output in runs[0]]
+class _Runs(NamedTuple):
+    """The traced graph, and its values' counterparts at other sizes."""
+
+    graph: Graph
+    pairs: list[Pairs]
+
+    def versions(self, node: Node) -> list[Node]:
+        """The node as it was in each run."""
+        return [node, *filter(None, (run[node.output].producer for run in self.pairs))]
+
+
+def rewrites_for(trace: Trace, pairs: list[Pairs]) -> list[Rewrite]:
+    runs = _Runs(trace.graph, pairs)
+    needed = [node for node in trace.graph if node.output in pairs[0]]
     changed = {
-        op: other
-        for op in needed
-        for other in _versions(op, runs)
-        if other.arguments != op.arguments
+        node: other
+        for node in needed
+        for other in runs.versions(node)
+        if other.layer != node.layer
     }
     # A line that computes a size does so in each of its uses, also where the runs happen to agree.
-    computing = {(op.kind, op.place) for op in changed}
+    computing = {(node.kind, trace.places[node]) for node in changed}
     rewrites = []
-    for op in needed:
-        if (op.kind, op.place) in computing:
-            found = _RULES[op.kind](op, runs) if op.kind in _RULES else []
-            if op in changed and not found:
+    for node in needed:
+        if (node.kind, trace.places[node]) in computing:
+            found = _RULES[node.kind](node, runs) if node.kind in _RULES else []
+            if node in changed and not found:
                 raise refusal(
-                    f"this is {op_text(changed[op])} instead of {op_text(op)}",
-                    op.place,
+                    f"this is {node_text(changed[node])} instead of {node_text(node)}",
+                    trace.places[node],
                     "Make this number a constant, or resize by a scale or to the size of an earlier tensor.",
                 )
             rewrites += found
     return rewrites
 
 
-def _versions(op: Op, runs: list[Pairs]) -> list[Op]:
-    """The operation as it was in each run."""
-    return [op, *filter(None, (run[op.output].op for run in runs))]
+def _up(node: Node, runs: _Runs) -> list[Rewrite]:
+    options = {name: vars(node.layer)[name] for name in ("mode", "align_corners")}
+    size, *others = {each.tensor.spatial for each in runs.versions(node)}
+    if others:
+        return _sized_like(node, Up(**options), runs)
+    return [Rewrite(node, Up(size=compact(size), **options))]
 
 
-def _users(value: Value, among: Iterable[Value]) -> list[Op]:
-    return [each.op for each in among if each.op and value in each.op.inputs]
-
-
-def _up(op: Op, runs: list[Pairs]) -> list[Rewrite]:
-    options = {name: value for name, value in op.arguments.items() if name != "scale"}
-    size, *others = {each.output.tensor.spatial for each in _versions(op, runs)}
-    if not others:
-        return [Rewrite(op, "Up", {"size": compact(size), **options})]
-    like = _sized_like(op, runs)
-    return [Rewrite(op, "Up", options, like)] if like else []
-
-
-def _crop(op: Op, runs: list[Pairs]) -> list[Rewrite]:
+def _crop(node: Node, runs: _Runs) -> list[Rewrite]:
     lost, *others = {
-        tuple(
-            old - new
-            for old, new in zip(
-                each.inputs[0].tensor.spatial, each.output.tensor.spatial
-            )
-        )
-        for each in _versions(op, runs)
+        tuple(old - new for old, new in zip(each.x.spatial, each.tensor.spatial))
+        for each in runs.versions(node)
     }
-    if not others and not any(cells % 2 for cells in lost):
-        return [
-            Rewrite(
-                op, "Crop", {"margin": compact(tuple(cells // 2 for cells in lost))}
-            )
-        ]
-    like = _sized_like(op, runs)
-    return [Rewrite(op, "Crop", {}, like)] if like else []
+    if others or any(cells % 2 for cells in lost):
+        return _sized_like(node, Crop(), runs)
+    return [Rewrite(node, Crop(margin=compact(tuple(cells // 2 for cells in lost))))]
 
 
-def _sized_like(op: Op, runs: list[Pairs]) -> Value | None:
-    """A map on the way to `op` that has the size of its output in every run."""
-    ancestors, pending = dict[Value, None](), list(op.inputs)
-    while pending:
-        if (value := pending.pop()) not in ancestors:
-            ancestors[value] = None
-            pending += value.op.inputs if value.op else ()
+def _sized_like(node: Node, layer: Layer, runs: _Runs) -> list[Rewrite]:
+    """Take the size of a map on the way to `node` that has the size of its output in every run."""
 
     def sizes(value: Value) -> object:
-        return value.tensor.is_map, [
-            each.tensor.spatial for each in (value, *(run[value] for run in runs))
-        ]
+        versions = value, *(run[value] for run in runs.pairs)
+        return value.tensor.is_map, [each.tensor.spatial for each in versions]
 
     def nearness(value: Value) -> tuple[int, int]:
-        """Near `op` and between modules is best: a module that a label crosses loses its names."""
-        users = _users(value, (*ancestors, *runs[0]))
-        depth = min(_shared_depth(user, value.op) for user in users) if value.op else 0
-        return max(_shared_depth(user, op) for user in users), -depth
+        """Near `node` and between modules is best: a module that a label crosses loses its names."""
+        users, source = runs.graph.users(value), value.producer
+        depth = min(_shared_depth(user, source) for user in users) if source else 0
+        return max(_shared_depth(user, node) for user in users), -depth
 
     matches = [
         value
-        for value in ancestors
-        # Padding may be merged into the convolution after it.
-        if value in runs[0]
-        and sizes(value) == sizes(op.output)
-        and not (value.op and value.op.kind == "Pad")
-    ]
-    return max(matches, key=nearness, default=None)
-
-
-def _shared_depth(first: Op, second: Op) -> int:
-    return sum(a is b for a, b in zip(first.frames, second.frames))
-
-
-def _whole_map_pool(op: Op, runs: list[Pairs]) -> list[Rewrite]:
-    def covers(pool: Op) -> bool:
-        x = pool.inputs[0].tensor
-        return (
-            pool.arguments["p"] == 0
-            and per_axis(pool.arguments["k"], x.rank) == x.spatial
+        for _, value in nx.bfs_edges(
+            runs.graph.to_networkx(), node.output, reverse=True
         )
-
-    return (
-        [Rewrite(op, f"Adaptive{op.kind}", {"size": 1})]
-        if all(map(covers, _versions(op, runs)))
-        else []
-    )
-
-
-def _select(op: Op, runs: list[Pairs]) -> list[Rewrite]:
-    def spellings(select: Op) -> set[int]:
-        length = select.inputs[0].tensor.positions
-        index = select.arguments["i"] % length
-        return {index, index - length}
-
-    common = set.intersection(*map(spellings, _versions(op, runs)))
-    return [Rewrite(op, "Select", {"i": max(common)})] if common else []
+        if value in runs.pairs[0]
+        and sizes(value) == sizes(node.output)
+        # Padding may be merged into the convolution after it.
+        and not (value.producer and value.producer.kind == "Pad")
+    ]
+    return [Rewrite(node, layer, max(matches, key=nearness))] if matches else []
 
 
-def _reshape(op: Op, runs: list[Pairs]) -> list[Rewrite]:
-    shapes = [each.output.tensor.shape for each in _versions(op, runs)]
+def _shared_depth(first: Node, second: Node) -> int:
+    return len({*first.regions()} & {*second.regions()})
+
+
+def _whole_map_pool(node: Node, runs: _Runs) -> list[Rewrite]:
+    for pool in runs.versions(node):
+        window = vars(pool.layer)
+        if window["p"] or per_axis(window["k"], pool.x.rank) != pool.x.spatial:
+            return []
+    return [Rewrite(node, (AdaptiveAP if node.kind == "AP" else AdaptiveMP)(size=1))]
+
+
+def _select(node: Node, runs: _Runs) -> list[Rewrite]:
+    def spellings(select: Node) -> set[int]:
+        index = vars(select.layer)["i"] % select.x.positions
+        return {index, index - select.x.positions}
+
+    common = set.intersection(*map(spellings, runs.versions(node)))
+    return [Rewrite(node, Select(i=max(common)))] if common else []
+
+
+def _reshape(node: Node, runs: _Runs) -> list[Rewrite]:
+    shapes = [each.shape for each in runs.versions(node)]
     shape = tuple(
         sizes[0] if len(set(sizes)) == 1 else WILDCARD for sizes in zip(*shapes)
     )
     if len(set(map(len, shapes))) > 1 or shape.count(WILDCARD) != 1:
         return []
-    return [Rewrite(op, "Reshape", {"shape": Tensor(shape, op.output.tensor.layout)})]
+    return [Rewrite(node, Reshape(shape=Tensor(shape, node.tensor.layout)))]
 
 
-def _same_padding(op: Op, runs: list[Pairs]) -> list[Rewrite]:
+def _same_padding(node: Node, runs: _Runs) -> list[Rewrite]:
     """Padding that is computed for the convolution after it, as TensorFlow does."""
-    users = _users(op.output, runs[0])
-    if [(user.kind, user.arguments.get("p")) for user in users] != [("Conv", 0)]:
+    conv = runs.graph.only_user(node.output)
+    if not conv or conv.kind != "Conv" or vars(conv.layer)["p"] != 0:
         return []
-    (conv,) = users
-
-    def is_same(pad: Op) -> bool:
-        x = pad.inputs[0].tensor
-        window = (per_axis(conv.arguments[name], x.rank) for name in "ksd")
+    window = [per_axis(vars(conv.layer)[name], node.x.rank) for name in "ksd"]
+    for pad in runs.versions(node):
+        x, given = pad.x, vars(pad.layer)
         totals = (
             max((k - 1) * d - (n - 1) % s, 0) for n, k, s, d in zip(x.spatial, *window)
         )
-        sides = [per_axis(cells, 2) for cells in per_axis(pad.arguments["n"], x.rank)]
-        return pad.arguments["mode"] == "zeros" and sides == [
-            (total // 2, total - total // 2) for total in totals
-        ]
-
-    if not all(map(is_same, _versions(op, runs))):
-        return []
-    return [
-        Rewrite(op, "Pad", {"n": 0}),
-        Rewrite(conv, "Conv", conv.arguments | {"p": "same"}),
-    ]
+        sides = [per_axis(cells, 2) for cells in per_axis(given["n"], x.rank)]
+        if given["mode"] != "zeros" or sides != [(n // 2, n - n // 2) for n in totals]:
+            return []
+    same = conv.layer.model_copy(update={"p": "same"})
+    return [Rewrite(node, Pad(n=0)), Rewrite(conv, same)]
 
 
-_RULES: dict[str, Callable[[Op, list[Pairs]], list[Rewrite]]] = {
+_RULES: dict[str, Callable[[Node, _Runs], list[Rewrite]]] = {
     "Up": _up,
     "Crop": _crop,
     "AP": _whole_map_pool,

@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from archdsl.diagnostics.words import listed
-from archdsl.importing.comparing import Diverged, Pairs, op_text, paired, record_again
-from archdsl.importing.recording import Recorder
+from archdsl.importing.comparing import Diverged, Pairs, ShapeTracer, paired
+from archdsl.importing.errors import ImportRefused, refusal
 from archdsl.importing.size_rules import Rewrite, rewrites_for
-from archdsl.importing.trace import BATCH, ImportRefused, Trace, refusal
+from archdsl.importing.spelling import node_text
 from archdsl.layers import Layout, Shape, Tensor
 from archdsl.layers.tensor import shape_text
 from archdsl.runtime import examples
+from archdsl.runtime.tracing import BATCH, Trace
 
 _OTHER_BATCH = BATCH + 1
 _RESIZINGS: tuple[Callable[[int], int], ...] = (
@@ -29,37 +30,38 @@ _RESIZINGS: tuple[Callable[[int], int], ...] = (
 _MAKE_UP_FOR_ROUNDING = ("Up", "Crop", "Pad")
 
 
-class Difference(NamedTuple):
+class Counterexample(NamedTuple):
     """Inputs on which the model does something else than its spec says."""
 
     inputs: list[torch.Tensor]
     refusal: ImportRefused
 
 
-def generalise(
-    model: nn.Module, trace: Trace, inputs: Sequence[torch.Tensor]
-) -> list[Difference]:
+def generalise(trace: Trace, inputs: Sequence[torch.Tensor]) -> list[Counterexample]:
     """Rewrite the trace to suit other sizes too. Returns those that were tried and could not be suited."""
-    enough = 2 if any(op.kind in _MAKE_UP_FOR_ROUNDING for op in trace.ops) else 1
+    enough = 2 if any(n.kind in _MAKE_UP_FOR_ROUNDING for n in trace.graph) else 1
     runs: list[Pairs] = []
     rewrites: list[Rewrite] = []
     differences = []
     for resized in _other_inputs(trace, inputs):
         try:
-            if run := _run(model, trace, resized):
-                rewrites = rewrites_for(trace.ops, [*runs, run])
+            if run := _run(trace, resized):
+                rewrites = rewrites_for(trace, [*runs, run])
                 runs.append(run)
         except ImportRefused as refused:
-            differences.append(Difference(resized, refused))
+            differences.append(Counterexample(resized, refused))
         if len(runs) == enough:
             break
-    for op, kind, arguments, like in rewrites:
-        op.kind, op.arguments, op.like = kind, arguments, like
+    for node, layer, like in rewrites:
+        node.layer = layer
+        if like:
+            node.input_names = ("like",)
+            trace.graph.set_inputs(node, [*node.inputs, like])
     return differences
 
 
 def refuse_silent_differences(
-    model: nn.Module, built: nn.Module, differences: list[Difference]
+    model: nn.Module, built: nn.Module, differences: list[Counterexample]
 ) -> None:
     """A spec may take fewer sizes than the model, since it then raises. It may not answer differently."""
     for inputs, refused in differences:
@@ -70,23 +72,20 @@ def refuse_silent_differences(
             )
 
 
-def _run(model: nn.Module, trace: Trace, inputs: list[torch.Tensor]) -> Pairs | None:
+def _run(trace: Trace, inputs: list[torch.Tensor]) -> Pairs | None:
     """None if a layer was built for another size."""
-    recorder = Recorder(model, values_matter=False)
     try:
         with examples.comparable():
-            other = record_again(recorder, model, trace, inputs)
-        return None if recorder.broken else paired(trace, other)
+            other = ShapeTracer(trace.modules[None], repairs=True).rerun(trace, inputs)
+        return None if other.is_broken else paired(trace, other)
     except ImportRefused:
         raise
     except Diverged as diverged:
-        if diverged.op is None:
+        if diverged.node is None:
             raise ImportRefused("the model returns other outputs") from None
-        what = f"the model runs other layers, at {op_text(diverged.op)}"
+        what = f"the model runs other layers, at {node_text(diverged.node)}"
         raise refusal(
-            what,
-            diverged.op.place,
-            "Let every size take the same way through the model.",
+            what, diverged.place, "Let every size take the same way through the model."
         ) from None
     except Exception as error:
         # Most likely the model does not take these inputs, which a plain run will confirm.
@@ -106,7 +105,7 @@ def _takes(model: nn.Module, inputs: list[torch.Tensor]) -> bool:
 def _other_inputs(
     trace: Trace, inputs: Sequence[torch.Tensor]
 ) -> Iterator[list[torch.Tensor]]:
-    tensors = [value.tensor for value in trace.inputs]
+    tensors = [value.tensor for value in trace.graph.inputs]
     choices = (
         tuple(_resized_shape(x, resize) for x in tensors) for resize in _RESIZINGS
     )

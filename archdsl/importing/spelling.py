@@ -4,11 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from archdsl.evaluate.calls import looks_like_a_width
-from archdsl.importing.structure import Name
-from archdsl.layers import Layout, Tensor, registry
+from archdsl.graph import Node
+from archdsl.layers import Layer, Layout, Tensor, registry
 from archdsl.layers.base import spec_text
 from archdsl.layers.rearrange import WILDCARD
 from archdsl.layers.tensor import shape_text
+
+
+class Name(str):
+    """Text that is printed as it is, without quotes."""
+
+
+def arguments_of(layer: Layer) -> dict[str, Any]:
+    """Those that it was made with, in the order that it declares them."""
+    return {name: value for name, value in layer if name in layer.model_fields_set}
+
+
+def node_text(node: Node) -> str:
+    is_plain = len(node.inputs) == 1 and node.kind in registry.NAMES
+    return layer_text(node.kind, arguments_of(node.layer)) if is_plain else node.kind
 
 
 def value_text(value: Any) -> str:
@@ -34,14 +48,15 @@ def value_text(value: Any) -> str:
 def arguments_text(
     kind: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
 ) -> list[str]:
-    """Those that differ from the layer's defaults and from the file's."""
+    """The arguments that differ from the layer's defaults and from the file's."""
     entry = registry.find(kind)
     assert entry is not None
     fields = entry.layer.model_fields
     texts: list[str] = []
     for name, value in arguments.items():
-        field = fields[name]
-        if value != (defaults or {}).get(name, field.default):
+        if name in entry.layer.named_inputs:
+            texts.append(f"{name}={value}")
+        elif value != (defaults or {}).get(name, fields[name].default):
             first = entry.layer.positional[len(texts) : len(texts) + 1] == (name,)
             out = arguments.get("out")
             is_large = (
@@ -52,7 +67,7 @@ def arguments_text(
             by_position = (
                 first
                 and not is_large
-                and (field.is_required() or not texts or kind == "Slice")
+                and (fields[name].is_required() or not texts or kind == "Slice")
             )
             texts.append(
                 value_text(value)

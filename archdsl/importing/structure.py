@@ -1,27 +1,26 @@
-"""Turn recorded operations into chains: merges from the graph, blocks and groups from the modules."""
+"""Turn a traced graph into chains: merges from the graph, blocks and groups from the modules."""
 
 import keyword
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 import networkx as nx
-import torch
 from torch import nn
 
 from archdsl.evaluate.functions import BUILT_INS
-from archdsl.importing.trace import Frame, ImportRefused, Op, Value
+from archdsl.graph import Node, Region, Value
+from archdsl.importing.errors import ImportRefused
+from archdsl.importing.spelling import Name, arguments_of
 from archdsl.layers import registry
 from archdsl.records import record
+from archdsl.runtime.examples import storage_of
+from archdsl.runtime.tracing import Trace
 from archdsl.wiring import naming
 
 _ROOT = "before every input"
-
-
-class Name(str):
-    """Text that is printed as it is, without quotes."""
 
 
 @dataclass
@@ -43,111 +42,92 @@ class Item:
 
 @record
 class _Unit:
-    """An operation, or a module with one tensor in and one out."""
+    """A node, or a module with one tensor in and one out."""
 
     inputs: list[Value]
     output: Value
-    ops: list[Op]
-    frame: Frame | None
-    depth: int
+    nodes: list[Node]
+    region: Region | None
     name: str = ""
 
 
 class Structurer:
-    def __init__(
-        self,
-        ops: list[Op],
-        outputs: dict[str, Value],
-        weight_behind: Callable[[Any], torch.Tensor | None],
-    ) -> None:
-        self.in_order: list[Op] = []
-        """The operations with weights, in the order that the spec has them."""
-        self._ops, self._outputs, self._weight_behind = ops, outputs, weight_behind
-        self._uses = Counter(
-            [*(value for op in ops for value in op.operands), *outputs.values()]
-        )
+    """Writes the items of a trace's net. It does not change the trace."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.in_order: list[Node] = []
+        """The nodes with weights, in the order that the spec has them."""
+        self._trace, self._graph = trace, trace.graph
         self._placed: set[int] = set()
 
-    def net(self, inputs: list[Value]) -> list[Item]:
-        chains = _Chains(self, self.units(self._ops, 0), inputs)
-        if len(self._outputs) == 1:
-            return chains.finish(chains.between(inputs[0], *self._outputs.values()))
-        return chains.finish(
-            chains.forked(
-                Item("Outputs", {"names": tuple(self._outputs)}),
-                inputs[0],
-                list(self._outputs.values()),
-            )
-        )
+    def net(self) -> list[Item]:
+        inputs, outputs = self._graph.inputs, self._graph.outputs
+        chains = _Chains(self, self.units(self._graph.nodes, None), inputs)
+        if len(outputs) == 1:
+            return chains.finish(chains.between(inputs[0], *outputs.values()))
+        fork = Item("Outputs", {"names": tuple(outputs)})
+        return chains.finish(chains.forked(fork, inputs[0], list(outputs.values())))
 
-    def units(self, ops: list[Op], depth: int, named: bool = True) -> list[_Unit]:
+    def units(self, nodes: list[Node], holder: Region | None) -> list[_Unit]:
         """Modules with several inputs or outputs are dissolved, and their parts lose their names."""
-        by_frame: dict[Frame | Op, list[Op]] = {}
-        for op in ops:
-            by_frame.setdefault(
-                op.frames[depth] if len(op.frames) > depth else op, []
-            ).append(op)
+        parts: dict[Region | Node, list[Node]] = {}
+        for node in nodes:
+            inner = (each for each in node.regions() if each.parent is holder)
+            parts.setdefault(next(inner, node), []).append(node)
         # A ModuleList whose entries run apart cannot be one labelled group.
         runs = Counter(
-            frame.module
-            for frame in by_frame
-            if isinstance(frame, Frame) and not frame.called
+            part.path
+            for part in parts
+            if isinstance(part, Region) and part.kind == "container"
         )
         units = []
-        for frame, inside in by_frame.items():
-            if isinstance(frame, Op):
-                units.append(_Unit(frame.inputs, frame.output, inside, None, depth))
+        for part, inside in parts.items():
+            if isinstance(part, Node):
+                operands = part.inputs[: len(part.inputs) - len(part.input_names)]
+                units.append(_Unit(operands, part.output, inside, None))
                 continue
-            inner_uses = Counter(value for op in inside for value in op.operands)
-            made = [op.output for op in inside]
-            inputs = [value for value in inner_uses if value not in made]
-            outputs = [value for value in made if self._uses[value] > inner_uses[value]]
-            weighted = [op for op in inside if op.weights]
-            is_layer = (
-                all(len(op.frames) == depth + 1 for op in weighted)
-                and len(weighted) <= 1
-            )
+            inputs, outputs = self._boundary(inside)
+            weighted = [node.region for node in inside if node in self._trace.weights]
+            is_layer = weighted in ([], [part])
             if (
                 len(inputs) == len(outputs) == 1
                 and not is_layer
-                and runs[frame.module] < 2
+                and runs[part.path] < 2
             ):
-                units.append(
-                    _Unit(
-                        inputs,
-                        outputs[0],
-                        inside,
-                        frame,
-                        depth + 1,
-                        frame.name if named else "",
-                    )
-                )
+                units.append(_Unit(inputs, outputs[0], inside, part, part.attribute))
                 continue
-            parts = self.units(inside, depth + 1, named=False)
-            for part in parts:
-                part.name = (
-                    frame.name if named and is_layer and part.ops[0].weights else ""
-                )
-            units += parts
+            for unit in self.units(inside, part):
+                unit.name = part.attribute if is_layer and self.identity(unit) else ""
+                units.append(unit)
         return units
+
+    def _boundary(self, nodes: list[Node]) -> tuple[list[Value], list[Value]]:
+        """The values that these nodes take from others, and those that they give to others."""
+        inside, ends = set(nodes), self._graph.outputs.values()
+        inputs = {x: None for n in nodes for x in n.inputs if x.producer not in inside}
+        return list(inputs), [
+            node.output
+            for node in nodes
+            if node.output in ends
+            or not inside.issuperset(self._graph.users(node.output))
+        ]
 
     def identity(self, unit: _Unit) -> tuple[int, ...]:
         """Which weights a unit uses."""
-        return tuple(
-            id(self._weight_behind(each))
-            for op in unit.ops
-            for each in op.weights.values()
-        )
+        weights = (self._trace.weights.get(node, {}) for node in unit.nodes)
+        return tuple(storage_of(x) for each in weights for x in each.values())
 
     def items(self, unit: _Unit) -> list[Item]:
-        if unit.frame is None:
-            (op,) = unit.ops
-            if op.weights:
-                self._place(op, self.identity(unit))
-            return [Item(op.kind, dict(op.arguments), label=_usable(unit.name))]
-        module, label = unit.frame.module, _usable(unit.name)
+        label = _usable(unit.name)
+        if unit.region is None:
+            (node,) = unit.nodes
+            if weights := self.identity(unit):
+                self._place(node, weights)
+            kind = "claim" if node.kind == "ShapeClaim" else node.kind
+            return [Item(kind, arguments_of(node.layer), label=label)]
+        module = self._trace.modules[unit.region]
         is_sequence = isinstance(module, nn.Sequential | nn.ModuleList)
-        chains = _Chains(self, self.units(unit.ops, unit.depth), unit.inputs)
+        chains = _Chains(self, self.units(unit.nodes, unit.region), unit.inputs)
         body = chains.finish(chains.between(unit.inputs[0], unit.output))
         is_plain = type(module).__module__.startswith("torch.nn")
         self_contained = not any(item.referred_to for item in walk(body))
@@ -165,13 +145,13 @@ class Structurer:
             )
         ]
 
-    def _place(self, op: Op, weights: tuple[int, ...]) -> None:
+    def _place(self, node: Node, weights: tuple[int, ...]) -> None:
         if self._placed.intersection(weights):
             raise ImportRefused(
-                f"the weights of {op.path} are shared between modules, which the language cannot say"
+                f"the weights of {node.module} are shared between modules, which the language cannot say"
             )
         self._placed.update(weights)
-        self.in_order.append(op)
+        self.in_order.append(node)
 
 
 def walk(items: list[Item]) -> Iterator[Item]:
@@ -212,7 +192,7 @@ class _Chains:
         self._forks = nx.immediate_dominators(self._graph, _ROOT)
         self._depths: dict[Any, int] = {}
         for value in nx.topological_sort(self._graph):
-            own = len(self._makers[value].ops) if value in self._makers else 0
+            own = len(self._makers[value].nodes) if value in self._makers else 0
             self._depths[value] = own + max(
                 (self._depths[each] for each in self._graph.pred[value]), default=0
             )
@@ -282,26 +262,28 @@ class _Chains:
 
     def _single(self, unit: _Unit) -> list[Item]:
         weights = self._owner.identity(unit)
-        op, embed = unit.ops[0], self._by_weights.get(weights[:1])
+        node, embed = unit.nodes[0], self._by_weights.get(weights[:1])
         if (
             embed
             and embed.kind == "Embed"
-            and unit.frame is None
-            and op.kind == "Linear"
+            and unit.region is None
+            and node.kind == "Linear"
         ):
-            self._owner.in_order.append(op)
+            self._owner.in_order.append(node)
             return [
                 Item(
                     "Linear",
-                    op.arguments | {"tie": Name(self._label_of(embed))},
+                    arguments_of(node.layer) | {"tie": Name(self._label_of(embed))},
                     label=_usable(unit.name),
                 )
             ]
         if weights in self._by_weights:
             return [Item("Reuse", {"label": self._label_of(self._by_weights[weights])})]
         items = self._owner.items(unit)
-        if unit.frame is None and op.like:
-            items[0].arguments["like"] = Name(self._label_of(self._written[op.like]))
+        if unit.region is None and node.input_names:
+            items[0].arguments["like"] = Name(
+                self._label_of(self._written[node.inputs[-1]])
+            )
         if weights:
             items = (
                 [Item("group", chains=[items])]
@@ -318,13 +300,15 @@ class _Chains:
         )
 
     def _merge(self, unit: _Unit, fork: Value) -> list[Item]:
-        (op,) = unit.ops
-        ends = list(op.inputs)
-        is_sum = op.kind == "Add" and not op.arguments["broadcast"]
+        (node,) = unit.nodes
+        ends = list(node.inputs)
+        is_sum = node.kind == "Add" and not vars(node.layer)["broadcast"]
         if is_sum:
             ends.sort(key=lambda end: -self._depths[end])
         item = Item(
-            op.kind, dict(op.arguments), [self.between(fork, end) for end in ends]
+            node.kind,
+            arguments_of(node.layer),
+            [self.between(fork, end) for end in ends],
         )
         body, shortcut = item.chains[:2]
         if (

@@ -1,21 +1,22 @@
 """See that a model does in training what its spec will: the same layers with dropout, all of which learn."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from archdsl.importing.comparing import (
-    Diverged,
-    op_text,
-    paired,
-    record_again,
-)
-from archdsl.importing.recording import Recorder
-from archdsl.importing.trace import ImportRefused, Op, Trace, refusal
+from archdsl.graph import Node
+from archdsl.importing.comparing import Diverged, ShapeTracer, paired
+from archdsl.importing.errors import ImportRefused, refusal
+from archdsl.importing.proving import Reference
+from archdsl.importing.spelling import node_text
+from archdsl.runtime.examples import storage_of
+from archdsl.runtime.tracing import Trace
 
 _SAME_IN_BOTH = (
     "Only dropout and norms may depend on the mode. Move the rest out of the model."
@@ -38,72 +39,79 @@ def refuse_gradient_hooks(model: nn.Module) -> None:
         )
 
 
-def with_dropout(
-    model: nn.Module,
-    inference: Trace,
-    inputs: Sequence[torch.Tensor],
-    ran: Collection[nn.Module],
-) -> Trace:
+def with_dropout(reference: Reference, inputs: Sequence[torch.Tensor]) -> Trace:
     """The model's trace in training, which must differ from that in inference only by dropout.
 
-    Modules with parameters that are not among those that `ran` in inference are auxiliary heads.
-    They may feed outputs of their own, and nothing else.
+    Modules with parameters that did not run in inference are auxiliary heads. They may feed
+    outputs of their own, and nothing else.
     """
+    inference = reference.trace
+    model = inference.modules[None]
     if not any(each.requires_grad for each in model.parameters()):
         # It was frozen as a whole for inference, which says nothing about how it trains.
         model.requires_grad_()
-    recorder = Recorder(model, training=True, values_matter=False)
-    trace = _record(recorder, model, inference, inputs, _heads(model, inference, ran))
+    trace, bypassed = _record(model, inference, inputs, _heads(model, reference))
     try:
         pairs = paired(trace, inference)
     except Diverged as diverged:
-        if diverged.op:
-            what = f"training and inference run different layers, at {op_text(diverged.op)}"
-            raise refusal(what, diverged.op.place, _SAME_IN_BOTH) from None
-        if recorder.bypassed:
+        if diverged.node:
+            what = f"training and inference run different layers, at {node_text(diverged.node)}"
+            raise refusal(what, diverged.place, _SAME_IN_BOTH) from None
+        if bypassed:
             what = "this runs only in training, and the model's output depends on it"
-            raise refusal(what, recorder.bypassed[0], _SAME_IN_BOTH) from None
+            raise refusal(what, bypassed[0], _SAME_IN_BOTH) from None
         raise ImportRefused(
             f"the model returns other outputs in training than in inference.\n{_SAME_IN_BOTH}"
         ) from None
-    for op in trace.ops:
-        other = pairs[op.output].op if op.output in pairs else None
-        if other is None:
-            continue
-        if op.arguments != other.arguments:
-            what = (
-                f"this is {op_text(op)} in training, but {op_text(other)} in inference"
-            )
-            raise refusal(what, op.place, _SAME_IN_BOTH)
-        _refuse_frozen(op)
-        op.seen = other.seen
-    trace.outputs = dict(zip(inference.outputs, trace.outputs.values()))
+    for node in trace.graph:
+        if node.output in pairs and (other := pairs[node.output].producer):
+            if node.layer != other.layer:
+                what = f"this is {node_text(node)} in training, but {node_text(other)} in inference"
+                raise refusal(what, trace.places[node], _SAME_IN_BOTH)
+            _refuse_frozen(node, trace)
+            if other in reference.fingerprints:
+                reference.fingerprints[node] = reference.fingerprints[other]
+    trace.graph.outputs = dict(
+        zip(inference.graph.outputs, trace.graph.outputs.values())
+    )
     return trace
 
 
-def _heads(
-    model: nn.Module, inference: Trace, ran: Collection[nn.Module]
-) -> list[nn.Module]:
-    # A module whose `forward` is called directly is not among those that ran, but its weights show it.
-    used = {each.data_ptr() for op in inference.ops for each in op.weights.values()}
+def _heads(model: nn.Module, reference: Reference) -> list[nn.Module]:
+    # A module whose `forward` is called directly is not among those entered, but its weights show it.
+    used = reference.trace.storages()
     return [
         module
-        for module in list(model.modules())[1:]
-        if module not in ran
-        and (own := {each.data_ptr() for each in module.parameters()})
+        for module in model.modules()
+        if module not in reference.entered
+        and (own := set(map(storage_of, module.parameters())))
         and own.isdisjoint(used)
     ]
 
 
 def _record(
-    recorder: Recorder,
     model: nn.Module,
     inference: Trace,
     inputs: Sequence[torch.Tensor],
     heads: list[nn.Module],
-) -> Trace:
+) -> tuple[Trace, list[str]]:
+    """The trace without the heads, and the lines at which they ran."""
+    tracer, bypassed = ShapeTracer(model, training=True, repairs=True), []
+
+    def unrecorded(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        bypassed.append(tracer.recording.place())
+        with tracer.paused():
+            try:
+                return forward(*args, **kwargs)
+            except (RuntimeError, ValueError):
+                # A head may fail on an input that the rest of the model takes.
+                return torch.zeros(0)
+
     draws = _random_states()
     with ExitStack() as stack:
+        for head in heads:
+            vars(head)["forward"] = partial(unrecorded, head.forward)
+            stack.callback(vars(head).pop, "forward")
         stack.enter_context(torch.enable_grad())
         # No backward pass follows, so nothing need be kept for one.
         stack.enter_context(
@@ -113,7 +121,7 @@ def _record(
         model.train()
         tracked = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
         try:
-            trace = record_again(recorder, model, inference, tracked, heads)
+            trace = tracer.rerun(inference, tracked)
         except ImportRefused as refused:
             raise ImportRefused(f"in training, {refused}") from None
         except Exception as error:
@@ -125,7 +133,7 @@ def _record(
             "in training, the model draws from Python's or NumPy's random numbers.\n"
             'To skip a branch at random, use torchvision.ops.StochasticDepth(p, "row").'
         )
-    return trace
+    return trace, bypassed
 
 
 def _random_states() -> object:
@@ -133,11 +141,12 @@ def _random_states() -> object:
     return random.getstate(), list(keys), position
 
 
-def _refuse_frozen(op: Op) -> None:
-    for name, tensor in op.weights.items():
-        if not (tensor.requires_grad or name.startswith("running_")):
+def _refuse_frozen(node: Node, trace: Trace) -> None:
+    for name in node.weights:
+        if not trace.weights[node][name].requires_grad:
             raise refusal(
-                f"the {name} of {op.path or op.kind} is frozen or is a buffer, and a spec would train it",
-                op.place,
+                f"the {name} of {node.module or node.kind} is frozen or is a buffer, "
+                "and a spec would train it",
+                trace.places[node],
                 "Import it as a parameter with requires_grad=True, and freeze it in the loaded model.",
             )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from math import inf, isfinite
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ def example_inputs(
 
 
 def name_of(func: Any) -> str:
-    """That of a function which a mode is handed, or of the property that it gets."""
+    """The name of the function or property that a function mode is handed."""
     return getattr(
         func.__self__ if func.__name__ == "__get__" else func, "__name__", ""
     )
@@ -86,6 +87,23 @@ def results(output: Any) -> list[Tensor]:
     return [output] if isinstance(output, Tensor) else []
 
 
+def named_results(output: Any) -> dict[str, Tensor]:
+    """The tensors in a model's output by the model's names for them, or else as out1, out2 and so on."""
+    named = output._asdict() if hasattr(output, "_asdict") else output
+    tensors = results(output)
+    if len(tensors) == 1:
+        return {"": tensors[0]}
+    if isinstance(named, Mapping) and len(named) == len(tensors):
+        return dict(zip(map(str, named), tensors))
+    return {f"out{number}": each for number, each in enumerate(tensors, 1)}
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views."""
+    is_dense = tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
+
+
 def relative_error(found: Tensor, expected: Tensor) -> float:
     """The largest difference, as a share of the largest expected value."""
     if found.shape != expected.shape or not torch.equal(
@@ -99,26 +117,30 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
 
-def fingerprint(x: Any) -> Tensor | None:
+class Fingerprint(NamedTuple):
     """A summary of a tensor that neither its layout nor padding with zeros changes."""
-    if not isinstance(x, Tensor):
-        return None
-    values = x.detach().float()
-    sizes = values.abs()
-    total, mass = values.sum(), sizes.sum()
-    parts = [
-        (total + mass) / 2,
-        (total - mass) / 2,
-        sizes.max(),
-        sizes.square_().sum().sqrt(),
-    ]
-    return torch.stack(parts).cpu()
 
+    total: float
+    absolute_total: float
+    peak: float
+    norm: float
 
-def distance(first: Tensor | None, second: Tensor | None) -> float:
-    """How far apart two fingerprints are, relatively."""
-    if first is None or second is None:
-        return float("inf")
-    sums = first[0] - first[1] + second[0] - second[1]
-    scales = torch.stack([sums, sums, *(first + second)[2:]])
-    return float(((first - second).abs() / (scales + 1e-30)).max())
+    @classmethod
+    def of(cls, x: Tensor) -> "Fingerprint":
+        values = x.detach().float()
+        sizes = values.abs() if values.numel() else values.new_zeros(1)
+        parts = values.sum(), sizes.sum(), sizes.max(), sizes.square_().sum().sqrt()
+        return cls(*torch.stack(parts).tolist())
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(isfinite, self))
+
+    def distance(self, other: "Fingerprint") -> float:
+        """The largest relative difference; infinite if either tensor has overflowed."""
+        if not (self.is_finite and other.is_finite):
+            return inf
+        # Values cancel in the total, so it is measured against the absolute one.
+        scales = [a + b + 1e-30 for a, b in zip(self, other)]
+        scales[0] = scales[1]
+        return max(abs(a - b) / scale for a, b, scale in zip(self, other, scales))

@@ -1,27 +1,14 @@
 """A model's checked graph with a module for each node, for rewrites to edit."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from archdsl.diagnostics import UsageError
-from archdsl.graph import Graph, Node
-from archdsl.helpers.sequences import add_sinusoids, encode_time_step
-from archdsl.helpers.simple import center_crop
-from archdsl.layers import Layer
+from archdsl.graph import Graph, Node, Opaque
 from archdsl.runtime.building import Origin, classes_of
-
-_FORMULA_NAMES = {"torch": torch, "F": F} | {
-    f.__name__: f for f in (add_sinusoids, center_crop, encode_time_step)
-}
-
-
-class Opaque(Layer):
-    """Stands in the graph for a module that is run as it is, such as one that the user has swapped in."""
+from archdsl.runtime.modules import FormulaLayer, module_for
+from archdsl.runtime.tracing import Trace
 
 
 class Program(NamedTuple):
@@ -32,43 +19,6 @@ class Program(NamedTuple):
 def is_built_in(node: Node) -> bool:
     """Whether it is one of archdsl's layers, and neither a plug-in nor a replacement."""
     return type(node.layer).__module__.startswith("archdsl.layers.")
-
-
-class FormulaLayer(nn.Module):
-    """A layer that the generated source writes as an expression."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__()
-        formula = node.ask(node.layer.formula)
-        assert formula is not None
-        self.arity = len(node.inputs)
-        values = {name: f"({value!a})" for name, value in formula.values.items()}
-        self.text = formula.template.format(
-            *(f"x{number}" for number in range(self.arity)), **values
-        )
-        self.function = _function(self.text, self.arity)
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "function": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, function=_function(state["text"], state["arity"]))
-
-    def extra_repr(self) -> str:
-        return self.text
-
-
-@lru_cache(maxsize=1024)
-def _function(text: str, arity: int) -> Callable[..., Tensor]:
-    # The text is a layer's own template, filled with validated numbers.
-    parameters = ", ".join(f"x{number}" for number in range(arity))
-    function: Callable[..., Tensor] = eval(
-        f"lambda {parameters}: {text}", _FORMULA_NAMES
-    )
-    return function
 
 
 def program_of(model: nn.Module, origin: Origin) -> Program:
@@ -85,6 +35,15 @@ def program_of(model: nn.Module, origin: Origin) -> Program:
         else:
             program.modules[node] = modules[node.module]
     return program
+
+
+def program_of_trace(trace: Trace) -> Program:
+    """A traced model for inference. Its modules share the model's weights."""
+    modules = {
+        node: trace.replays.get(node) or module_for(node, trace.weights.get(node, {}))
+        for node in trace.graph
+    }
+    return Program(trace.graph, modules)
 
 
 def _replaced_layers(model: nn.Module, origin: Origin) -> set[str]:

@@ -5,12 +5,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import fusion
 
-from archdsl.graph import Node
+from archdsl.graph import Node, Opaque
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Add
 from archdsl.runtime.tuning.fused import Fused
 from archdsl.runtime.tuning.lrn import BandedLRN
-from archdsl.runtime.tuning.program import Opaque, Program
+from archdsl.runtime.tuning.program import Program
 
 
 def drop_dropout(program: Program) -> None:

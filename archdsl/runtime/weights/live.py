@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import dropwhile
@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from archdsl.diagnostics.words import listed
 from archdsl.graph import Graph
 from archdsl.runtime import examples
+from archdsl.runtime.tracing import BATCH
 from archdsl.runtime.weights.errors import WeightsError
+from archdsl.runtime.weights.matching import Attempt, Matcher
+from archdsl.runtime.weights.offers import OfferTracer
 from archdsl.runtime.weights.patterns import is_named
-from archdsl.runtime.weights.tracing import Attempt, Matcher, record
 
 _TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01}
 _CANNOT_RUN = (
@@ -29,7 +31,9 @@ _CANNOT_RUN = (
 )
 
 
-class Traced(NamedTuple):
+class Match(NamedTuple):
+    """The tensors that running a source found, and whether the outputs prove them right."""
+
     tensors: dict[str, Tensor]
     """By the model's names; what found no place there is under the source's."""
     error: float
@@ -55,9 +59,8 @@ def is_close(error: float, source: nn.Module) -> bool:
     return error <= _tolerance(source)
 
 
-def _call(source: nn.Module, graph: Graph) -> Callable[[], Any]:
-    """Runs the source on the example. Inputs go by name where it has their names, and else in order."""
-    inputs = examples.example_inputs(graph, 1, *examples.placement(source))
+def _call(source: nn.Module, graph: Graph, *inputs: Tensor) -> Any:
+    """Run the source. Inputs go by name where it has their names, and else in order."""
     given = {each.name: x for each, x in zip(graph.inputs, inputs)}
     parameters = [
         name
@@ -67,8 +70,8 @@ def _call(source: nn.Module, graph: Graph) -> Callable[[], Any]:
     named = {name: given.pop(name) for name in parameters if name in given}
     free = [name for name in parameters if name not in named]
     if len(inputs) == 1 or not named or len(free) < len(given):
-        return partial(source, *inputs)
-    return partial(source, **named, **dict(zip(free, given.values())))
+        return source(*inputs)
+    return source(**named, **dict(zip(free, given.values())))
 
 
 class _Expected:
@@ -88,7 +91,7 @@ class _Expected:
         by_shape: dict[Any, list[str]] = {}
         for name, end in graph.outputs.items():
             if name not in self._options:
-                by_shape.setdefault((1, *end.tensor.shape), []).append(name)
+                by_shape.setdefault((BATCH, *end.tensor.shape), []).append(name)
         self.unclear: list[str] = []
         """Outputs of one shape, which the source has under other names."""
         for shape, names in by_shape.items():
@@ -120,7 +123,7 @@ def error_with(
 ) -> float | None:
     """How far the model with these tensors is from the source; None if the two cannot be compared."""
     device, dtype = examples.placement(source)
-    inputs = examples.example_inputs(graph, 1, device, dtype)
+    inputs = examples.example_inputs(graph, BATCH, device, dtype)
     buffers = {
         name: each.to(device, dtype if each.is_floating_point() else None)
         for name, each in model.named_buffers()
@@ -129,7 +132,7 @@ def error_with(
     state |= {name: tensors[name] for name in buffers if name in tensors}
     try:
         with _evaluating(source), _evaluating(model), examples.comparable():
-            expected = _Expected(graph, _call(source, graph)())
+            expected = _Expected(graph, _call(source, graph, *map(torch.clone, inputs)))
             found = torch.func.functional_call(model, state, inputs)
     except _CANNOT_RUN:
         return None
@@ -137,21 +140,24 @@ def error_with(
     return max(errors.values()) if expected.is_complete else None
 
 
-def trace(
+def match(
     model: nn.Module, graph: Graph, source: nn.Module, skip: Collection[str]
-) -> Traced:
+) -> Match:
     """Neither module is changed."""
     device, dtype = examples.placement(source)
     tolerance = _tolerance(source)
+    inputs = examples.example_inputs(graph, BATCH, device, dtype)
     try:
-        with _evaluating(source):
-            units, output = record(source, _call(source, graph))
+        with _evaluating(source), examples.comparable():
+            tracer = OfferTracer(source)
+            trace = tracer.run(graph.inputs, inputs, partial(_call, source, graph))
+            offers = tracer.offers()
     except _CANNOT_RUN as error:
         shapes = ", ".join(str(each.tensor) for each in graph.inputs)
         raise WeightsError(
             f"the source has other names, and to be matched must run on the net's input, {shapes}: {error}"
         ) from error
-    expected = _Expected(graph, output)
+    expected = _Expected(graph, trace.returned)
     if expected.unclear:
         raise WeightsError(
             f"the outputs {listed(expected.unclear)} have one shape and the source has other names "
@@ -164,14 +170,13 @@ def trace(
         for node in graph.nodes
         if node.weights and is_named(f"{node.module}.weight", skip)
     ]
-    kept = [unit for unit in units if not is_named(f"{unit.name}.weight", skip)]
-    inputs = examples.example_inputs(graph, 1, device, dtype)
+    kept = [each for each in offers if not is_named(f"{each.name}.weight", skip)]
     left_out = {node.module for node in gaps}
-    matcher = Matcher(scratch, kept, inputs, left_out, 10 * tolerance)
+    matcher = Matcher(scratch, graph, trace.graph, kept, left_out, 10 * tolerance)
 
     # Past a skipped layer values cannot agree. Everywhere else, what comes into each layer must.
     unproven = graph.downstream(gaps)
-    provable = tuple(f"{n.module}." for n in graph.nodes if n not in unproven)
+    provable = {node.module for node in graph if node not in unproven}
 
     def faults(attempt: Attempt) -> int:
         errors = expected.errors(attempt.outputs)
@@ -182,19 +187,20 @@ def trace(
             ),
             errors,
         )
-        missed = sum(f"{name}.".startswith(provable) for name, _ in attempt.misses)
+        missed = sum(
+            name in provable or name.rpartition(".")[0] in provable
+            for name, _ in attempt.misses
+        )
         return len(list(wrong)) + (missed if gaps else 0)
 
     attempt = matcher.search(faults)
+    taken = {each.data_ptr() for each in attempt.tensors.values()}
     spare = {
-        f"{unit.name}.{role} (of the source)": tensor
-        for unit in matcher.unused(attempt)
-        for role, tensor in unit.tensors.items()
-    }
-    spare = {
-        name: tensor
-        for name, tensor in spare.items()
-        if not any(map(tensor.is_set_to, attempt.tensors.values()))
+        f"{offer.name}.{role} (of the source)": tensor
+        for offer in matcher.offers
+        if offer.is_needed and offer not in attempt.used
+        for role, tensor in offer.tensors.items()
+        if tensor.data_ptr() not in taken
     }
     error_found = max(expected.errors(attempt.outputs).values())
-    return Traced(attempt.tensors | spare, error_found, not faults(attempt))
+    return Match(attempt.tensors | spare, error_found, not faults(attempt))

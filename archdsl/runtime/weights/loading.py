@@ -225,7 +225,7 @@ def _by_running(
     failures: list[Fit | WeightsError] = []
     for make, net in nets:
         try:
-            traced = live.trace(make(), net, source, receiver.skip)
+            traced = live.match(make(), net, source, receiver.skip)
         except WeightsError as error:
             failures.append(error)
             continue

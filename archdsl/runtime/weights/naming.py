@@ -88,7 +88,7 @@ def _best_naming(
     shapes = {name: tuple(tensor.shape) for name, tensor in receiver.tensors.items()}
     tried, clashes = [], []
     for description, names in _maps(given):
-        for unwrapped in _without_prefixes(tensors, receiver.skip):
+        for unwrapped in _spellings(tensors, receiver):
             try:
                 translated = names.translate(unwrapped, shapes)
             except WeightsError as error:
@@ -112,6 +112,17 @@ def _maps(given: Map | None) -> Iterator[tuple[str, Map]]:
         return
     yield "name", Map()
     yield from ((f"the map {name}", read_map(name)) for name in bundled_maps())
+
+
+def _spellings(
+    tensors: Mapping[str, Tensor], receiver: Receiver
+) -> Iterator[Mapping[str, Tensor]]:
+    """Also as the entries of the model's one Sequential, if they were saved from a bare one."""
+    prefix = commonprefix(list(receiver.tensors)).partition(".")[0]
+    for form in _without_prefixes(tensors, receiver.skip):
+        yield form
+        if prefix and all(name[:1].isdigit() for name in form):
+            yield {f"{prefix}.{name}": each for name, each in form.items()}
 
 
 def _without_prefixes(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archdsl.graph import Node
+from archdsl.graph import Node, Opaque
 from archdsl.runtime import examples
-from archdsl.runtime.tuning.program import Opaque, Program, is_built_in
+from archdsl.runtime.tuning.program import Program, is_built_in
 
 _LARGEST_INPUT = 2.0**20
 

@@ -1,0 +1,119 @@
+"""A module that computes one node of a graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from importlib import import_module
+from pkgutil import iter_modules
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from archdsl import helpers
+from archdsl.graph import Node
+from archdsl.helpers.sequences import add_sinusoids, encode_time_step
+from archdsl.helpers.simple import center_crop
+from archdsl.runtime.deferring import DeferredDraws
+from archdsl.runtime.examples import results
+
+_FORMULA_NAMES = {"torch": torch, "F": F} | {
+    f.__name__: f for f in (add_sinusoids, center_crop, encode_time_step)
+}
+
+
+def module_for(node: Node, weights: Mapping[str, Tensor]) -> nn.Module:
+    """A built-in layer in evaluation mode, which shares these weights and buffers."""
+    call = node.ask(node.layer.module)
+    if call is None:
+        return FormulaLayer(node)
+    make = _class_named(str(call.target))
+    with torch.device("meta") if weights else nullcontext(), DeferredDraws():
+        module = make(*call.arguments, **call.keywords)
+    state = {name: each.detach() for name, each in weights.items()}
+    module.load_state_dict(state, assign=True)
+    return module.eval()
+
+
+def _class_named(target: str) -> type[nn.Module]:
+    homes = [nn] if target.startswith("nn.") else _helper_modules()
+    name = target.removeprefix("nn.")
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
+
+
+def _helper_modules() -> list[ModuleType]:
+    found = iter_modules(helpers.__path__, f"{helpers.__name__}.")
+    return [import_module(each.name) for each in found]
+
+
+class Replay(nn.Module):
+    """A recorded call, to run again with other tensors in place of `inputs`.
+
+    It gives the result's tensor at `index` or, if it `writes` in place, a changed copy of its
+    first argument.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        inputs: Sequence[Tensor],
+        index: int = 0,
+        writes: bool = False,
+    ) -> None:
+        super().__init__()
+        self.function, self.index, self.writes = function, index, writes
+        leaves, self.structure = tree_flatten((tuple(args), dict(kwargs)))
+        given = set(map(id, inputs))
+        self.slots = [at for at, each in enumerate(leaves) if id(each) in given]
+        self.leaves = [None if id(each) in given else each for each in leaves]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        given = dict(zip(self.slots, inputs))
+        leaves: list[Any] = [given.get(at, each) for at, each in enumerate(self.leaves)]
+        if self.writes:
+            leaves[0] = leaves[0].clone()
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        result = self.function(*args, **kwargs)
+        return results(leaves[0] if self.writes else result)[self.index]
+
+
+class FormulaLayer(nn.Module):
+    """A layer that the generated source writes as an expression."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        formula = node.ask(node.layer.formula)
+        assert formula is not None
+        self.arity = len(node.inputs)
+        values = {name: f"({value!a})" for name, value in formula.values.items()}
+        self.text = formula.template.format(
+            *(f"x{number}" for number in range(self.arity)), **values
+        )
+        self.function = _function(self.text, self.arity)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "function": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, function=_function(state["text"], state["arity"]))
+
+    def extra_repr(self) -> str:
+        return self.text
+
+
+@lru_cache(maxsize=1024)
+def _function(text: str, arity: int) -> Callable[..., Tensor]:
+    # The text is a layer's own template, filled with validated numbers.
+    parameters = ", ".join(f"x{number}" for number in range(arity))
+    function: Callable[..., Tensor] = eval(
+        f"lambda {parameters}: {text}", _FORMULA_NAMES
+    )
+    return function
