@@ -32,13 +32,13 @@ def module_for(node: Node, weights: Mapping[str, Tensor]) -> nn.Module:
         return FormulaLayer(node)
     make = _class_named(str(call.target))
     with torch.device("meta") if weights else nullcontext(), DeferredDraws():
-        module = make(*call.arguments, **call.keywords)
+        module: nn.Module = make(*call.arguments, **call.keywords)
     state = {name: each.detach() for name, each in weights.items()}
     module.load_state_dict(state, assign=True)
     return module.eval()
 
 
-def _class_named(target: str) -> type[nn.Module]:
+def _class_named(target: str) -> Any:
     homes = [nn] if target.startswith("nn.") else _helper_modules()
     name = target.removeprefix("nn.")
     return next(getattr(home, name) for home in homes if hasattr(home, name))

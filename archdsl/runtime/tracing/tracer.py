@@ -66,9 +66,9 @@ class Tracer(TorchFunctionMode):
                     stack.enter_context(after(self._leave, with_kwargs=True))
             stack.enter_context(self)
             self.trace.returned = (call or recording.module)(*inputs)
-        for name, tensor in named_results(self.trace.returned).items():
-            if recording.is_traced(tensor):
-                graph.outputs[name] = recording.settled(tensor)
+        for name, y in named_results(self.trace.returned).items():
+            if recording.is_traced(y):
+                graph.outputs[name] = recording.settled(y)
         return self.trace
 
     @contextmanager

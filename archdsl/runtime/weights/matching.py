@@ -142,7 +142,7 @@ class Matcher:
         peaks = [each.peak for each in seen if each.is_finite]
         bands = [round(log(peak + 1e-30) / (3 * self._tolerance)) for peak in peaks]
         follows = (self._hashes[node][-1],) if node and node in self._hashes else ()
-        return [follows, "any", *(bands or ["blind"])]
+        return [follows, "any", *bands] if bands else [follows, "any", "blind"]
 
     def _attempt(self, picks: Mapping[str, int]) -> Attempt:
         attempt, waiting = Attempt(), dict(self._layers)

@@ -79,8 +79,8 @@ def _sequence_layer(r: Recording, module: Any, given: list[Any]) -> Node:
     return r.weighted(layer, x, **dict(module.named_parameters()))
 
 
-def attention_weights(module: nn.MultiheadAttention) -> dict[str, torch.Tensor]:
-    """Its weights by the names that they have in `Attention`."""
+def attention_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The weights of a `MultiheadAttention`, by the names that they have in `Attention`."""
     weights: dict[str, torch.Tensor] = {}
     for name, tensor in module.named_parameters():
         if name.startswith("in_proj_"):
