@@ -102,3 +102,10 @@ def test_the_command(run):
     )
     assert run("fmt", "--check", "good.arch").exit_code == 0
     assert run("fmt", "--ascii", "-", stdin="[4]=>Tanh").stdout == "[4] -> Tanh\n"
+
+
+def test_a_long_body_starts_its_own_line_after_parameters_that_wrap():
+    parameters = ", ".join(f"parameter{n} = 1" for n in range(8))
+    body = " → ".join(["Linear(8)"] * 8)
+    text = formatted(Source("", f"block B({parameters}) = {body}"))
+    assert text.endswith(f") =\n  {body}\n")

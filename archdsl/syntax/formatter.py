@@ -234,10 +234,13 @@ def _cut(tokens: list[_Token], indent: int) -> int:
     for position, token in enumerate(tokens):
         if position and column <= WIDTH:
             before = tokens[position - 1]
+            # A line that starts among a definition's parameters has `) =` before the body.
+            defines = (
+                tokens[0].kind in _OPENS_STATEMENT
+                or tokens[position - 2].kind == "RPAR"
+            )
             if token.kind in ("WHERE", "EXPECT") or (
-                before.kind == "EQUAL"
-                and not token.depth
-                and tokens[0].kind in _OPENS_STATEMENT
+                before.kind == "EQUAL" and not token.depth and defines
             ):
                 places.append((-1, position))
             elif token.kind in ("_ARROW", "_FOR") and token.spaced:

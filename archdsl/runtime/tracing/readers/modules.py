@@ -37,7 +37,7 @@ def read_module(
 
 def _drop_path(r: Recording, module: nn.Module, input: Any) -> Node:
     rate = getattr(module, "p", getattr(module, "drop_prob", 0)) or 0
-    p = dropout_rate(r, float(rate), module.training)
+    p = dropout_rate(r, float(rate), module.training) or 0
     if r.training:
         # Only its name says what it is, so see that it drops single samples and scales up the rest.
         factors = module.forward(torch.ones(_TRIALS, *[1] * (input.dim() - 1)))
