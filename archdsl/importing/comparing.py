@@ -44,7 +44,7 @@ class ShapeTracer(Tracer):
             empty = func(x[:0], *rest, **named)
             return empty.sum().expand(len(x), *empty.shape[1:]).clone()
 
-        is_costly = args and node.kind in ("Conv", "ConvT", "Linear")
+        is_costly = args and node.kind in ("Conv", "ConvT", "Linear", "BN", "MP")
         return super().compute(node, zeros if is_costly else func, args, kwargs)
 
     def rerun(self, first: Trace, inputs: Sequence[torch.Tensor]) -> Trace:

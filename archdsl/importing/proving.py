@@ -98,7 +98,8 @@ class Reference(Tracer):
             raise ImportRefused("the model returns no tensor")
         if len(self.outputs) != len(self.trace.graph.outputs):
             raise ImportRefused(
-                "the model returns a tensor that does not come from the input"
+                "the language has no tensor that does not come from the input, "
+                "such as a constant or an RNN's state, which the model's output needs"
             )
 
     def before(self, site: Node | Region | None, x: torch.Tensor) -> None:

@@ -1,7 +1,6 @@
-"""Record a model at other sizes and another batch, to see that its spec follows it there."""
+"""Trace a model at other sizes and another batch, to see that its spec follows it there."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -30,15 +29,12 @@ _RESIZINGS: tuple[Callable[[int], int], ...] = (
 _MAKE_UP_FOR_ROUNDING = ("Up", "Crop", "Pad")
 
 
-class Counterexample(NamedTuple):
-    """Inputs on which the model does something else than its spec says."""
-
-    inputs: list[torch.Tensor]
-    refusal: ImportRefused
+Counterexample = tuple[list[torch.Tensor], ImportRefused]
+"""Inputs on which the model does something else than its spec says, and what that is."""
 
 
 def generalise(trace: Trace, inputs: Sequence[torch.Tensor]) -> list[Counterexample]:
-    """Rewrite the trace to suit other sizes too. Returns those that were tried and could not be suited."""
+    """Rewrite the trace to suit other sizes too. Returns the sizes that it could not suit."""
     enough = 2 if any(n.kind in _MAKE_UP_FOR_ROUNDING for n in trace.graph) else 1
     runs: list[Pairs] = []
     rewrites: list[Rewrite] = []
@@ -49,7 +45,7 @@ def generalise(trace: Trace, inputs: Sequence[torch.Tensor]) -> list[Counterexam
                 rewrites = rewrites_for(trace, [*runs, run])
                 runs.append(run)
         except ImportRefused as refused:
-            differences.append(Counterexample(resized, refused))
+            differences.append((resized, refused))
         if len(runs) == enough:
             break
     for node, layer, like in rewrites:
@@ -75,7 +71,7 @@ def refuse_silent_differences(
 def _run(trace: Trace, inputs: list[torch.Tensor]) -> Pairs | None:
     """None if a layer was built for another size."""
     try:
-        with examples.comparable():
+        with torch.no_grad():
             other = ShapeTracer(trace.modules[None], repairs=True).rerun(trace, inputs)
         return None if other.is_broken else paired(trace, other)
     except ImportRefused:

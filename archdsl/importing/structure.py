@@ -4,6 +4,7 @@ import keyword
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from itertools import count
 from typing import Any
 
@@ -204,6 +205,7 @@ class _Chains:
             value: Item("Id", label=value.name) for value in inputs[1:]
         }
         self._named_inputs = bool(inputs[1:])
+        self._runs = Counter(map(owner.identity, units))
         self._by_weights: dict[tuple[int, ...], Item] = {}
 
     def finish(self, items: list[Item]) -> list[Item]:
@@ -235,21 +237,15 @@ class _Chains:
         return items
 
     def forked(self, item: Item, start: Value, ends: list[Value]) -> list[Item]:
-        shared = [self._dominators(end) for end in ends]
-        fork = next(
-            (value for value in shared[0] if all(value in others for others in shared)),
-            start,
+        """The items that all `ends` share, and then `item` with a branch to each."""
+        tree = nx.DiGraph(
+            (fork, each) for each, fork in self._forks.items() if each != _ROOT
         )
+        fork = reduce(partial(nx.lowest_common_ancestor, tree), ends)
+        fork = fork if isinstance(fork, Value) else start
         items = self.between(start, fork)
         item.chains = [self.between(fork, end) for end in ends]
         return [*items, item]
-
-    def _dominators(self, value: Any) -> list[Value]:
-        found = []
-        while isinstance(value, Value):
-            found.append(value)
-            value = self._forks[value]
-        return found
 
     def _label_of(self, item: Item) -> str:
         item.referred_to = True
@@ -285,19 +281,10 @@ class _Chains:
                 self._label_of(self._written[node.inputs[-1]])
             )
         if weights:
-            items = (
-                [Item("group", chains=[items])]
-                if items[1:] and self._is_shared(weights)
-                else items
-            )
+            if items[1:] and self._runs[weights] > 1:
+                items = [Item("group", chains=[items])]
             self._by_weights[weights] = items[-1]
         return items
-
-    def _is_shared(self, weights: tuple[int, ...]) -> bool:
-        return (
-            sum(self._owner.identity(unit) == weights for unit in self._makers.values())
-            > 1
-        )
 
     def _merge(self, unit: _Unit, fork: Value) -> list[Item]:
         (node,) = unit.nodes

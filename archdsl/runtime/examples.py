@@ -80,11 +80,11 @@ def comparable() -> Iterator[None]:
 
 def results(output: Any) -> list[Tensor]:
     """The tensors in a model's output, in order."""
-    if isinstance(output, Mapping):
-        output = list(output.values())
+    if isinstance(output, Tensor):
+        return [output]
     if isinstance(output, list | tuple):
         return [tensor for item in output for tensor in results(item)]
-    return [output] if isinstance(output, Tensor) else []
+    return results(list(output.values())) if isinstance(output, Mapping) else []
 
 
 def named_results(output: Any) -> dict[str, Tensor]:

@@ -170,6 +170,7 @@ class Recording:
         why: Unreadable,
         where: tuple[Region | None, str] | None = None,
     ) -> Value:
+        """Append a node for an operation that no layer does, and note `why` as a gap."""
         region, place = where or (self.region, self.place())
         node = Node(Opaque(operation=operation, place=place.strip()), inputs)
         self.trace.replays[node] = replay

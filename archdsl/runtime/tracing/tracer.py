@@ -143,7 +143,7 @@ class Tracer(TorchFunctionMode):
         kwargs, recording = kwargs or {}, self.recording
         if self._is_paused or self._whole:
             return func(*args, **kwargs)
-        name, tensors = name_of(func), results([args, kwargs])
+        name, tensors = name_of(func), results([*args, *kwargs.values()])
         for each in tensors:
             if isinstance(each, nn.Parameter):
                 self.trace.parameters[each] = None

@@ -56,7 +56,7 @@ def replayed(
 def recognise(moved: Moved, batch: int, wanted: Layout | None) -> list[Node]:
     """The layers that rearrange the values so, to the layout `wanted` if one is needed."""
     x, indices = moved.base.tensor, moved.indices
-    start, shape = _indices(x, batch), tuple(indices.shape[1:])
+    shape = tuple(indices.shape[1:])
     for layers in _candidates(x, indices, wanted) if shape and indices.numel() else ():
         nodes, y = [], x
         with suppress(Misfit):
@@ -65,7 +65,7 @@ def recognise(moved: Moved, batch: int, wanted: Layout | None) -> list[Node]:
                 nodes.append(Node(layer, [Value(y)], [Value(layer.output(y))]))
                 y = nodes[-1].tensor
             if y.shape == shape and (wanted in (None, y.layout) or y.is_vector):
-                result = start
+                result = _indices(x, batch)
                 for node in nodes:
                     result = module_for(node, {})(result)
                 if torch.equal(result, indices):
