@@ -8,11 +8,10 @@ from support.oracle import perturb
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
+import archdsl
 from archdsl.graph import Opaque, Value
 from archdsl.layers import Tensor
 from archdsl.runtime.tracing import BATCH, Tracer, tidy
-from archdsl.runtime.tuning.program import program_of_trace
-from archdsl.runtime.tuning.runner import as_module
 
 SHAPE = (4, 6, 6)
 
@@ -25,36 +24,41 @@ def traced(model):
     return trace
 
 
-def attention(m, x):
-    tokens = m.a(x).flatten(2).mT
-    q, k, v = m.qkv(tokens).view(len(x), 36, 3, 2, 2).permute(2, 0, 3, 1, 4)
-    mixed = (q @ k.mT).softmax(-1) @ v
-    return m.out(mixed.transpose(1, 2).flatten(2))
-
-
-def written_into_zeros(m, x):
-    total = torch.zeros(BATCH, *SHAPE)
-    total += m.a(x)
-    total[:, 0] = x[:, 1]
-    return total
+def net(forward):
+    return perturb(Custom(forward, a=conv(), block=BasicBlock(4, 4))).eval()
 
 
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda m, x: F.adaptive_avg_pool2d(m.block(x), 1).flatten(1),
-        lambda m, x: m.a(m.a(x).cumsum(1)) * torch.arange(4.0).view(4, 1, 1),
-        lambda m, x: m.a(x.transpose(2, 3)) / x.abs().sum(),
-        lambda m, x: m.rnn(x.flatten(2).permute(2, 0, 1))[0],
-        attention,
-        written_into_zeros,
+        lambda m, x: F.adaptive_avg_pool2d(m.block(x), 1).view(len(x), -1),
+        lambda m, x: {"map": m.block(m.a(x)), "same": m.a(x).relu_()},
+        # A trace sees only one of the branches, and the size as a number.
+        lambda m, x: m.a(x) if len(x) < 4 else m.block(x),
+        lambda m, x: F.interpolate(F.max_pool2d(m.a(x), 2), size=x.shape[2:]),
     ],
 )
-def test_the_graph_computes_what_the_model_does(forward):
-    members = {"qkv": nn.Linear(4, 12), "out": nn.Linear(4, 4), "rnn": nn.GRU(4, 3)}
-    model = perturb(Custom(forward, a=conv(), block=BasicBlock(4, 4), **members))
-    rebuilt, x = as_module(program_of_trace(traced(model))), torch.randn(BATCH, *SHAPE)
-    torch.testing.assert_close(rebuilt(x), model(x))
+def test_an_optimised_module_answers_as_the_module_does_at_any_size(forward):
+    model = net(forward)
+    fast = archdsl.optimize(model, batch=3, input=SHAPE)
+    assert sum(fast.tuning.layers.values()) > 0
+    for shape in [(3, *SHAPE), (5, *SHAPE), (3, 4, 10, 8)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda m, x: m.a(x.cumsum(1)), "cumsum"),
+        (lambda m, x: m.a(x) if x[0, 0, 0, 0] else x, "depends on data"),
+        (lambda m, x: (m.a(x), x), "returns a tensor"),
+        (lambda m, x: m.a(x) if len(x) < 3 else m.block(x), "is off by"),
+    ],
+)
+def test_optimize_refuses_a_module_that_its_trace_does_not_hold(forward, words):
+    with pytest.raises(archdsl.UsageError, match=words):
+        archdsl.optimize(net(forward), batch=3, input=SHAPE)
 
 
 def test_nodes_have_layers_regions_and_weight_shapes():

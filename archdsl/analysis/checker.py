@@ -1,19 +1,20 @@
 """Check the nets of one file."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from archdsl import limits
 from archdsl.analysis import expectations
 from archdsl.analysis.flattening import Place
 from archdsl.analysis.locate import Target
-from archdsl.analysis.overrides import Overrides
+from archdsl.analysis.overrides import Overrides, input_text
 from archdsl.analysis.report import Report
 from archdsl.analysis.size_trace import size_trace
-from archdsl.diagnostics import Diagnostic, Fault, Span, UsageError, distinct
+from archdsl.diagnostics import Diagnostic, Fault, Source, Span, UsageError, distinct
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.files import Defined, Namespace, link
 from archdsl.evaluate.names import name_errors
+from archdsl.graph import Graph
 from archdsl.memo import Memos
 from archdsl.wiring.wirer import Wirer
 
@@ -78,6 +79,21 @@ def the_report(checked: Checked, target: Target) -> Report:
     if checked.reports:
         return checked.reports[0]
     return Report(target.net or target.source.name, checked.errors)
+
+
+def check_text(source: Source) -> Report:
+    target = Target(source)
+    return the_report(check_file(target, Overrides()), target)
+
+
+def input_graph(given: Any) -> Graph:
+    """A graph with only the inputs that a user describes, as in `input=(3, 224, 224)`."""
+    report = check_text(Source("input", input_text(given)))
+    for problem in report.faults:
+        if problem.code != "unused":
+            advice = problem.help or "write it as in 3x224x224"
+            raise UsageError(f"the input cannot be used: {problem.message}; {advice}")
+    return report.flat
 
 
 def _chosen(namespace: Namespace, target: Target, only_one: bool) -> list[Defined]:

@@ -8,10 +8,7 @@ import torch
 from torch import nn
 
 from archdsl import limits
-from archdsl.analysis.checker import check_file, the_report
-from archdsl.analysis.locate import Target
-from archdsl.analysis.overrides import Overrides, input_text
-from archdsl.analysis.report import Report
+from archdsl.analysis.checker import check_text, input_graph
 from archdsl.diagnostics import Fault, Source, UsageError
 from archdsl.diagnostics.words import listed
 from archdsl.graph import Node
@@ -42,7 +39,7 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
     name = re.sub(r"\W|^(?=\d)", "_", name or type(module).__name__, flags=re.ASCII)
     training.refuse_gradient_hooks(module)
     model = proving.stand_in(module)
-    graph = _inputs(input).flat
+    graph = input_graph(input)
     inputs = examples.example_inputs(graph, BATCH, torch.device("cpu"), torch.float32)
     reference = proving.Reference(model, graph.inputs, inputs)
     trace, unexplained = reference.trace, []
@@ -55,7 +52,7 @@ def from_module(module: nn.Module, input: Any, *, name: str | None = None) -> st
         return (
             f"# The model does not run. `archdsl check` on this spec says why.\n{text}"
         )
-    report = _checked(text)
+    report = check_text(Source("<imported>", text))
     if not report.ok:
         raise ImportRefused(f"the recovered spec has a fault:\n{report.errors[0]}")
     built, state = proving.prove(report, trace, in_order, reference, inputs)
@@ -81,23 +78,6 @@ def _written(trace: Trace, name: str) -> tuple[str, list[Node]]:
     except Fault as fault:
         raise ImportRefused(f"the recovered spec has a fault:\n{fault}") from None
     return text, structurer.in_order
-
-
-def _checked(text: str) -> Report:
-    target = Target(Source("<imported>", text))
-    return the_report(check_file(target, Overrides()), target)
-
-
-def _inputs(given: Any) -> Report:
-    report = _checked(input_text(given))
-    if report.circuit is None or (
-        problems := [each for each in report.errors if each.code != "unused"]
-    ):
-        problem = (problems if report.circuit else report.errors)[0]
-        raise UsageError(
-            f"the input cannot be used: {problem.message}; {problem.help or 'write it as in 3x224x224'}"
-        )
-    return report
 
 
 def _left_out(trace: Trace) -> str:

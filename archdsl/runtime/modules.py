@@ -1,6 +1,6 @@
 """A module that computes one node of a graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import lru_cache
 from importlib import import_module
@@ -11,14 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from archdsl import helpers
 from archdsl.graph import Node
 from archdsl.helpers.sequences import add_sinusoids, encode_time_step
 from archdsl.helpers.simple import center_crop
 from archdsl.runtime.deferring import DeferredDraws
-from archdsl.runtime.examples import results
 
 _FORMULA_NAMES = {"torch": torch, "F": F} | {
     f.__name__: f for f in (add_sinusoids, center_crop, encode_time_step)
@@ -47,39 +45,6 @@ def _class_named(target: str) -> Any:
 def _helper_modules() -> list[ModuleType]:
     found = iter_modules(helpers.__path__, f"{helpers.__name__}.")
     return [import_module(each.name) for each in found]
-
-
-class Replay(nn.Module):
-    """A recorded call, to run again with other tensors in place of `inputs`.
-
-    It gives the result's tensor at `index` or, if it `writes` in place, a changed copy of its
-    first argument.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        inputs: Sequence[Tensor],
-        index: int = 0,
-        writes: bool = False,
-    ) -> None:
-        super().__init__()
-        self.function, self.index, self.writes = function, index, writes
-        leaves, self.structure = tree_flatten((tuple(args), dict(kwargs)))
-        given = set(map(id, inputs))
-        self.slots = [at for at, each in enumerate(leaves) if id(each) in given]
-        self.leaves = [None if id(each) in given else each for each in leaves]
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        given = dict(zip(self.slots, inputs))
-        leaves: list[Any] = [given.get(at, each) for at, each in enumerate(self.leaves)]
-        if self.writes:
-            leaves[0] = leaves[0].clone()
-        args, kwargs = tree_unflatten(leaves, self.structure)
-        result = self.function(*args, **kwargs)
-        return results(leaves[0] if self.writes else result)[self.index]
 
 
 class FormulaLayer(nn.Module):

@@ -18,7 +18,6 @@ from archdsl.graph import Graph, Node, Opaque, Region, Value
 from archdsl.layers import Layer, Layout, Tensor
 from archdsl.layers.rearrange import WILDCARD
 from archdsl.runtime.examples import storage_of
-from archdsl.runtime.modules import Replay
 from archdsl.runtime.tracing import views
 from archdsl.runtime.tracing.trace import Gap, ShapeClaim, Trace, Unreadable, lacking
 
@@ -94,9 +93,7 @@ class Recording:
             for move in views.recognise(moved, self.batch, wanted):
                 value = self.add(Node(move.layer, [value]), move.tensor, where)
         except Unreadable as why:
-            indices = moved.indices.to(tensor.device, torch.long)
-            gather = Replay(torch.take, (tensor, indices), {}, [tensor])
-            value = self.add_opaque("view", gather, [value], tensor, why, where)
+            value = self.add_opaque("view", [value], tensor, why, where)
         self.traced[tensor] = value
         return value
 
@@ -110,7 +107,7 @@ class Recording:
         x = value.tensor
         if x.layout is Layout.UNKNOWN:
             raise lacking("tensor without the batch as its first axis")
-        is_guess = value.producer in self.trace.replays
+        is_guess = value.producer and isinstance(value.producer.layer, Opaque)
         if wanted and x.rank and is_guess and not self.trace.graph.users(value):
             value.tensor = Tensor(x.shape, wanted)
         elif wanted is Layout.FIRST and x.layout is Layout.LAST:
@@ -164,7 +161,6 @@ class Recording:
     def add_opaque(
         self,
         operation: str,
-        replay: Replay,
         inputs: list[Value],
         result: torch.Tensor,
         why: Unreadable,
@@ -173,7 +169,6 @@ class Recording:
         """Append a node for an operation that no layer does, and note `why` as a gap."""
         region, place = where or (self.region, self.place())
         node = Node(Opaque(operation=operation, place=place.strip()), inputs)
-        self.trace.replays[node] = replay
         self.trace.gaps.append(Gap(why.at(place), node))
         is_batch = result.dim() > 1 and len(result) == self.batch
         tensor = type_of(result, inputs)

@@ -52,8 +52,6 @@ class Trace:
     modules: dict[Region | None, nn.Module]
     weights: dict[Node, dict[str, torch.Tensor]] = field(default_factory=dict)
     """The parameters and buffers of each node that has some, by their names in its layer."""
-    replays: dict[Node, nn.Module] = field(default_factory=dict)
-    """For each opaque node, a module that repeats its operation at the traced sizes."""
     places: dict[Node, str] = field(default_factory=dict)
     """The line of the model that ran each node."""
     gaps: list[Gap] = field(default_factory=list)

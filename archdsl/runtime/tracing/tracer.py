@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 from archdsl.graph import Node, Region, Value
 from archdsl.layers import Layout
 from archdsl.runtime.examples import name_of, named_results, results
-from archdsl.runtime.modules import Replay
 from archdsl.runtime.tracing import guards, repairs, views
 from archdsl.runtime.tracing.readers import read_function, read_module
 from archdsl.runtime.tracing.recording import Recording, type_of
@@ -161,9 +160,6 @@ class Tracer(TorchFunctionMode):
         if (moved := self._move(func, name, args, kwargs, traced)) is not None:
             return moved
         reading = read_function(recording, name.strip("_"), args, kwargs)
-        # A replay needs a constant as it was before it was written to.
-        is_lost = writes and tensors[0] is not traced[0] and torch.is_tensor(args[0])
-        given = (args[0].clone(), *args[1:]) if is_lost else args
         if isinstance(reading, Node):
             if reading in self.trace.weights:
                 self.before(reading, traced[0])
@@ -174,7 +170,7 @@ class Tracer(TorchFunctionMode):
             guards.note_write(recording, tensors[0])
         if outputs := tensors[:1] if writes else results(result):
             guards.note_gradient(recording, tensors)
-            self._record(reading, func, given, kwargs, outputs, writes)
+            self._record(reading, func, args, kwargs, outputs)
         return result
 
     def _record(
@@ -184,7 +180,6 @@ class Tracer(TorchFunctionMode):
         args: Any,
         kwargs: Mapping[str, Any],
         outputs: list[torch.Tensor],
-        writes: bool = False,
     ) -> None:
         recording = self.recording
         if isinstance(reading, Value):
@@ -197,10 +192,9 @@ class Tracer(TorchFunctionMode):
             name = type(func).__name__ if isinstance(func, nn.Module) else name_of(func)
             traced = list(filter(recording.is_traced, results([args, kwargs])))
             inputs = [recording.settled(each) for each in traced]
-            for index, output in enumerate(outputs):
-                replay = Replay(func, args, kwargs, traced, index, writes)
+            for output in outputs:
                 recording.traced[output] = recording.add_opaque(
-                    name.strip("_"), replay, inputs, output, reading
+                    name.strip("_"), inputs, output, reading
                 )
 
     def _move(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from archdsl.diagnostics import UsageError
+from archdsl.graph import Graph
 from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin
 from archdsl.runtime.tuning import cuda, rewrites
@@ -19,7 +20,7 @@ from archdsl.runtime.tuning.choices import Choices, describe_failure
 from archdsl.runtime.tuning.cpu import guard, selection, slicing
 from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.runtime.tuning.optimized import Converting, Optimized, Tuning
-from archdsl.runtime.tuning.program import Program, program_of
+from archdsl.runtime.tuning.program import Program, program_of, traced_program
 from archdsl.runtime.tuning.runner import as_module
 
 TOLERANCE = {
@@ -31,18 +32,23 @@ TOLERANCE = {
 
 
 def for_inference(
-    model: nn.Module, origin: Origin, batch: int, dtype: torch.dtype
+    model: nn.Module, origin: Origin | Graph, batch: int, dtype: torch.dtype
 ) -> Optimized:
+    """For a model that is not from `load`, `origin` is a graph of its inputs, and the model is traced."""
     device, own_dtype = examples.placement(model)
     snapshot = copy.deepcopy(model).eval().requires_grad_(False)
-    program = program_of(snapshot, origin)
-    inputs = examples.example_inputs(origin.graph, batch, device, own_dtype)
+    if isinstance(origin, Graph):
+        program = traced_program(copy.deepcopy(snapshot), origin)
+    else:
+        program = program_of(snapshot, origin)
+    inputs = examples.example_inputs(program.graph, batch, device, own_dtype)
     with examples.comparable():
         expected = snapshot(*inputs)
     on_cpu = device.type == "cpu"
     may_make_nan = on_cpu and guard.may_make_nan(snapshot, program, inputs, dtype)
 
-    snapshot.apply(rewrites.spell_out_padding)
+    for module in program.modules.values():
+        module.apply(rewrites.spell_out_padding)
     rewrites.drop_dropout(program)
     folded = rewrites.fold_batch_norm(program)
     tuning = Tuning()
@@ -54,9 +60,13 @@ def for_inference(
             _engine(program, inputs, dtype, may_make_nan, tuning) if on_cpu else None
         )
         _lay_out(program, snapshot, dtype, may_make_nan)
-        exact = Converting(as_module(program), own_dtype, dtype)
+        # A trace holds for one shape of input. Other calls must run the model's own Python.
+        is_traced = isinstance(origin, Graph)
+        net = snapshot.to(dtype) if is_traced else as_module(program)
+        exact = Converting(net, own_dtype, dtype)
         named = {value.name: x for value, x in zip(program.graph.inputs, inputs)}
-        fast = Optimized(exact, named, folded, tuning)
+        fast = Optimized(exact, named, folded and not is_traced, tuning)
+        fast.only_shapes = [x.shape for x in inputs] if is_traced else None
         if on_cpu:
             with precision.full():
                 _tune_for_cpu(fast, program, inputs, engine)
@@ -65,7 +75,7 @@ def for_inference(
             tuning.error = max(_error(path(*inputs), expected) for path in paths)
         if not tuning.error <= TOLERANCE[dtype]:
             cause = (
-                "the model has been changed since it was loaded"
+                "the model does more than its graph shows, or has changed since it was loaded"
                 if dtype is own_dtype
                 else f"the net needs more precision than {dtype} has"
             )

@@ -76,6 +76,8 @@ class Optimized(nn.Module):
         super().__init__()
         self.program, self.tuning = program, tuning
         self.shortcut: Shortcut | None = None
+        self.only_shapes: list[torch.Size] | None = None
+        """If set, the shortcut is right only for inputs of these shapes."""
         self.input_names = ["x"] if list(examples) == ["input"] else list(examples)
         self._sample_shapes = [tuple(x.shape[1:]) for x in examples.values()]
         self._has_folded_norms = has_folded_norms
@@ -113,6 +115,10 @@ class Optimized(nn.Module):
 
     def _is_ordinary(self, inputs: tuple[Tensor, ...]) -> bool:
         """Whether the call wants only the values of a batch, from the snapshot's own weights."""
+        if self.only_shapes and self.only_shapes != [
+            getattr(x, "shape", None) for x in inputs
+        ]:
+            return False
         dtypes = self.program.own_dtype, self.program.dtype
         return all(
             is_eager(x)

@@ -1,14 +1,16 @@
-"""A model's checked graph with a module for each node, for rewrites to edit."""
+"""A model's graph with a module for each node, for rewrites to edit."""
 
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from archdsl.diagnostics import UsageError
 from archdsl.graph import Graph, Node, Opaque
+from archdsl.runtime import examples
 from archdsl.runtime.building import Origin, classes_of
 from archdsl.runtime.modules import FormulaLayer, module_for
-from archdsl.runtime.tracing import Trace
+from archdsl.runtime.tracing import BATCH, Tracer, tidy
 
 
 class Program(NamedTuple):
@@ -23,6 +25,7 @@ def is_built_in(node: Node) -> bool:
 
 def program_of(model: nn.Module, origin: Origin) -> Program:
     """A copy of a model's graph. Its modules are the model's own, not copies."""
+    _refuse_hooks(model)
     program = Program(origin.graph.copy(), {})
     modules = dict(model.named_modules(remove_duplicate=False))
     replaced = _replaced_layers(model, origin)
@@ -37,17 +40,29 @@ def program_of(model: nn.Module, origin: Origin) -> Program:
     return program
 
 
-def program_of_trace(trace: Trace) -> Program:
-    """A traced model for inference. Its modules share the model's weights."""
+def traced_program(model: nn.Module, inputs: Graph) -> Program:
+    """The program of any model in evaluation mode. Its modules share the model's weights."""
+    _refuse_hooks(model)
+    given = examples.example_inputs(inputs, BATCH, *examples.placement(model))
+    with torch.no_grad():
+        trace = Tracer(model).run(inputs.inputs, given)
+    if trace.gaps:
+        raise UsageError(f"optimize cannot follow this model: {trace.gaps[0].message}")
+    names = list(trace.returned) if type(trace.returned) is dict else [""]
+    if not isinstance(trace.returned, dict | torch.Tensor) or names != list(
+        trace.graph.outputs
+    ):
+        raise UsageError(
+            "optimize needs a model that returns a tensor, or a plain dict of several"
+        )
+    tidy(trace)
     modules = {
-        node: trace.replays.get(node) or module_for(node, trace.weights.get(node, {}))
-        for node in trace.graph
+        node: module_for(node, trace.weights.get(node, {})) for node in trace.graph
     }
     return Program(trace.graph, modules)
 
 
-def _replaced_layers(model: nn.Module, origin: Origin) -> set[str]:
-    """The layers that the user has swapped. After any other change the graph is out of date."""
+def _refuse_hooks(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if (
             module._forward_hooks
@@ -57,6 +72,10 @@ def _replaced_layers(model: nn.Module, origin: Origin) -> set[str]:
             raise UsageError(
                 f"{name or 'the model'} has a hook, which the optimised model would not run; remove it first"
             )
+
+
+def _replaced_layers(model: nn.Module, origin: Origin) -> set[str]:
+    """The layers that the user has swapped. After any other change the graph is out of date."""
     layers, now = {node.module for node in origin.graph.nodes}, classes_of(model)
     replaced = set()
     for name in origin.classes.keys() | now.keys():

@@ -70,7 +70,7 @@ class OfferTracer(Tracer):
         names = {
             storage_of(x): name for name, x in trace.modules[None].named_parameters()
         }
-        unread = {node.region for node in trace.replays}
+        unread = {node.region for _, node in trace.gaps if node}
         nodes = {node.region: node for node in trace.graph if node in trace.weights}
         tidy(trace)
         needed, whole, offers = set(trace.graph), set(), dict[object, Offer]()
