@@ -13,9 +13,10 @@ from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, store
 from archdsl.runtime.tuning.cpu.winograd_kernels import (
     POINTS,
     ROWS,
-    cell,
+    cells,
     corner,
     multiply,
+    on_each_column,
     plane_size,
     transform_tile,
 )
@@ -23,29 +24,19 @@ from archdsl.runtime.tuning.cpu.winograd_kernels import (
 
 @inline
 def _gradients(a: Any, b: Any, c: Any, d: Any) -> Any:
-    """A, along one axis."""
+    """The transform of the output's gradient, A, along one axis."""
     p, q, r, s = a + c, b + d, a + 4 * c, 2 * b + 8 * d
     return a, p + q, p - q, r + s, r - s, d
 
 
 @inline
 def _kernels(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
-    """Gᵀ, along one axis."""
+    """The transform back to 3×3 weights, Gᵀ, along one axis."""
     p, q = b + c, d + e
     return (
         0.25 * a - (1 / 6) * p + (1 / 24) * q,
         (1 / 6) * (c - b) + (1 / 12) * (d - e),
         (1 / 6) * (q - p) + f,
-    )
-
-
-@inline
-def _gradients_row(g: int, row: int, left: int, h: int, w: int, k: int) -> Any:
-    return _gradients(
-        cell(g, row, left, h, w, k),
-        cell(g, row, left + 1, h, w, k),
-        cell(g, row, left + 2, h, w, k),
-        cell(g, row, left + 3, h, w, k),
     )
 
 
@@ -58,47 +49,23 @@ def _transform_gradient(
     for lane in range(0, PANEL, LANES):
         # Lanes past the last filter repeat it; their sums are never read.
         at = g + 4 * (sample * h * w * k + min(first + lane, k - LANES))
-        r0, r1 = (
-            _gradients_row(at, top, left, h, w, k),
-            _gradients_row(at, top + 1, left, h, w, k),
-        )
-        r2, r3 = (
-            _gradients_row(at, top + 2, left, h, w, k),
-            _gradients_row(at, top + 3, left, h, w, k),
-        )
+        r0 = _gradients(*cells(at, top, left, h, w, k)[:4])
+        r1 = _gradients(*cells(at, top + 1, left, h, w, k)[:4])
+        r2 = _gradients(*cells(at, top + 2, left, h, w, k)[:4])
+        r3 = _gradients(*cells(at, top + 3, left, h, w, k)[:4])
         for j in range(6):
             column = _gradients(r0[j], r1[j], r2[j], r3[j])
             for i in range(6):
                 store(target, (6 * i + j) * plane + lane, column[i])
 
 
-@inline
-def _kernels_column(m: int, j: int, plane: int) -> Any:
-    at, step = m + 4 * j * plane, 6 * plane
-    return _kernels(
-        load(at, 0),
-        load(at, step),
-        load(at, 2 * step),
-        load(at, 3 * step),
-        load(at, 4 * step),
-        load(at, 5 * step),
-    )
+_kernels_columns = on_each_column(_kernels)
 
 
 @stage
 def _add_kernels(m: int, plane: int, total: int, step: int) -> None:
     for offset in range(0, step, LANES):
-        at = m + 4 * offset
-        c0, c1, c2 = (
-            _kernels_column(at, 0, plane),
-            _kernels_column(at, 1, plane),
-            _kernels_column(at, 2, plane),
-        )
-        c3, c4, c5 = (
-            _kernels_column(at, 3, plane),
-            _kernels_column(at, 4, plane),
-            _kernels_column(at, 5, plane),
-        )
+        c0, c1, c2, c3, c4, c5 = _kernels_columns(m + 4 * offset, plane)
         for i in range(3):
             row = _kernels(c0[i], c1[i], c2[i], c3[i], c4[i], c5[i])
             for j in range(3):

@@ -9,6 +9,7 @@ The transforms mix a tile's values, so a huge one or a NaN spoils outputs that d
 it. The kernel flags those outputs, for its caller to compute directly.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import int64, prange
@@ -38,14 +39,14 @@ _LEAST_SHARE = 1 / 512
 
 @inline
 def _data(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
-    """Bᵀ, along one axis."""
+    """The transform of the input, Bᵀ, along one axis."""
     p, q, r, s = e - 4 * c, d - 4 * b, e - c, d - b
     return 4 * a + (e - 5 * c), p + q, p - q, r + 2 * s, r - 2 * s, 4 * b + (f - 5 * d)
 
 
 @inline
 def _weights(a: Any, b: Any, c: Any) -> Any:
-    """G, along one axis."""
+    """The transform of the weights, G, along one axis."""
     p, q = (-1 / 6) * (a + c), (1 / 24) * a + (1 / 6) * c
     return (
         0.25 * a,
@@ -59,7 +60,7 @@ def _weights(a: Any, b: Any, c: Any) -> Any:
 
 @inline
 def _results(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
-    """Aᵀ, along one axis."""
+    """The transform back to outputs, Aᵀ, along one axis."""
     p, q, r, s = b + c, b - c, d + e, d - e
     return a + p + r, q + 2 * s, p + 4 * r, q + 8 * s + f
 
@@ -78,20 +79,21 @@ def corner(tile: int, height: int, width: int) -> tuple[int, int, int]:
 
 
 @inline
-def cell(x: int, row: int, column: int, height: int, width: int, channels: int) -> Any:
+def _cell(x: int, row: int, column: int, height: int, width: int, channels: int) -> Any:
     inside = 0 <= row < height and 0 <= column < width
     return load(x, (row * width + column) * channels) if inside else fill(0)
 
 
 @inline
-def _data_row(x: int, row: int, left: int, h: int, w: int, c: int) -> Any:
-    return _data(
-        cell(x, row, left, h, w, c),
-        cell(x, row, left + 1, h, w, c),
-        cell(x, row, left + 2, h, w, c),
-        cell(x, row, left + 3, h, w, c),
-        cell(x, row, left + 4, h, w, c),
-        cell(x, row, left + 5, h, w, c),
+def cells(x: int, row: int, left: int, h: int, w: int, c: int) -> Any:
+    """Six cells of a row, with zeros outside the map. Those that go unused are never loaded."""
+    return (
+        _cell(x, row, left, h, w, c),
+        _cell(x, row, left + 1, h, w, c),
+        _cell(x, row, left + 2, h, w, c),
+        _cell(x, row, left + 3, h, w, c),
+        _cell(x, row, left + 4, h, w, c),
+        _cell(x, row, left + 5, h, w, c),
     )
 
 
@@ -104,16 +106,12 @@ def transform_tile(
     top, left = top - pad, left - pad
     for channel in range(0, c, LANES):
         at = x + 4 * (sample * h * w * c + channel)
-        r0, r1, r2 = (
-            _data_row(at, top, left, h, w, c),
-            _data_row(at, top + 1, left, h, w, c),
-            _data_row(at, top + 2, left, h, w, c),
-        )
-        r3, r4, r5 = (
-            _data_row(at, top + 3, left, h, w, c),
-            _data_row(at, top + 4, left, h, w, c),
-            _data_row(at, top + 5, left, h, w, c),
-        )
+        r0 = _data(*cells(at, top, left, h, w, c))
+        r1 = _data(*cells(at, top + 1, left, h, w, c))
+        r2 = _data(*cells(at, top + 2, left, h, w, c))
+        r3 = _data(*cells(at, top + 3, left, h, w, c))
+        r4 = _data(*cells(at, top + 4, left, h, w, c))
+        r5 = _data(*cells(at, top + 5, left, h, w, c))
         for j in range(6):
             column = _data(r0[j], r1[j], r2[j], r3[j], r4[j], r5[j])
             for i in range(6):
@@ -125,17 +123,7 @@ def _window_squares(x: int, row: int, left: int, h: int, w: int, c: int) -> Any:
     """For one row of a tile, the sum of squares over all channels in each run of three cells."""
     s0 = s1 = s2 = s3 = s4 = s5 = fill(0)
     for channel in range(0, c, LANES):
-        at = x + 4 * channel
-        v0, v1, v2 = (
-            cell(at, row, left, h, w, c),
-            cell(at, row, left + 1, h, w, c),
-            cell(at, row, left + 2, h, w, c),
-        )
-        v3, v4, v5 = (
-            cell(at, row, left + 3, h, w, c),
-            cell(at, row, left + 4, h, w, c),
-            cell(at, row, left + 5, h, w, c),
-        )
+        v0, v1, v2, v3, v4, v5 = cells(x + 4 * channel, row, left, h, w, c)
         s0, s1, s2 = s0 + v0 * v0, s1 + v1 * v1, s2 + v2 * v2
         s3, s4, s5 = s3 + v3 * v3, s4 + v4 * v4, s5 + v5 * v5
     p, q = s1 + s2, s3 + s4
@@ -189,17 +177,31 @@ def multiply(
             store(m, (row + offset) * PANEL, total)
 
 
-@inline
-def _results_column(m: int, j: int, plane: int) -> Any:
-    at, step = m + 4 * j * plane, 6 * plane
-    return _results(
-        load(at, 0),
-        load(at, step),
-        load(at, 2 * step),
-        load(at, 3 * step),
-        load(at, 4 * step),
-        load(at, 5 * step),
-    )
+def on_each_column(transform: Callable[..., Any]) -> Any:
+    """Makes a function that loads 6×6 points, and gives the `transform` of each column."""
+
+    @inline
+    def column(m: int, j: int, plane: int) -> Any:
+        at, step = m + 4 * j * plane, 6 * plane
+        return transform(
+            load(at, 0),
+            load(at, step),
+            load(at, 2 * step),
+            load(at, 3 * step),
+            load(at, 4 * step),
+            load(at, 5 * step),
+        )
+
+    @inline
+    def columns(m: int, plane: int) -> Any:
+        left = column(m, 0, plane), column(m, 1, plane), column(m, 2, plane)
+        right = column(m, 3, plane), column(m, 4, plane), column(m, 5, plane)
+        return left + right
+
+    return columns
+
+
+_results_columns = on_each_column(_results)
 
 
 @stage
@@ -218,27 +220,16 @@ def _finish_tile(
     _, h, w, k = shape
     sample, top, left = corner(tile, h, w)
     for lane in range(0, min(PANEL, k - first), LANES):
-        at, shift = m + 4 * lane, load(bias, first + lane)
-        c0, c1, c2 = (
-            _results_column(at, 0, plane),
-            _results_column(at, 1, plane),
-            _results_column(at, 2, plane),
-        )
-        c3, c4, c5 = (
-            _results_column(at, 3, plane),
-            _results_column(at, 4, plane),
-            _results_column(at, 5, plane),
-        )
+        shift = load(bias, first + lane)
+        c0, c1, c2, c3, c4, c5 = _results_columns(m + 4 * lane, plane)
         for i in range(4):
             row = _results(c0[i], c1[i], c2[i], c3[i], c4[i], c5[i])
             for j in range(4):
                 if top + i < h and left + j < w:
                     place = ((sample * h + top + i) * w + left + j) * k + first + lane
-                    value = (
-                        row[j] + shift + load(residual, place)
-                        if residual
-                        else row[j] + shift
-                    )
+                    value = row[j] + shift
+                    if residual:
+                        value = value + load(residual, place)
                     store(y, place, maximum(value, fill(floor)))
 
 
