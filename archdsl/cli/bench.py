@@ -94,9 +94,9 @@ def command(
         f"\nOptimising took {set_up:.1f} s. {getattr(fast, 'tuning', '')}".rstrip()
     )
 
-    if profile and (origin := building.origin_of(plain)):
-        layers = timing.profile(plain, origin, inputs)
-        total = sum(each.seconds for each in layers)
+    if profile:
+        layers = timing.profile(plain, inputs)
+        total = sum(layers.values())
         rows = [
             [
                 node.name,
@@ -106,7 +106,7 @@ def command(
                 f"{each / total:.1%}",
                 f"{batch * node.macs / each / 1e9:,.0f}" if node.macs else "",
             ]
-            for node, each in layers
+            for node, each in layers.items()
         ]
         console.say("")
         console.say_table(

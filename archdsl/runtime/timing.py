@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,12 @@ from torch import Tensor, nn
 from archdsl.graph import Node
 from archdsl.layers.base import called_with
 from archdsl.runtime import examples
-from archdsl.runtime.building import Origin
+from archdsl.runtime.building import origin_of
 from archdsl.runtime.tuning.program import program_of
 
 
 def seconds(call: Callable[[], object], device: torch.device, budget: float) -> float:
-    """The median over at least three calls, after one to warm up."""
+    """The median time of at least three calls, after one to warm up."""
     times: list[float] = []
     while len(times) < 4 or sum(times[1:]) < budget:
         start = time.perf_counter()
@@ -46,24 +45,19 @@ def training_step(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[[], 
     return step
 
 
-class LayerTime(NamedTuple):
-    node: Node
-    seconds: float
-
-
-def profile(
-    model: nn.Module, origin: Origin, inputs: tuple[Tensor, ...]
-) -> list[LayerTime]:
-    """Each layer of the plain model in inference, timed alone on the tensors that reach it."""
+def profile(model: nn.Module, inputs: tuple[Tensor, ...]) -> dict[Node, float]:
+    """The seconds that each layer of a built model takes alone, in inference."""
+    origin = origin_of(model)
+    assert origin
     graph, modules = program_of(model.eval(), origin)
     values = dict(zip(graph.inputs, inputs))
-    times = []
+    times = {}
     with torch.no_grad():
-        for node, original in zip(graph, origin.graph):
+        for node in graph:
             given = [values[value] for value in node.inputs]
             call = partial(called_with, modules[node], given, node.input_names)
             values[node.output] = call()
-            times.append(LayerTime(original, seconds(call, inputs[0].device, 0.005)))
+            times[node] = seconds(call, inputs[0].device, 0.005)
             for value in set(node.inputs):
                 if graph.users(value)[-1] is node:
                     del values[value]

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from archdsl import cache, files
 from archdsl.diagnostics import UsageError
-from archdsl.runtime import examples
+from archdsl.runtime.examples import relative_error, results
 
 Way = TypeVar("Way")
 
@@ -28,7 +28,10 @@ _SETTLE_SECONDS = 0.02
 
 
 class Choices:
-    """The file holds only the names of ways, so a damaged one can cost time but never a result."""
+    """The fastest way of doing each job, kept in a file in the cache.
+
+    The file holds only names, so damage to it can cost time but cannot change a result.
+    """
 
     def __init__(self) -> None:
         name = f"tuning-{_digest(_circumstances())}.json"
@@ -59,24 +62,24 @@ class Choices:
         tolerance: float,
         settle: bool = False,
     ) -> tuple[str, Way]:
-        """`ways` makes each. The first is trusted; others must run, and give its results."""
+        """`ways` has a function that makes each way. Others count only if they agree with the first."""
         key = _digest((job, list(ways)))
         name = self._known.get(key) if len(ways) > 1 else next(iter(ways))
         if name is not None and name in ways:
             return name, ways[name]()
         (first, make), *others = ways.items()
         made = {first: make()}
-        expected = examples.results(run(made[first]))
+        expected = run(made[first])
         raised = False
         for name, make in others:
             try:
                 way = make()
-                found = examples.results(run(way))
+                found = run(way)
             except Exception as error:  # noqa: BLE001
                 self._report(name, error)
                 raised = True
             else:
-                if max(map(examples.relative_error, found, expected)) <= tolerance:
+                if largest_error(found, expected) <= tolerance:
                     made[name] = way
         times = dict.fromkeys(made, float("inf"))
         for name in list(made) * _ROUNDS if len(made) > 1 else ():
@@ -94,6 +97,10 @@ class Choices:
         if name not in self.failures:
             self.failures[name] = failure = describe_failure(name, error)
             logging.getLogger("archdsl").warning("optimize leaves out %s", failure)
+
+
+def largest_error(found: object, expected: object) -> float:
+    return max(map(relative_error, results(found), results(expected)))
 
 
 def describe_failure(what: str, error: Exception) -> str:

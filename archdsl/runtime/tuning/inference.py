@@ -16,7 +16,7 @@ from archdsl.graph import Graph
 from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin
 from archdsl.runtime.tuning import cuda, rewrites
-from archdsl.runtime.tuning.choices import Choices, describe_failure
+from archdsl.runtime.tuning.choices import Choices, describe_failure, largest_error
 from archdsl.runtime.tuning.cpu import guard, selection, slicing
 from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.runtime.tuning.optimized import Converting, Optimized, Tuning
@@ -72,7 +72,7 @@ def for_inference(
                 _tune_for_cpu(fast, program, inputs, engine)
         with examples.comparable():
             paths = (fast, exact) if fast.shortcut else (exact,)
-            tuning.error = max(_error(path(*inputs), expected) for path in paths)
+            tuning.error = max(largest_error(path(*inputs), expected) for path in paths)
         if not tuning.error <= TOLERANCE[dtype]:
             cause = (
                 "the model does more than its graph shows, or has changed since it was loaded"
@@ -85,17 +85,9 @@ def for_inference(
         if device.type == "cuda":
             # It will run with TF32 if that is on, as the plain model does.
             with examples.SteadyNoise():
-                tuning.error = _error(fast(*inputs), expected)
+                tuning.error = largest_error(fast(*inputs), expected)
             _capture(fast, inputs)
     return fast
-
-
-def _error(found: Any, expected: Any) -> float:
-    return max(
-        map(
-            examples.relative_error, examples.results(found), examples.results(expected)
-        )
-    )
 
 
 def _lay_out(
@@ -118,12 +110,12 @@ def _capture(fast: Optimized, inputs: tuple[Tensor, ...]) -> None:
             torch.cuda.manual_seed(0)
         return call()
 
-    # On the inputs of the capture, a graph that ignored its inputs would pass.
+    # It is tested on other inputs than it was captured with, to catch one that ignores them.
     others = tuple(x.flip(-1) if x.dim() > 1 else x.roll(1) for x in inputs)
     expected = seeded(lambda: fast.program(*others))
     try:
         graph = cuda.CapturedGraph(fast.program, inputs)
-        error = _error(seeded(lambda: graph(others)), expected)
+        error = largest_error(seeded(lambda: graph(others)), expected)
     except RuntimeError as raised:
         failure = describe_failure("the CUDA graph", raised)
     else:
@@ -168,10 +160,7 @@ def _tune_for_cpu(
         return fast(*inputs)
 
     if make_engine:
-        engines: dict[str, Callable[[], Any]] = {
-            "PyTorch": lambda: None,
-            "OpenVINO": make_engine,
-        }
+        engines = {"PyTorch": lambda: None, "OpenVINO": make_engine}
         job = layers, [x.shape for x in inputs], dtype
         tuning.engine, kernels.engine = choices.fastest(
             job, engines, run, TOLERANCE[dtype] / 2, settle=True

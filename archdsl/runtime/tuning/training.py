@@ -1,7 +1,6 @@
 """The form for training: the model's own structure and tensors, with faster layers in it."""
 
 import copy
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -75,7 +74,6 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
     if not classes:
         return
     shape = (batch, *node.x.shape)
-    plain = type(layer)
     if isinstance(layer, nn.Linear) and shape[-1] != layer.in_features:
         return
 
@@ -95,22 +93,18 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
             y.backward(y.detach())
         return [y.detach(), x.grad, *(each.grad for each in twin.parameters())]
 
-    ways: dict[str, Callable[[], type[nn.Module]]] = {
-        cls.__name__: partial(_itself, cls) for cls in (plain, *classes)
+    ways = {
+        cls.__name__: partial(lambda cls: cls, cls) for cls in (type(layer), *classes)
     }
     _, layer.__class__ = choices.fastest(
         ("training", repr(layer), shape), ways, step, 5e-5
     )
 
 
-def _itself(cls: type[nn.Module]) -> type[nn.Module]:
-    return cls
-
-
 def _to_channels_last(
     devices: set[str], module: nn.Module, inputs: tuple[Any, ...]
 ) -> tuple[Any, ...] | None:
-    """A convolution gives its output the layout of its input, so after the first this costs nothing."""
+    """Make a convolution's input channels-last. Its output then is too, so later ones copy nothing."""
     x = inputs[0] if len(inputs) == 1 else None
     if x is None or not (is_eager(x) and x.dim() == 4 and x.device.type in devices):
         return None

@@ -55,7 +55,6 @@ def _integers(*values: int) -> Any:
 
 
 def _along_features(values: Any, node: Node) -> Any:
-    assert node is not None
     return _constant(values, (1, -1) + (1,) * node.x.rank if node.x.is_map else (-1,))
 
 
