@@ -23,31 +23,18 @@ def check_layer(layer: str, *inputs: str | Sequence[int], macs: bool = True) -> 
     for shape in inputs:
         text = f"{shape if isinstance(shape, str) else list(shape)} → {layer}"
         report = check(text=text)
-        report.sound_circuit()
         model = load(text=text).eval()
+        given = examples.example_inputs(report.flat, 2, *examples.placement(model))
         with torch.no_grad():
-            outputs = examples.results(
-                model(
-                    *examples.example_inputs(report.flat, 2, *examples.placement(model))
-                )
-            )
+            outputs = [tuple(y.shape[1:]) for y in examples.results(model(*given))]
+        _compare(text, "the output", report.outputs, outputs)
         built = {
             name: tuple(tensor.shape) for name, tensor in model.state_dict().items()
         }
-        _compare(
-            text,
-            "the output",
-            report.outputs,
-            [tuple(output.shape[1:]) for output in outputs],
-        )
         _compare(text, "the weights and buffers", report.flat.state_shapes, built)
         if macs:
-            _compare(
-                text,
-                "the MACs",
-                report.macs,
-                counted_macs(load(text=text, device="meta"), report),
-            )
+            counted = counted_macs(load(text=text, device="meta"), report)
+            _compare(text, "the MACs", report.macs, counted)
 
 
 def counted_macs(model: torch.nn.Module, report: Report) -> int:

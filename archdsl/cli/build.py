@@ -122,16 +122,15 @@ def _build_all(nets: Selection, folder: Path, force: bool) -> None:
         raise SpecError(diagnostics)
     console.show_diagnostics(diagnostics)
 
-    by_file: dict[str, Report] = {}
+    by_file: dict[Path, Report] = {}
     for report in (report for checked in results for report in checked.reports):
-        if by_file.setdefault(report.name.lower(), report) is not report:
+        path = folder / f"{report.name.lower()}.py"
+        if by_file.setdefault(path, report) is not report:
             raise UsageError(
                 f"two nets are called {report.name}, so one file would replace the other; rename one"
             )
-    for name, report in by_file.items():
-        stamps.require_replaceable(
-            folder / f"{name}.py", "torch", _inputs(report), force
-        )
-    for name, report in by_file.items():
-        files.write_text(folder / f"{name}.py", _source(report))
-        console.say(printable(str(folder / f"{name}.py")))
+    for path, report in by_file.items():
+        stamps.require_replaceable(path, "torch", _inputs(report), force)
+    for path, report in by_file.items():
+        files.write_text(path, _source(report))
+        console.say(printable(str(path)))

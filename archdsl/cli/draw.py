@@ -53,8 +53,7 @@ def command(
         console.say_file(svg)
     else:
         content = svg.encode() if suffix == ".svg" else _converted(svg, suffix)
-        with files.replacing(output) as scratch:
-            scratch.write_bytes(content)
+        files.write_bytes(output, content)
     console.show_diagnostics(report.diagnostics)
     raise click.exceptions.Exit(0 if report.ok else 1)
 

@@ -96,11 +96,7 @@ def command(
     )
     in_force = started.settings if started else planning.new_settings(request)
     accelerator = loop.accelerator_for(in_force.precision)
-
-    def tell(message: str) -> None:
-        if accelerator.is_main_process:
-            console.say(message)
-
+    tell = accelerator.on_main_process(console.say)
     with loop.preparing(accelerator, main_first=True):
         found = find(data, started)
     with loop.preparing(accelerator):

@@ -36,7 +36,7 @@ def accelerator_for(precision: str) -> Accelerator:
 
 @contextmanager
 def preparing(accelerator: Accelerator, main_first: bool = False) -> Iterator[None]:
-    """The processes leave the block together, though it may outlast the usual timeout of minutes.
+    """At the end of the block the processes wait for each other, far beyond the usual timeout.
 
     With `main_first`, one process of each machine runs it before the others, as a download needs.
     """
@@ -56,7 +56,7 @@ def preparing(accelerator: Accelerator, main_first: bool = False) -> Iterator[No
 
 
 def leave(accelerator: Accelerator) -> None:
-    """Gloo's threads end with the process group, so no model may still hold that."""
+    """End the process group. Models are freed first: Gloo's threads live while any refers to it."""
     accelerator.free_memory()
     accelerator.end_training()
 
@@ -91,11 +91,14 @@ class Trainer:
         optimiser = torch.optim.AdamW(
             model.to(accelerator.device).parameters(), fused=True
         )
-        # It needs a step to rise in and one to fall in.
+        # The schedule needs a few steps, so that the rate can both rise and fall.
         self._schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimiser, settings.lr, total_steps=max(self.steps * settings.epochs, 4)
         )
         self._model, self._optimiser = accelerator.prepare(model, optimiser)
+        self._parts = {"optimiser": self._optimiser, "schedule": self._schedule}
+        if accelerator.scaler:
+            self._parts["scaler"] = accelerator.scaler
 
     def epoch(self, number: int) -> Iterator[Tensor]:
         """Yields this process's summed loss at each step."""
@@ -124,17 +127,11 @@ class Trainer:
             broadcast(buffer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        return {name: part.state_dict() for name, part in self._parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
+        for name, part in self._parts.items():
             part.load_state_dict(state[name])
-
-    def _parts(self) -> dict[str, Any]:
-        scaler = (
-            {"scaler": self._accelerator.scaler} if self._accelerator.scaler else {}
-        )
-        return {"optimiser": self._optimiser, "schedule": self._schedule, **scaler}
 
 
 @torch.no_grad()

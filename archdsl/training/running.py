@@ -47,11 +47,11 @@ def train(
     if plan.specs and accelerator.is_main_process:
         plan.run.create(folder, plan.specs, plan.seen)
 
-    def validate() -> Scores:
+    def validate() -> tuple[Scores, float]:
         logits = predict(model, plan.validation, share, accelerator)
         loss = F.cross_entropy(logits, plan.validation.labels).item()
         _require_finite("validation loss", loss, len(history) + 1, settings)
-        return Scores(logits, plan.validation.labels, plan.run.classes)
+        return Scores(logits, plan.validation.labels, plan.run.classes), loss
 
     scores = None
     for number in range(len(history), settings.epochs):
@@ -67,11 +67,11 @@ def train(
             plan.training
         )
         _require_finite("loss", loss, number + 1, settings)
-        scores = validate()
+        scores, validation_loss = validate()
         entry = {
             "epoch": number + 1,
             "loss": loss,
-            "validation_loss": F.cross_entropy(scores.logits, scores.labels).item(),
+            "validation_loss": validation_loss,
             "accuracy": scores.accuracy,
         }
         history.append(entry)
@@ -79,13 +79,13 @@ def train(
             _save(checkpoint, net, trainer, history)
             _publish(folder, plan.run, net, history)
         tell(
-            f"{title}: loss {loss:.4f}, validation loss {entry['validation_loss']:.4f}, "
+            f"{title}: loss {loss:.4f}, validation loss {validation_loss:.4f}, "
             f"accuracy {scores.accuracy:.2%}"
         )
 
     if scores is None:
         # It was stopped after its last checkpoint, perhaps before the weights were written.
-        scores = validate()
+        scores, _ = validate()
         if accelerator.is_main_process:
             _publish(folder, plan.run, net, history)
     if accelerator.is_main_process:
@@ -102,7 +102,7 @@ def train(
 
 def starting_weights(net: nn.Module, weights: str) -> WeightsReport:
     with warnings.catch_warnings():
-        # The report is shown instead.
+        # The caller gets the report, which says all that this warning does.
         warnings.filterwarnings("ignore", "Loaded .* matched by")
         return load_weights(net, weights)
 
@@ -110,13 +110,9 @@ def starting_weights(net: nn.Module, weights: str) -> WeightsReport:
 def _share_of_a_batch(plan: Plan, processes: int) -> int:
     batch, count = plan.run.settings.batch, len(plan.training)
     least = count // math.ceil(count / batch) // processes
-    needed = (
-        2
-        if any(
-            node.kind == "BN" and node.x.positions == 1 for node in plan.report.layers
-        )
-        else 1
-    )
+    # A batch norm over vectors has no statistics for a single sample.
+    norms = (node for node in plan.report.layers if node.kind == "BN")
+    needed = 2 if any(node.x.positions == 1 for node in norms) else 1
     if least < needed:
         raise UsageError(
             f"each process needs {needed} or more images in a step, but would get {least}; raise --batch"
@@ -155,7 +151,7 @@ def _restore(checkpoint: Path, net: nn.Module, trainer: Trainer) -> History:
 
 
 def _publish(folder: Path, run: runs.Run, net: nn.Module, history: History) -> None:
-    # Copies, because the format refuses tied tensors.
+    # Each is copied, because safetensors refuses tensors that share memory.
     weights = {
         name: each.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, each in net.state_dict().items()
