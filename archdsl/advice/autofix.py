@@ -15,9 +15,9 @@ from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Edit, Premise, Source, Span, UsageError
 from archdsl.layers import Tensor
 from archdsl.symbols import known
-from archdsl.wiring.circuit import BlockStep, Instance, LayerStep, all_steps
+from archdsl.wiring.circuit import LayerStep, all_instances, all_steps
 
-# One slip can hide the next: an arrow a name, and the name each of its arguments.
+# Fixing one slip can uncover the next, as a missing arrow hides a misspelt name after it.
 _MOST_ROUNDS = 12
 
 
@@ -115,14 +115,9 @@ class _Trial:
 
     def _layer_inputs(self) -> Iterator[tuple[int, Tensor]]:
         """The input of every layer, by where its name and each of its arguments were written."""
-        instances = [each.circuit for each in self._checked.reports if each.circuit]
-        seen: set[Instance] = set(instances)
-        for instance in instances:
+        for instance in all_instances(each.circuit for each in self._checked.reports):
             for step in all_steps(instance.steps):
-                if isinstance(step, BlockStep) and step.instance not in seen:
-                    seen.add(step.instance)
-                    instances.append(step.instance)
-                elif isinstance(step, LayerStep) and not step.implied:
+                if isinstance(step, LayerStep) and not step.implied:
                     arguments = step.call.effective().values()
                     spans = [step.call.name, *(given.span for given in arguments)]
                     for span in filter(self._is_ours, spans):

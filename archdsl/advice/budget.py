@@ -178,12 +178,9 @@ class _Bisection:
         if steps not in self._trials:
             value = self._value(steps)
             circuit = self._prober.run(parameters={self._name: value})
-            sound = circuit and not circuit.failed
-            self._trials[steps] = (
-                Trial(value, circuit.params, circuit.macs)
-                if circuit and sound
-                else None
-            )
+            self._trials[steps] = None
+            if circuit and not circuit.failed:
+                self._trials[steps] = Trial(value, circuit.params, circuit.macs)
             if self._prober.met_limit and steps > self._start:
                 self._end = min(self._end, steps)
         return self._trials[steps]

@@ -51,8 +51,3 @@ def faulted_range(error: Diagnostic) -> range:
     """The text that an error casts doubt on."""
     # A name comes just before its arguments, which a wrong name would not suit.
     return range(error.span.start - 2 * (error.code in _ABOUT_CALLS), error.span.end)
-
-
-def is_faulted(place: range, error: Diagnostic) -> bool:
-    doubted = faulted_range(error)
-    return doubted.start < place.stop and place.start < doubted.stop

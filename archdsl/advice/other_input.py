@@ -32,16 +32,9 @@ def other_input(report: Report, nets_in_file: int) -> str | None:
             *(range(axis, axis + 1) for axis in range(x.rank)),
         ]
     ):
-        tried = sorted(
-            {
-                n
-                for axis in axes
-                for n in range(
-                    max(x.spatial[axis] - _INPUT_REACH, 1),
-                    x.spatial[axis] + _INPUT_REACH + 1,
-                )
-            }
-        )
+        own = [x.spatial[axis] for axis in axes]
+        near = (range(max(n - _INPUT_REACH, 1), n + _INPUT_REACH + 1) for n in own)
+        tried = sorted(set().union(*near))
         working = [n for n in tried if works(dict.fromkeys(axes, n))]
         if not working or work <= 0:
             continue
@@ -60,8 +53,5 @@ def _nearest(options: list[int], size: int) -> int:
 def _input_advice(nearest: Tensor, pattern: tuple[int, list[int]] | None) -> str:
     if pattern is None or pattern[0] == 1:
         return f"use an input of {nearest}, the nearest that fits"
-    period, remainders = pattern
-    plus = "" if remainders == [0] else f" plus {sizes.ranges_text(remainders, 'or')}"
-    return (
-        f"make the input's size a multiple of {period}{plus}: the nearest is {nearest}"
-    )
+    multiple = sizes.multiple_text(*pattern)
+    return f"make the input's size a {multiple}: the nearest is {nearest}"

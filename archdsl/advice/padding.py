@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 from archdsl import limits
 from archdsl.advice.editing import Revision
 from archdsl.advice.other_input import other_input
-from archdsl.advice.proposals import Windowed, last_argument, other_windows, setting
+from archdsl.advice.proposals import (
+    Windowed,
+    branch_point,
+    last_argument,
+    other_windows,
+    setting,
+)
 from archdsl.analysis.checker import Checked, check_file
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
@@ -162,7 +168,7 @@ class _Pass:
     def _candidates(self, index: int) -> Iterator[_Cure]:
         """Each change of one window, on the way to the step at `index`, that gets past that step."""
         fault = self._steps[index]
-        fork = fault.fork[1] if isinstance(fault, LayerStep) and fault.fork else None
+        fork = branch_point(fault)
         needed = set(fault.inputs) - {fork}
         for start in reversed(range(max(index - _MOST_STEPS_BACK, 0), index)):
             step = self._steps[start]
@@ -182,14 +188,10 @@ class _Pass:
 
     def _is_only_reading(self, cure: _Cure) -> bool:
         """Whether a cure only fills in an argument of one layer, in the net's own text."""
-        call, fault = cure.step.call, cure.fault
+        call = cure.step.call
         written = last_argument(call)
-        # A claim may be the slip itself, unless `op` picks between sizes that a stride made equal.
-        is_apt = (
-            cure.argument == "op"
-            or isinstance(fault, LayerStep)
-            and fault.fork is not None
-        )
+        # A failed claim may itself be the slip, so for one only a missing `op` counts as certain.
+        is_apt = cure.argument == "op" or branch_point(cure.fault) is not None
         return (
             is_apt
             and cure.argument not in call.effective()

@@ -10,25 +10,12 @@ from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.plan import Argument, Arguments
 from archdsl.layers import Tensor
 from archdsl.symbols import opaque
-from archdsl.wiring.circuit import BlockStep, Instance, all_steps
+from archdsl.wiring.circuit import Instance, all_instances, all_steps
 from archdsl.wiring.wirer import Wirer
 
 
-def _has_problem(instance: Instance, seen: set[Instance]) -> bool:
-    seen.add(instance)
-    return any(
-        step.problem
-        or (
-            isinstance(step, BlockStep)
-            and step.instance not in seen
-            and _has_problem(step.instance, seen)
-        )
-        for step in all_steps(instance.steps)
-    )
-
-
 class Prober:
-    """Blocks that get the same sizes as in an earlier run are not opened again."""
+    """Wires a checked net with other values. Blocks whose sizes do not change are reused."""
 
     def __init__(self, report: Report) -> None:
         assert report.circuit is not None
@@ -72,12 +59,15 @@ class Prober:
             net, evaluator.bind(net, arguments, net.node.name.span), given
         )
 
-    @limits.deep
     def fails_at_any_size(self) -> bool:
         """Whether a fault remains when the first input's spatial sizes are left unknown."""
         unknown = {axis: opaque() for axis in range(self.inputs[0].rank)}
         circuit = self.run(self.resized(unknown))
-        return circuit is None or _has_problem(circuit, set())
+        return circuit is None or any(
+            step.problem
+            for each in all_instances([circuit])
+            for step in all_steps(each.steps)
+        )
 
     def _input_part(self, inputs: list[Tensor]) -> plan.Part:
         wires = self._circuit.inputs

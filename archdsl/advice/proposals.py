@@ -55,17 +55,18 @@ def proposals(place: Place) -> Iterator[list[Fix]]:
         yield [_corrected(step.claim, step.inputs[0].tensor)]
 
 
+def branch_point(step: Step) -> Wire | None:
+    """For a merge, the tensor that feeds its branches."""
+    return step.fork[1] if isinstance(step, LayerStep) and step.fork else None
+
+
 def _before(place: Place) -> list[Step]:
     """The steps that lead to the faulty one, nearest first; for a merge, only its branches."""
     steps = list(all_steps(place.instance.steps))
     makers: dict[Wire, Step] = {
         step.output: step for step in steps if isinstance(step, LayerStep | BlockStep)
     }
-    fork = (
-        place.step.fork[1]
-        if isinstance(place.step, LayerStep) and place.step.fork
-        else None
-    )
+    fork = branch_point(place.step)
     found, wires = [], list(place.step.inputs)
     for wire in wires:
         if wire is not fork and (maker := makers.pop(wire, None)):
@@ -159,12 +160,8 @@ def _other_widths(place: Place, step: LayerStep) -> Iterator[list[Fix]]:
             given = maker.call.arguments.get("out")
             if given and given.span.text.isdigit() and maker.layer.out in widths:
                 (width,) = widths - {maker.layer.out}
-                yield [
-                    Fix(
-                        f"give {maker.span.brief} {width} features",
-                        (Edit(given.span, str(width)),),
-                    )
-                ]
+                description = f"give {maker.span.brief} {width} features"
+                yield [Fix.replacing(given.span, str(width), description)]
 
 
 def _projections(step: LayerStep) -> Iterator[Fix]:
@@ -181,9 +178,8 @@ def _projections(step: LayerStep) -> Iterator[Fix]:
                 edit = Edit(Span(merge.span.source, end, end), f", shortcut={written}")
                 yield Fix(f"project the shortcut: Res(…, shortcut={written})", (edit,))
         elif isinstance(skip, plan.LayerCall) and skip.entry.layer is Id:
-            yield Fix(
-                f"project the skip: write {layer} for Id", (Edit(skip.span, layer),)
-            )
+            description = f"project the skip: write {layer} for Id"
+            yield Fix.replacing(skip.span, layer, description)
 
 
 def _general_forms(layer: str, body: plan.Part) -> Iterator[str]:
@@ -228,9 +224,8 @@ def _corrected(claim: plan.Claim, x: Tensor) -> Fix:
             for claimed, size in zip(claim.shape, sizes)
         )
     text = shape_text(sizes) if claim.crossed and len(sizes) > 1 else spec_text(sizes)
-    return Fix(
-        f"if the layers are right, the shape is {text}", (Edit(claim.span, text),)
-    )
+    description = f"if the layers are right, the shape is {text}"
+    return Fix.replacing(claim.span, text, description)
 
 
 def _other_numbers(size: int, divisor: int, source: Source) -> Iterator[list[Fix]]:

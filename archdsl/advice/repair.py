@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from archdsl.advice.autofix import safe_edits
-from archdsl.advice.editing import edited, is_faulted
+from archdsl.advice.editing import edited, faulted_range
 from archdsl.advice.other_input import other_input
 from archdsl.advice.proposals import proposals
 from archdsl.analysis.checker import ABOUT_SIZES, Checked, check_file
@@ -23,9 +23,9 @@ def add_fixes(checked: Checked, target: Target, overrides: Overrides) -> None:
     """Replace each diagnostic's proposed fixes with those that work, and say them in its help."""
     search = _FixSearch(checked, target, overrides)
     homes = {
-        place.step.problem: (report, place)
+        problem: (report, place)
         for report in reversed(checked.reports)
-        for place in reversed(report.places)
+        for problem, place in report.places.items()
     }
     for diagnostic in checked.errors:
         if diagnostic.fixes:
@@ -72,14 +72,14 @@ class _FixSearch:
         return fix._replace(certain=self._safe.issuperset(fix.edits))
 
     def verify_own(self, diagnostic: Diagnostic) -> None:
-        """A slip in the text hides what follows it, so its fix need only leave its own place in order."""
+        """Keep the fixes that leave no error where they edit. Errors that they uncover elsewhere are fine."""
 
         def works(fix: Fix) -> bool:
             span, new = fix.edits[0]
             after = self._after(fix)
-            place = range(span.start, span.start + len(new))
             return after is not None and not any(
-                is_faulted(place, each) for each in _faults(after)
+                doubted.start < span.start + len(new) and span.start < doubted.stop
+                for doubted in map(faulted_range, _faults(after))
             )
 
         diagnostic.fixes = [
@@ -116,14 +116,6 @@ class _FixSearch:
             and (another := other_input(report, self._nets))
         ):
             advice.append(another)
-        if advice:
-            diagnostic.help = "; or ".join(
-                [
-                    *(
-                        [diagnostic.help]
-                        if diagnostic.code == "claim" and diagnostic.help
-                        else []
-                    ),
-                    *advice,
-                ]
-            )
+        if diagnostic.code == "claim" and diagnostic.help:
+            advice.insert(0, diagnostic.help)
+        diagnostic.help = "; or ".join(advice) or diagnostic.help

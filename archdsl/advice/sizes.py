@@ -101,6 +101,11 @@ def pattern(
     return None
 
 
+def multiple_text(period: int, remainders: list[int]) -> str:
+    plus = "" if remainders == [0] else f" plus {ranges_text(remainders, 'or')}"
+    return f"multiple of {period}{plus}"
+
+
 def in_words(working: Collection[int], tried: Collection[int]) -> str:
     if not working:
         return "no size"
@@ -114,11 +119,10 @@ def in_words(working: Collection[int], tried: Collection[int]) -> str:
     period, remainders = found
     if period == 1:
         return "any size" if smallest == 1 else f"{smallest} or more"
-    plus = "" if remainders == [0] else f" plus {ranges_text(remainders, 'or')}"
+    multiples = f"any {multiple_text(period, remainders)}"
     if not unbounded:
-        return f"any multiple of {period}{plus}, from {smallest} to {largest}"
-    start = f", from {smallest} up" if smallest > period else ""
-    return f"any multiple of {period}{plus}{start}"
+        return f"{multiples}, from {smallest} to {largest}"
+    return f"{multiples}, from {smallest} up" if smallest > period else multiples
 
 
 def explore(report: Report) -> Sizes:
@@ -177,7 +181,7 @@ def _axis(
 def _near_sizes(own: int, params: Params) -> Iterator[int]:
     yield from range(1, _FROM_ONE + 1)
     yield from range(max(own - _AROUND, 1), own + _AROUND + 1)
-    # These show a period that is too long to repeat among those.
+    # Multiples and powers of two reveal a period that is too long to repeat in those ranges.
     yield from (
         2 * own,
         3 * own,
@@ -204,7 +208,7 @@ def _around(edge: int) -> range:
 
 
 def _far_sizes(near: set[int], params: Params, own_params: int | None) -> Iterator[int]:
-    """A very large size that should work, going by `near`, and those where working or fitting ends."""
+    """A huge size in the pattern of `near`, and those where the net fails or needs other weights."""
     working = [size for size in near if params(size) is not None]
     if not working:
         return

@@ -1,10 +1,11 @@
 """Check the nets of one file."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 from archdsl import limits
 from archdsl.analysis import expectations
-from archdsl.analysis.flattening import Place
+from archdsl.analysis.flattening import Places
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides, input_text
 from archdsl.analysis.report import Report
@@ -30,17 +31,12 @@ class Checked(NamedTuple):
 
     @property
     def errors(self) -> list[Diagnostic]:
-        return distinct(
-            [*self.shared, *(each for report in self.reports for each in report.faults)]
-        )
+        return distinct(chain(self.shared, *(each.faults for each in self.reports)))
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
         return distinct(
-            [
-                *self.shared,
-                *(each for report in self.reports for each in report.diagnostics),
-            ]
+            chain(self.shared, *(each.diagnostics for each in self.reports))
         )
 
 
@@ -181,32 +177,24 @@ def _check_net(
         expectations.judge(node, actual if applies else None)
         for node in net.node.expectations
     ]
-    report.faults = distinct(
-        [
-            *shared,
-            *report.faults,
-            *(each.problem for each in report.expectations if each.problem),
-        ]
-    )
+    unmet = [each.problem for each in report.expectations if each.problem]
+    report.faults = distinct(shared + report.faults + unmet)
     return report
 
 
-def _located(places: list[Place]) -> list[Diagnostic]:
-    """The faults of a circuit, each told where it first occurs and by what sizes it is reached."""
-    first = {id(place.step.problem): place for place in reversed(places)}
-    ordered = [place for place in places if first[id(place.step.problem)] is place]
-    kept = distinct(place.step.problem for place in ordered if place.step.problem)
+def _located(places: Places) -> list[Diagnostic]:
+    """The faults of a circuit, each with a note of the block it is in and the sizes that lead to it."""
+    kept = distinct(places)
     for diagnostic in kept:
-        place = first[id(diagnostic)]
+        place = places[diagnostic]
         sizes: list[object] = (
             [*size_trace(place.after)] if diagnostic.code in ABOUT_SIZES else []
         )
         if len(sizes) > _LONGEST_TRACE:
             sizes[_LONGEST_TRACE // 2 : -_LONGEST_TRACE // 2] = ["…"]
         where = [f"in {place.within}"] if place.within else []
-        where += (
-            [f"reached by {expectations.trace_text(sizes)}"] if len(sizes) > 1 else []
-        )
+        if len(sizes) > 1:
+            where.append(f"reached by {expectations.trace_text(sizes)}")
         if where:
             diagnostic.notes.insert(0, ", ".join(where))
     return kept

@@ -69,6 +69,8 @@ class Comparison(NamedTuple):
     """The new concatenations that hand their parts to later weights in another order."""
     interface: list[str]
     """How the inputs and outputs have changed."""
+    merit: tuple[int, int]
+    """Ranks alignments: by the total likeness, and then by how few connections differ."""
 
     def moves(self) -> dict[str, str]:
         """For each tensor of the old net that still fits, its key in the new one."""
@@ -124,18 +126,12 @@ def compare(old: Graph, new: Graph) -> Comparison:
     ) not in orders:
         orders.append(each)
     alignments = (_align(before, after, *order) for order in orders)
-    return max(alignments, key=lambda each: each.merit).comparison
-
-
-class _Alignment(NamedTuple):
-    comparison: Comparison
-    merit: tuple[int, int]
-    """The total likeness and then, negated, how many connections differ."""
+    return max(alignments, key=lambda each: each.merit)
 
 
 def _align(
     old: Branches, new: Branches, olds: list[Node], news: list[Node]
-) -> _Alignment:
+) -> Comparison:
     """The alignment of two running orders with the most likeness. Among equals, earlier layers pair up."""
     scores = _scorer(olds, news, _may_pair(old, new, news))
     # after[i, j] is the best total for the layers from i and j on.
@@ -156,23 +152,19 @@ def _align(
         and rewiring.is_reordered(a, b)
         and weighted & new.graph.downstream([b])
     ]
-    doubtful = {
-        *_ambiguous(olds, news, scores, after),
-        *_perhaps_crossed(old, new, partners),
-    }
+    doubtful = _ambiguous(olds, news, scores, after)
+    doubtful.update(_perhaps_crossed(old, new, partners))
     ambiguous = [node for node in old.graph.nodes if node in doubtful]
     interface = list(rewiring.interface())
     differences = sum(len(pair.rewired) for pair in pairs) + len(interface)
-    return _Alignment(
-        Comparison(pairs, ambiguous, reordered, interface),
-        (int(after[0, 0]), -differences),
-    )
+    merit = int(after[0, 0]), -differences
+    return Comparison(pairs, ambiguous, reordered, interface, merit)
 
 
 def _may_pair(
     old: Branches, new: Branches, news: list[Node]
 ) -> Callable[[Node], NDArray[np.bool_]]:
-    """Keeps a layer off those that serve other inputs or outputs, unless labels say otherwise."""
+    """Gives the new layers that an old one may pair with: those with its route, or its labelled path."""
     kept = Route(
         frozenset(each.name for each in old.graph.inputs)
         & {each.name for each in new.graph.inputs},
@@ -272,8 +264,8 @@ def _pairs(
 
 def _ambiguous(
     olds: list[Node], news: list[Node], scores: Callable[[int], Scores], after: Scores
-) -> list[Node]:
-    """Look at every pair that lies on some best alignment."""
+) -> set[Node]:
+    """The old layers whose weights another alignment, just as good, would put elsewhere."""
     before = np.zeros(len(news) + 1, np.int32)
     suitors: dict[int, list[Node]] = {}
     doubtful: set[Node] = set()
@@ -290,4 +282,4 @@ def _ambiguous(
                 suitors.setdefault(j, []).append(old)
         before[1:] = np.maximum.accumulate(np.maximum(before[1:], before[:-1] + row))
     doubtful.update(old for rivals in suitors.values() if rivals[1:] for old in rivals)
-    return [old for old in olds if old in doubtful]
+    return doubtful

@@ -8,7 +8,7 @@ from archdsl.analysis.comparison import Pair, compare
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import aligned
 from archdsl.diagnostics.render import Paint, plain, printable
-from archdsl.diagnostics.words import abridged, listed
+from archdsl.diagnostics.words import abridged, as_call, listed
 from archdsl.graph import Node
 
 _MARKS = {
@@ -99,11 +99,7 @@ def _cells(pair: Pair) -> list[str]:
         return " → ".join(dict.fromkeys(texts))
 
     def call(node: Node) -> str:
-        return (
-            f"{node.kind}({arguments})"
-            if (arguments := node.layer.arguments())
-            else node.kind
-        )
+        return as_call(node.kind, node.layer.arguments())
 
     before, after = ((node.params or 0) if node else 0 for node in (pair.old, pair.new))
     gain = after - before

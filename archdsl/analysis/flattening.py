@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import field, replace
 from typing import NamedTuple
 
+from archdsl.diagnostics import Diagnostic
 from archdsl.evaluate.values import block_arguments
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers import Layer
@@ -37,8 +38,11 @@ class Place(NamedTuple):
     after: Value | None
 
 
-def flatten(net: Instance) -> tuple[Graph, list[Place]]:
-    """The graph of a net, and the places of its faults."""
+Places = dict[Diagnostic, Place]
+
+
+def flatten(net: Instance) -> tuple[Graph, Places]:
+    """The graph of a net, and where each of its faults first occurs."""
     values = {
         wire: Value(wire.tensor, None, wire.name or "input") for wire in net.inputs
     }
@@ -73,7 +77,7 @@ def _joined(path: str, name: str) -> str:
 class _Flattener:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.places: list[Place] = []
+        self.places: Places = {}
         self._runs: Counter[str] = Counter()
         self._paths: dict[tuple[str, Step], str] = {}
         """The path of each labelled step and each block, by the path of the instance that holds it."""
@@ -86,32 +90,31 @@ class _Flattener:
             path = holder.twins.get(step) or _joined(holder.path, name)
             if step.label or isinstance(step, BlockStep):
                 self._paths[holder.within, step] = path
-            if step.problem:
+            if step.problem and step.problem not in self.places:
                 after = holder.values.get(step.inputs[0]) if step.inputs else None
-                self.places.append(Place(step, holder.within, holder.instance, after))
+                self.places[step.problem] = Place(
+                    step, holder.within, holder.instance, after
+                )
             match step:
                 case LayerStep():
                     self._layer(step, holder, name, path)
                 case BlockStep():
                     self._block(step, holder, name, path)
                 case GroupStep():
+                    title = (step.stem or "").capitalize()
                     region = Region(
                         "sequence" if step.sequential else "merge",
                         holder.region,
                         name,
                         path,
+                        title,
                     )
-                    region.title = (step.stem or "").capitalize()
                     self._group(step, holder, region)
                 case ReuseStep():
                     original = self._paths[holder.within, step.original]
-                    region = Region(
-                        "reuse", holder.region, name, _joined(holder.path, "reuse")
-                    )
-                    region.title, region.arguments = (
-                        "Reuse",
-                        original.rpartition(".")[2],
-                    )
+                    path = _joined(holder.path, "reuse")
+                    region = Region("reuse", holder.region, name, path, "Reuse")
+                    region.arguments = original.rpartition(".")[2]
                     inner = replace(holder, is_reused=True, twins={step.twin: original})
                     self._group(step, inner, region)
                 case RepeatStep():

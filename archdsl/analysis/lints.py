@@ -56,21 +56,12 @@ def _unused_parameters(net: Defined) -> Iterator[Diagnostic]:
 
 
 def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
-    def only_user(node: Node) -> Node | None:
-        return graph.only_user(node.output)
-
     for node in graph.nodes:
         layer, kind = node.layer, node.kind
         if kind == "ReLU":
-            following = only_user(node)
-            last = node
-            while following and following.kind in ("DO", "Flatten"):
-                last, following = following, only_user(following)
-            yield from _relu(
-                node, only_user(node), following, ends=not graph.users(last.output)
-            )
+            yield from _relu(node, graph)
         elif kind == "Linear":
-            yield from _linear(node, only_user(node))
+            yield from _linear(node, graph.only_user(node.output))
         elif isinstance(layer, Softmax) and node.x.features == 1:
             message = (
                 f"{kind} over one unit always gives {1 if kind == 'Softmax' else 0}"
@@ -91,16 +82,18 @@ def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
             )
 
 
-def _relu(
-    node: Node, user: Node | None, consumer: Node | None, ends: bool
-) -> Iterator[Diagnostic]:
-    """`consumer` is the next layer that is not dropout or a flatten."""
+def _relu(node: Node, graph: Graph) -> Iterator[Diagnostic]:
+    # The consumer is the next layer that is not dropout or a flatten.
+    last = node
+    user = consumer = graph.only_user(node.output)
+    while consumer and consumer.kind in ("DO", "Flatten"):
+        last, consumer = consumer, graph.only_user(consumer.output)
     before = node.inputs[0].producer
     plain = _WITHOUT_RELU.get(node.written)
     is_logits = plain or (before and before.kind == "Linear")
     what = f"the ReLU in {node.written}" if plain else "this ReLU"
     help = f"write {plain} in place of {node.written}" if plain else "remove it"
-    if is_logits and ends:
+    if is_logits and not graph.users(last.output):
         yield _warning(
             "relu-on-logits",
             f"{what} ends the net, so no output can be negative",

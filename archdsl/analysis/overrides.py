@@ -1,7 +1,8 @@
 """Values given from outside a spec, for a net's parameters and its input."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import field
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Overrides:
     """A shape, its text, or a mapping from the names of several inputs to either."""
 
     def over(self, others: "Overrides") -> "Overrides":
-        """These, and the others where these say nothing."""
+        """Both sets of overrides. Where both give a value, this one wins."""
         shape = others.input if self.input is None else self.input
         return Overrides({**others.parameters, **self.parameters}, shape)
 
@@ -47,13 +48,10 @@ class Overrides:
     def input_part(self, net: Defined, evaluator: Evaluator) -> plan.Part | None:
         if self.input is None:
             return None
-        node = _expression("input", input_text(self.input))
-        try:
-            return evaluator.as_part(
-                evaluator.value(node, Scope(net.namespace)), node.span
-            )
-        except Fault as fault:
-            raise _unusable("input", fault) from None
+        with _as_usage_error("input"):
+            node = _expression("input", input_text(self.input))
+            value = evaluator.value(node, Scope(net.namespace))
+            return evaluator.as_part(value, node.span)
 
 
 def input_text(given: Any) -> str:
@@ -81,19 +79,13 @@ def _parameter_value(
     text = given.text if isinstance(given, Expression) else given
     if wants_text:
         return text.strip("\"'") if isinstance(given, Expression) else text
-    node = _expression(name, text)
-    try:
-        return evaluator.value(node, Scope(net.namespace))
-    except Fault as fault:
-        raise _unusable(name, fault) from None
+    with _as_usage_error(name):
+        return evaluator.value(_expression(name, text), Scope(net.namespace))
 
 
 def _expression(name: str, text: str) -> tree.SyntaxNode:
-    try:
-        file = parse(Source(name, text))
-        scan_names(file)
-    except Fault as fault:
-        raise _unusable(name, fault) from None
+    file = parse(Source(name, text))
+    scan_names(file)
     if len(file.definitions) != 1 or not file.definitions[0].bare:
         raise UsageError(
             f"the value given for {name} must be one expression, not {text!r}"
@@ -101,11 +93,15 @@ def _expression(name: str, text: str) -> tree.SyntaxNode:
     return file.definitions[0].body
 
 
-def _unusable(name: str, fault: Fault) -> UsageError:
-    help = f"; {fault.diagnostic.help}" if fault.diagnostic.help else ""
-    return UsageError(
-        f"the value given for {name} cannot be used: {fault.diagnostic.message}{help}"
-    )
+@contextmanager
+def _as_usage_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        help = f"; {fault.diagnostic.help}" if fault.diagnostic.help else ""
+        raise UsageError(
+            f"the value given for {name} cannot be used: {fault}{help}"
+        ) from None
 
 
 def _from_python(name: str, value: Any) -> Any:

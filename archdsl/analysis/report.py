@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from archdsl import limits
 from archdsl.analysis.expectations import Outcome
-from archdsl.analysis.flattening import Place, Unchecked, flatten
+from archdsl.analysis.flattening import Places, Unchecked, flatten
 from archdsl.analysis.lints import warnings_for
 from archdsl.analysis.locate import Target
 from archdsl.analysis.memory import Memory, estimate
@@ -46,14 +46,14 @@ class Report:
     """The names of the overridden parameters, and `input` if that is."""
     expectations: list[Outcome] = field(default_factory=list)
     memos: Memos = field(default_factory=Memos)
-    """Those of its check, which serve the probes that advice makes."""
+    """The caches of its check, which the search for fixes reuses."""
     find_fixes: Callable[[], None] | None = None
     as_html: "Callable[[Report], str] | None" = None
     """How Jupyter shows it. That takes a picture, which is a later stage's work."""
 
     @cached_property
     def errors(self) -> list[Diagnostic]:
-        """Finding fixes takes many more checks, which a search that only asks `ok` is spared."""
+        """The errors with their fixes. Finding those is slow, so it waits until this is read."""
         if self.find_fixes:
             self.find_fixes()
         return self.faults
@@ -63,14 +63,8 @@ class Report:
         """The errors and the warnings. Warnings are looked for only when this is first read."""
         if self.circuit is None:
             return self.errors
-        return distinct(
-            [
-                *self.errors,
-                *warnings_for(
-                    self.circuit.defined, self.flat if self.complete else None
-                ),
-            ]
-        )
+        graph = self.flat if self.complete else None
+        return distinct([*self.errors, *warnings_for(self.circuit.defined, graph)])
 
     @property
     def ok(self) -> bool:
@@ -107,15 +101,15 @@ class Report:
 
     @cached_property
     @limits.deep
-    def _flattened(self) -> tuple[Graph, list[Place]]:
-        return flatten(self.circuit) if self.circuit else (Graph(), [])
+    def _flattened(self) -> tuple[Graph, Places]:
+        return flatten(self.circuit) if self.circuit else (Graph(), {})
 
     @property
     def flat(self) -> Graph:
         return self._flattened[0]
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> Places:
         return self._flattened[1]
 
     @cached_property

@@ -29,6 +29,10 @@ class Fix(NamedTuple):
     certain: bool = False
     premise: Premise | None = None
 
+    @staticmethod
+    def replacing(span: Span, text: str, description: str = "") -> "Fix":
+        return Fix(description or f"write {text}", (Edit(span, text),))
+
 
 @dataclass(eq=False)
 class Diagnostic:
@@ -73,7 +77,7 @@ class Diagnostic:
 
 
 def distinct(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """Each cause once, however often its block is used, in the order of the text."""
+    """The diagnostics in the order of the text. A fault in a block that is used often is kept once."""
     first: dict[object, Diagnostic] = {}
     for diagnostic in diagnostics:
         span = diagnostic.span
@@ -106,13 +110,12 @@ class Fault(Exception):
         *,
         label: str = "",
         related: Iterable[tuple[Span, str]] = (),
-        notes: Iterable[str] = (),
         help: str | None = None,
         fixes: Iterable[Fix] = (),
     ) -> None:
         super().__init__(message)
         self.diagnostic = Diagnostic(
-            code, message, span, "error", label, [*related], [*notes], help, [*fixes]
+            code, message, span, "error", label, [*related], [], help, [*fixes]
         )
 
 

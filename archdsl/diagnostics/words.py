@@ -19,6 +19,10 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
+def as_call(name: str, arguments: str) -> str:
+    return f"{name}({arguments})" if arguments else name
+
+
 def abridged(names: list[str], most: int) -> list[str]:
     return (
         names

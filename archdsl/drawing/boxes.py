@@ -113,14 +113,14 @@ class Panel:
         if isinstance(layer, Unchecked):
             symbol.title, symbol.name = node.span.brief, name
             return
-        follows = isinstance(layer, _FOLLOWERS)
+        follows = symbol.follows = isinstance(layer, _FOLLOWERS)
         symbol.fill = canvas.fill_of(layer)
         symbol.signature = None if isinstance(layer, Merge) else (layer, name)
         symbol.takes_followers = bool(node.weights) and not follows
         symbol.name = "" if symbol.is_operator or follows else name
 
     def _join(self, joins: Callable[[Symbol, Symbol], bool]) -> None:
-        """Merge each box into the one that feeds it alone, where `joins` has done so."""
+        """Offer each box to the one that feeds only it, and drop it if `joins` merges the two."""
         users = Counter(source for symbol in self.symbols for source in symbol.sources)
         replaced: dict[Symbol, Symbol] = {}
         for symbol in self.symbols:
@@ -139,7 +139,7 @@ class Panel:
     def _only_adds_side_inputs(
         symbol: Symbol, before: Symbol, users: "Counter[Symbol]"
     ) -> bool:
-        """As with layers that each take the same mask."""
+        """Whether a box follows another and shares its further inputs, such as a mask."""
         return (
             len(symbol.sources) > 1
             and symbol.sources[1:] == before.sources[1:]
@@ -148,10 +148,7 @@ class Panel:
 
     @staticmethod
     def _absorbs(before: Symbol, symbol: Symbol) -> bool:
-        follows = isinstance(symbol.signature, tuple) and isinstance(
-            symbol.signature[0], _FOLLOWERS
-        )
-        if not (follows and before.takes_followers and len(before.details) < 3):
+        if not (symbol.follows and before.takes_followers and len(before.details) < 3):
             return False
         before.details.append(symbol.title.partition("(")[0])
         return True

@@ -27,15 +27,10 @@ Point = tuple[float, float]
 
 
 def fill_of(layer: Layer) -> str:
-    family = next(
-        (
-            title
-            for title, module in registry.FAMILIES.items()
-            if type(layer) in module.LAYERS
-        ),
-        "",
-    )
-    return _FILLS.get(family, PLAIN_FILL)
+    for title, family in registry.FAMILIES.items():
+        if type(layer) in family.LAYERS:
+            return _FILLS.get(title, PLAIN_FILL)
+    return PLAIN_FILL
 
 
 def text_width(text: str, size: float) -> float:
@@ -76,7 +71,7 @@ class Face(NamedTuple):
 
 class Edge(NamedTuple):
     points: list[Point]
-    """Where it goes down or across; between two that are neither, it curves."""
+    """It runs straight between points in one row or column, and curves between any others."""
     arrow: bool = True
 
     @property
@@ -117,13 +112,10 @@ class Canvas:
 
     def add_footnotes(self, faults: list[str]) -> None:
         across, y = self.size
-        for line in (
-            line
-            for fault in faults[:8]
-            for line in textwrap.wrap(f"Error: {fault}", max(int(across / 7.5), 50))
-        ):
-            self.write(Text(MARGIN, y, line, 12, "start", ALARM))
-            y += 16
+        for fault in faults[:8]:
+            for line in textwrap.wrap(f"Error: {fault}", max(int(across / 7.5), 50)):
+                self.write(Text(MARGIN, y, line, 12, "start", ALARM))
+                y += 16
 
     def svg(self) -> str:
         return template("picture.svg.jinja").render(canvas=self, faint=FAINT) + "\n"

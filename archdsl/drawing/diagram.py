@@ -5,9 +5,7 @@ its own there, and bends only between rows, so it never crosses a box or a label
 """
 
 from dataclasses import field
-from itertools import accumulate
-
-import networkx as nx
+from itertools import accumulate, pairwise
 
 from archdsl import limits
 from archdsl.analysis.report import Report
@@ -119,16 +117,9 @@ def draw(canvas: Canvas, report: Report, depth: int) -> None:
 
 
 def _rows(panel: Panel) -> list[list[_Slot]]:
-    graph: nx.DiGraph[Symbol] = nx.DiGraph()
-    graph.add_nodes_from(panel.symbols)
-    graph.add_edges_from(
-        (source, symbol) for symbol in panel.symbols for source in symbol.sources
-    )
-    levels = {
-        symbol: level
-        for level, symbols in enumerate(nx.topological_generations(graph))
-        for symbol in symbols
-    }
+    levels: dict[Symbol, int] = {}
+    for symbol in panel.symbols:
+        levels[symbol] = max((levels[each] + 1 for each in symbol.sources), default=0)
     rows: list[list[_Slot]] = [[] for _ in range(max(levels.values()) + 1)]
     slots: dict[tuple[Symbol, int], _Slot] = {}
     for symbol in panel.symbols:
@@ -150,23 +141,21 @@ def _rows(panel: Panel) -> list[list[_Slot]]:
 
 
 def _place(row: list[_Slot]) -> None:
-    """Each slot as near as may be below what feeds it. A merge returns to where its branches parted."""
-    wishes = {slot: _wish(slot) for slot in row}
-    row.sort(key=lambda slot: (wishes[slot], slot.is_lane))
-    for before, slot in zip([None, *row], row):
-        slot.x = (
-            max(wishes[slot], before.x + before.reach[1] + _GAP + slot.reach[0])
-            if before
-            else wishes[slot]
-        )
+    """Put each slot below the leftmost one that feeds it, or as near as there is room."""
+    for slot in row:
+        slot.x = min((above.x for above in slot.above), default=0)
+    row.sort(key=lambda slot: (slot.x, slot.is_lane))
+    _spread(row)
 
 
-def _wish(slot: _Slot) -> float:
-    return min((above.x for above in slot.above), default=0)
+def _spread(row: list[_Slot]) -> None:
+    """Move slots to the right until none overlaps its neighbour."""
+    for before, slot in pairwise(row):
+        slot.x = max(slot.x, before.x + before.reach[1] + _GAP + slot.reach[0])
 
 
 def _straighten(rows: list[list[_Slot]]) -> None:
-    """Move each run of slots that only follow one another as far right as any of them had to go."""
+    """Line up each unbranched run of slots with the one among them that is furthest right."""
     for _ in range(len(rows)):
         moved = False
         for row, below in zip(reversed(rows[:-1]), reversed(rows[1:])):
@@ -180,15 +169,10 @@ def _straighten(rows: list[list[_Slot]]) -> None:
                 ):
                     slot.x, moved = followers[0].x, True
         for row in rows:
-            for before, slot in zip([None, *row], row):
-                only = slot.above[0].x if len(slot.above) == 1 else slot.x
-                slot.x = max(
-                    slot.x,
-                    only,
-                    before.x + before.reach[1] + _GAP + slot.reach[0]
-                    if before
-                    else slot.x,
-                )
+            for slot in row:
+                if len(slot.above) == 1:
+                    slot.x = max(slot.x, slot.above[0].x)
+            _spread(row)
         if not moved:
             return
 
@@ -263,25 +247,18 @@ def _draw_panel(
                 )
 
     for first, last, times in panel.repeats:
-        _draw_bracket(
-            canvas,
+        x, top, bottom = (
             right + shift,
             boxes[first].y,
             boxes[last].y + boxes[last].height,
-            times,
         )
+        corners = [(x + 6, top), (x + 12, top), (x + 12, bottom), (x + 6, bottom)]
+        canvas.edges.append(Edge(corners, arrow=False))
+        _write_count(canvas, x + _BRACKET, (top + bottom) / 2, times)
 
 
-def _draw_bracket(
-    canvas: Canvas, x: float, top: float, bottom: float, times: int
-) -> None:
-    corners = [(x + 6, top), (x + 12, top), (x + 12, bottom), (x + 6, bottom)]
-    canvas.edges.append(Edge(corners, arrow=False))
-    canvas.write(
-        Text(
-            x + _BRACKET, (top + bottom) / 2 + 4.5, f"×{times}", 13, "start", bold=True
-        )
-    )
+def _write_count(canvas: Canvas, left: float, middle: float, times: int) -> None:
+    canvas.write(Text(left, middle + 4.5, f"×{times}", 13, "start", bold=True))
 
 
 def _draw_box(canvas: Canvas, symbol: Symbol, box: Box) -> None:
@@ -307,13 +284,6 @@ def _draw_box(canvas: Canvas, symbol: Symbol, box: Box) -> None:
     if symbol.caption:
         canvas.write(Text(centre, box.y + 29, symbol.caption, 10, colour=FAINT))
     if symbol.times > 1:
-        canvas.write(
-            Text(
-                box.x + box.width + 5,
-                box.y + box.height / 2 + 4.5,
-                f"×{symbol.times}",
-                13,
-                "start",
-                bold=True,
-            )
+        _write_count(
+            canvas, box.x + box.width + 5, box.y + box.height / 2, symbol.times
         )

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import field
 
+from archdsl.diagnostics.words import as_call
 from archdsl.layers import Tensor
 from archdsl.records import record
 
@@ -23,7 +24,9 @@ class Symbol:
     faulty: bool = False
     signature: Hashable = None
     """Equal for neighbours that fold into one box."""
+    follows: bool = False
     takes_followers: bool = False
+    """A norm, activation or dropout `follows`: it is shown within the box of a layer that takes it."""
 
     @property
     def caption(self) -> str:
@@ -40,4 +43,4 @@ def _shortened(text: str) -> str:
 
 
 def call_text(name: str, arguments: str) -> str:
-    return _shortened(f"{name}({arguments})" if arguments else name)
+    return _shortened(as_call(name, arguments))

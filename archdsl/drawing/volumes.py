@@ -148,18 +148,9 @@ def _cuboid(
 ) -> None:
     thick, tall, deep = dimensions
     right, bottom = x + thick, y + tall
+    back, far = right + deep, y - deep
     canvas.faces += [
         Face([(x, y), (right, y), (right, bottom), (x, bottom)], fill),
-        Face(
-            [(x, y), (x + deep, y - deep), (right + deep, y - deep), (right, y)], fill
-        ),
-        Face(
-            [
-                (right, y),
-                (right + deep, y - deep),
-                (right + deep, bottom - deep),
-                (right, bottom),
-            ],
-            fill,
-        ),
+        Face([(x, y), (x + deep, far), (back, far), (right, y)], fill),
+        Face([(right, y), (back, far), (back, bottom - deep), (right, bottom)], fill),
     ]

@@ -18,7 +18,7 @@ from archdsl.memo import Memos
 from archdsl.symbols import known
 from archdsl.syntax import tree
 from archdsl.syntax.typed import normalise
-from archdsl.wiring.circuit import BlockStep, Instance, LayerStep, all_steps
+from archdsl.wiring.circuit import BlockStep, LayerStep, all_instances, all_steps
 
 _KEYWORDS = (
     "net",
@@ -63,13 +63,8 @@ class Answers:
     def hints(self) -> Iterator[tuple[int, str]]:
         """Each net's total, and the shape after each layer: the first, if it has several."""
         shapes: dict[int, dict[str, None]] = {}
-        seen: set[Instance] = set()
-        pending = [report.circuit for report in self.checked.reports if report.circuit]
-        for instance in pending:
+        for instance in all_instances(each.circuit for each in self.checked.reports):
             for step in all_steps(instance.steps):
-                if isinstance(step, BlockStep) and step.instance not in seen:
-                    seen.add(step.instance)
-                    pending.append(step.instance)
                 written = isinstance(step, BlockStep) or (
                     isinstance(step, LayerStep) and not step.implied
                 )
@@ -124,16 +119,9 @@ class Answers:
         return member.node.name.span if member else self._local(word)
 
     def _member(self, word: Span) -> Defined | None:
-        member = (
-            self._namespace.members.get(word.text)
-            if self._namespace and not self._local(word)
-            else None
-        )
-        return (
-            member
-            if member and not (member.node.bare and member.namespace is self._namespace)
-            else None
-        )
+        if not self._namespace or self._local(word):
+            return None
+        return self._namespace.named(word.text)
 
     def _local(self, word: Span) -> Span | None:
         """The parameter, local name, loop variable or label that a word stands for."""

@@ -65,9 +65,7 @@ class Evaluator(Definitions):
 
     def _name(self, node: tree.NameExpr, scope: Scope) -> Any:
         name = node.name
-        member = scope.namespace.members.get(name)
-        if member and member.node.bare and member.namespace is scope.namespace:
-            member = None
+        member = scope.namespace.named(name)
         if scope.labels.count and (label := scope.labels.find(node)):
             if name in scope.names or member:
                 other = "parameter" if name in scope.names else "definition"

@@ -52,6 +52,13 @@ class Namespace:
         own = (member for member in self.members.values() if member.namespace is self)
         return [member for member in own if member.node.keyword == "net"]
 
+    def named(self, name: str) -> Defined | None:
+        """What a name in this file refers to. Its own bare chain has a name only for importers."""
+        member = self.members.get(name)
+        return (
+            None if member and member.node.bare and member.namespace is self else member
+        )
+
     def with_imports(self) -> list["Namespace"]:
         """This file and all that it imports, directly or not, each once."""
         found = [self]

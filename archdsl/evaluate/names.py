@@ -73,7 +73,7 @@ def name_errors(found: NameUsage) -> Iterator[Diagnostic]:
         if found.built_in(node.name) is UNKNOWN:
             from archdsl.evaluate.unknown import unknown_name
 
-            yield unknown_name(node, set().union(*visible), found.declared).diagnostic
+            yield unknown_name(node, set().union(*visible), found.declared)
 
 
 class _Scanner:
@@ -90,17 +90,9 @@ class _Scanner:
             if parameter.default:
                 self.scan(parameter.default, scope)
             elif node.keyword == "net":
-                message = (
-                    f"the parameter `{parameter.name.text}` of a net needs a default"
-                )
-                self._fault(
-                    Fault(
-                        "call",
-                        message,
-                        parameter.span,
-                        help=f"write {parameter.name.text} = …",
-                    )
-                )
+                name = parameter.name
+                message = f"the parameter `{name.text}` of a net needs a default"
+                self._error("call", message, parameter.span, f"write {name.text} = …")
             self._declare(parameter.name, scope)
         local_names = [
             entry.name for entry in node.where if isinstance(entry, tree.Keyword)
@@ -117,14 +109,8 @@ class _Scanner:
 
         for name in local_names:
             if name not in self._used:
-                self._fault(
-                    Fault(
-                        "unused",
-                        f"`{name.text}` is never used",
-                        name.span,
-                        help="use it, or remove it",
-                    )
-                )
+                message = f"`{name.text}` is never used"
+                self._error("unused", message, name.span, "use it, or remove it")
         self._result.labels[node] = self._labels
         self._result.mentioned[node] = self._mentioned
         self._result.unused_parameters += [
@@ -133,24 +119,19 @@ class _Scanner:
             if parameter.name not in self._used
         ]
 
-    def _fault(self, fault: Fault) -> None:
-        self._result.faults.append(fault.diagnostic)
+    def _error(self, code: str, message: str, span: Span, help: str) -> None:
+        self._result.faults.append(Diagnostic(code, message, span, help=help))
 
     def _declare(self, name: tree.Word, scope: dict[str, tree.Word]) -> None:
         if name.text == "cin" and "cin" in scope:
             message = (
                 "`cin` is already the number of features that arrive at this block"
             )
-            self._fault(
-                Fault(
-                    "duplicate",
-                    message,
-                    name.span,
-                    help="remove it: input widths are inferred",
-                )
-            )
+            help = "remove it: input widths are inferred"
+            self._error("duplicate", message, name.span, help)
         elif name.text in scope:
-            self._fault(duplicate(name, scope[name.text].span))
+            fault = duplicate(name, scope[name.text].span)
+            self._result.faults.append(fault.diagnostic)
         scope[name.text] = name
         self._result.declared.add(name.text)
 

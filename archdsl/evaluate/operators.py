@@ -7,7 +7,7 @@ from itertools import chain, permutations
 from typing import Any
 
 from archdsl import limits
-from archdsl.diagnostics import Edit, Fault, Fix, Span
+from archdsl.diagnostics import Fault, Fix, Span
 from archdsl.evaluate import plan, values
 from archdsl.evaluate.values import (
     Crossed,
@@ -17,7 +17,6 @@ from archdsl.evaluate.values import (
     is_list,
     is_number,
 )
-from archdsl.layers.rearrange import WILDCARD
 from archdsl.symbols import (
     Sym,
     Unwritable,
@@ -57,45 +56,30 @@ _FOR_LAYERS = {
 def binary(node: tree.BinaryExpr, left: Any, right: Any) -> Any:
     symbol, span = node.operator
     if symbol == "×":
-        if (is_number(right) or right is WILDCARD) and (
-            is_number(left) or left is WILDCARD
-        ):
+        if values.is_size(left) and values.is_size(right):
             return Crossed((left, right))
-        if (is_number(right) or right is WILDCARD) and isinstance(left, Crossed):
+        if isinstance(left, Crossed) and values.is_size(right):
             return Crossed((*left, right))
     elif is_number(left) and is_number(right):
         return _arithmetic(symbol, left, right, node.span)
     elif symbol == "+" and _is_plain_list(left) and _is_plain_list(right):
         return _joined(left, right, node.span)
     elif symbol == "*" and _is_plain_list(left) and is_number(right):
-        return _multiplied(
-            left, values.integer(right, "the count", node.right.span), node.span
-        )
+        return _multiplied(left, right, node.right.span, node.span)
     elif symbol == "*" and _is_plain_list(right) and is_number(left):
-        return _multiplied(
-            right, values.integer(left, "the count", node.left.span), node.span
-        )
+        return _multiplied(right, left, node.left.span, node.span)
 
     if is_layers(left) or is_layers(right):
         advice = _FOR_LAYERS.get(symbol, "repeat with A^n, and join with A → B")
         between = Span(span.source, node.left.span.end, node.right.span.start)
-        arrow = Fix(
-            "write →",
-            (
-                Edit(
-                    between,
-                    between.text.replace("-", "→") if " " in between.text else " → ",
-                ),
-            ),
-        )
+        arrow = between.text.replace("-", "→") if " " in between.text else " → "
+        may_be_arrow = symbol == "-" and is_layers(left) and is_layers(right)
         raise Fault(
             "layer-arithmetic",
             f"`{symbol}` does not apply to layers",
             span,
             help=advice,
-            fixes=[arrow]
-            if symbol == "-" and is_layers(left) and is_layers(right)
-            else [],
+            fixes=[Fix.replacing(between, arrow, "write →")] if may_be_arrow else [],
         )
     help = (
         "put the arithmetic in parentheses: 3×(2 * h)×w"
@@ -157,7 +141,8 @@ def _joined(left: Any, right: Any, span: Span) -> Any:
     return left + right
 
 
-def _multiplied(items: Any, count: Any, span: Span) -> Any:
+def _multiplied(items: Any, count: Any, count_span: Span, span: Span) -> Any:
+    count = values.integer(count, "the count", count_span)
     if isinstance(items, Sym) or isinstance(count, Sym):
         return apply(operator.mul, items, count, kind=_any_length(items))
     check_length(len(items) * count, span)

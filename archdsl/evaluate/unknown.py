@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from archdsl.diagnostics import Edit, Fault, Fix, Premise
-from archdsl.diagnostics.words import listed, near_spellings
+from archdsl.diagnostics import Diagnostic, Edit, Fix, Premise
+from archdsl.diagnostics.words import as_call, listed, near_spellings
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import registry
 from archdsl.syntax import tree
@@ -68,12 +68,11 @@ _RANK = re.compile("([123])d")
 
 def unknown_name(
     node: tree.NameExpr, visible: Collection[str], declared: Collection[str]
-) -> Fault:
+) -> Diagnostic:
     """`visible` holds the file's names that are in scope, `declared` all that it defines."""
     name = node.name
     noun = "layer or block" if name[0].isupper() else "name"
-    fault = Fault("unknown-name", f"there is no {noun} `{name}`", node.span)
-    diagnostic = fault.diagnostic
+    diagnostic = Diagnostic("unknown-name", f"there is no {noun} `{name}`", node.span)
     if name in declared:
         diagnostic.message = f"`{name}` is not defined here"
         diagnostic.help = "parameters belong to their definition, and a label can be used only further right"
@@ -83,14 +82,12 @@ def unknown_name(
             diagnostic.fixes = [_renamed(node, entry)]
     elif near := near_spellings(name, [*registry.NAMES, *BUILT_INS, *visible]):
         diagnostic.help = f"did you mean {listed(near, 'or')}?"
-        diagnostic.fixes = [
-            Fix(f"write {word}", (Edit(node.span, word),)) for word in near
-        ]
+        diagnostic.fixes = [Fix.replacing(node.span, word) for word in near]
     else:
         diagnostic.help = (
             "`archdsl explain` lists the layers; define others with `block`"
         )
-    return fault
+    return diagnostic
 
 
 def _advice(name: str) -> str | None:
@@ -141,4 +138,4 @@ def _signature(entry: registry.Entry) -> str:
     required = [
         name for name, field in entry.layer.model_fields.items() if field.is_required()
     ]
-    return f"{entry.name}({', '.join(required)})" if required else entry.name
+    return as_call(entry.name, ", ".join(required))

@@ -30,6 +30,10 @@ def is_number(value: Any) -> bool:
     )
 
 
+def is_size(value: Any) -> bool:
+    return value is WILDCARD or is_number(value)
+
+
 def is_list(value: Any) -> bool:
     if isinstance(value, Sym):
         return isinstance(value.kind, tuple)
@@ -142,18 +146,10 @@ def claim(value: Any, span: Span) -> plan.Claim | None:
         return plan.Claim(span, value.shape, value.layout)
     if isinstance(value, Sym) and is_list(value):
         raise ValueNeeded(value)
-    if not (
-        is_list(value)
-        and value
-        and all(size is WILDCARD or is_number(size) for size in value)
-    ):
+    if not (is_list(value) and value and all(map(is_size, value))):
         return None
-    return plan.Claim(
-        span,
-        tuple(size_in_shape(size, span) for size in value),
-        None,
-        isinstance(value, Crossed),
-    )
+    sizes = tuple(size_in_shape(size, span) for size in value)
+    return plan.Claim(span, sizes, crossed=isinstance(value, Crossed))
 
 
 def size_in_shape(value: Any, span: Span) -> Any:
@@ -169,12 +165,12 @@ def size_in_shape(value: Any, span: Span) -> Any:
 
 
 def block_arguments(call: plan.BlockCall) -> str:
-    written = [
-        (bool(named), f"{name}={value_text(value)}" if named else value_text(value))
-        for name, (value, _, named) in call.arguments.items()
-    ]
     # A partly applied block got its named arguments before the positional ones.
-    return ", ".join(text for _, text in sorted(written, key=lambda pair: pair[0]))
+    ordered = sorted(call.arguments.items(), key=lambda item: item[1].named)
+    return ", ".join(
+        f"{name}={value_text(value)}" if named else value_text(value)
+        for name, (value, _, named) in ordered
+    )
 
 
 def value_text(value: Any) -> str:

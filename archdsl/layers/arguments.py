@@ -113,6 +113,7 @@ def optional(validate: Callable[[Any], Any]) -> PlainValidator:
 
 any_number = number("a number", lambda _: True)
 positive = number("a number above 0", lambda value: value > 0)
+probability = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 Count = Annotated[int, PlainValidator(whole(1))]
 MaybeCount = Annotated[int | None, optional(whole(1))]
@@ -124,9 +125,7 @@ Padding = Annotated[int | Shape | str, PlainValidator(_padding)]
 Number = Annotated[float, PlainValidator(any_number)]
 Positive = Annotated[float, PlainValidator(positive)]
 MaybePositive = Annotated[float | None, optional(positive)]
-Probability = Annotated[
-    float, PlainValidator(number("a number from 0 to 1", lambda value: 0 <= value <= 1))
-]
+Probability = Annotated[float, PlainValidator(probability)]
 Flag = Annotated[bool, PlainValidator(_flag)]
 Initialiser = Annotated[Init | None, PlainValidator(_initialiser), Field(repr=False)]
 

@@ -21,7 +21,7 @@ class Misfit(Exception):
     """A layer cannot take its input.
 
     `result` is as much of the output as is still certain, so that the checker can go
-    on to find unrelated faults without reporting this one's echoes.
+    on to find unrelated faults without reporting those that follow from this one.
     """
 
     def __init__(
@@ -30,10 +30,11 @@ class Misfit(Exception):
         message: str,
         help: str | None = None,
         result: Tensor | None = None,
+        division: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(message)
         self.code, self.message, self.help, self.result = code, message, help, result
-        self.division: tuple[int, int] | None = None
+        self.division = division
         """A size, and the number that fails to divide it."""
 
 
@@ -165,14 +166,8 @@ class Layer(BaseModel):
             message = f"{self.kind} cannot split {size} {what} into {divisor} {of}"
             below = size - size % divisor
             nearest = listed(filter(None, [below, below + divisor]), "or")
-            misfit = Misfit(
-                "not-divisible",
-                message,
-                f"the {what} must be a multiple of {divisor}, such as {nearest}",
-                result,
-            )
-            misfit.division = size, divisor
-            raise misfit
+            help = f"the {what} must be a multiple of {divisor}, such as {nearest}"
+            raise Misfit("not-divisible", message, help, result, (size, divisor))
 
 
 class Pointwise(Layer):

@@ -10,17 +10,15 @@ from archdsl.layers.arguments import (
     MaybePositive,
     Number,
     Positive,
-    number,
     optional,
+    probability,
 )
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor
 from archdsl.symbols import known
 
-Momentum = Annotated[
-    float | None, optional(number("a number from 0 to 1", lambda m: 0 <= m <= 1))
-]
+Momentum = Annotated[float | None, optional(probability)]
 
 
 class LRN(Layer):
@@ -64,8 +62,12 @@ class Norm(Layer):
             )
             raise Misfit("value", message, "use init=zeros or init=normal(std)", x)
 
+    def _has_bias(self) -> bool:
+        return True
+
     def weights(self, x: Tensor) -> dict[str, Shape]:
-        return dict.fromkeys(["weight", "bias"] if self.affine else [], (x.features,))
+        names = ["weight", "bias"] if self._has_bias() else ["weight"]
+        return dict.fromkeys(names if self.affine else [], (x.features,))
 
     def _module(self, target: str, *arguments: Any, **keywords: Any) -> Module:
         eps = unless(type(self).model_fields["eps"].default, self.eps)
@@ -161,12 +163,8 @@ class LN(Norm):
 
     bias: Flag = True
 
-    def weights(self, x: Tensor) -> dict[str, Shape]:
-        return {
-            name: shape
-            for name, shape in super().weights(x).items()
-            if self.bias or name != "bias"
-        }
+    def _has_bias(self) -> bool:
+        return self.bias
 
     def module(self, x: Tensor) -> Module:
         return self._module(
@@ -184,8 +182,8 @@ class RMSNorm(Norm):
 
     eps: MaybePositive = None  # type: ignore[assignment]
 
-    def weights(self, x: Tensor) -> dict[str, Shape]:
-        return {"weight": (x.features,)} if self.affine else {}
+    def _has_bias(self) -> bool:
+        return False
 
     def module(self, x: Tensor) -> Module:
         target = "ChannelsFirstRMSNorm" if x.is_map else "nn.RMSNorm"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
-from archdsl.diagnostics.words import listed
+from archdsl.diagnostics.words import as_call, listed
 from archdsl.layers import merge, registry
 from archdsl.layers.base import Layer, spec_text
 
@@ -56,7 +56,7 @@ def signature(layer: type[Layer]) -> str:
     elif issubclass(layer, merge.Merge):
         leading = ["A", "B"] if layer.most_branches else ["A", "B", "…"]
     arguments = ", ".join(leading) + (f"; {', '.join(shown.values())}" if shown else "")
-    return f"{layer.__name__}({arguments})" if arguments else layer.__name__
+    return as_call(layer.__name__, arguments)
 
 
 def description(layer: type[Layer]) -> str:

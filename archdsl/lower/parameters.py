@@ -26,7 +26,7 @@ from archdsl.symbols import (
     same,
 )
 from archdsl.syntax import tree
-from archdsl.wiring.circuit import BlockStep, Instance, all_steps
+from archdsl.wiring.circuit import Instance, all_instances
 
 
 class NetParameters(NamedTuple):
@@ -83,15 +83,11 @@ def idle_switches(net: Instance) -> dict[ParameterOrigin, int]:
     These are the flags and compared numbers that are the same in all calls of their block.
     Building them in leaves the unused block out of the source.
     """
-    instances, seen = [net], {net}
+    instances = all_instances([net])
     given = defaultdict(list)
     for instance in instances:
         for name, value in instance.arguments.items():
             given[ParameterOrigin(instance.defined, name)].append(value)
-        for step in all_steps(instance.steps):
-            if isinstance(step, BlockStep) and step.instance not in seen:
-                seen.add(step.instance)
-                instances.append(step.instance)
     built = {instance.defined for instance in instances}
     named = {
         defined.namespace.members.get(each.name)

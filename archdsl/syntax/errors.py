@@ -46,7 +46,7 @@ def explain(error: UnexpectedInput, source: Source, text: str) -> Fault:
     """`text` is the normalised source, in which `error` occurred."""
     at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
     start = len(text.rstrip()) if at_end else error.pos_in_stream or 0
-    expected = _expected(error)
+    expected = getattr(error, "expected", None) or getattr(error, "allowed", None) or ()
     piece = None if at_end else _PIECE.match(text, start)
     span = Span(source, start, piece.end()) if piece else Span(source, start - 1, start)
     found = piece.group() if piece else ""
@@ -66,7 +66,8 @@ def explain(error: UnexpectedInput, source: Source, text: str) -> Fault:
         )
     if found not in _ADVICE and "_ARROW" in expected and re.match(r"[\w(\[]", found):
         if _follows_chain(text, start):
-            return _chain_without_net(span)
+            message = "a chain that follows a definition needs a name"
+            return Fault("syntax", message, span, help="start it with `net Name =`")
         if not unclosed:
             return missing_arrow(span, text)
         return Fault("syntax", f"a `,` or `→` is missing before `{span.brief}`", span)
@@ -84,12 +85,6 @@ def explain(error: UnexpectedInput, source: Source, text: str) -> Fault:
         message if wanted else f"{described} cannot stand here",
         span,
         help=help,
-    )
-
-
-def _expected(error: UnexpectedInput) -> set[str]:
-    return set(
-        getattr(error, "expected", None) or getattr(error, "allowed", None) or ()
     )
 
 
@@ -125,11 +120,6 @@ def _follows_chain(text: str, start: int) -> bool:
     return bool(
         starts_line and is_input and before and before[0] in ("let", "block", "default")
     )
-
-
-def _chain_without_net(span: Span) -> Fault:
-    message = "a chain that follows a definition needs a name"
-    return Fault("syntax", message, span, help="start it with `net Name =`")
 
 
 def _shorthand(source: Source, text: str, start: int) -> Fault | None:

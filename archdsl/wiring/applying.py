@@ -144,17 +144,10 @@ def _causes(step: LayerStep) -> list[tuple[Span, str]]:
         for wire in step.inputs
         if wire.span != step.span
     ]
-    elsewhere = [
-        given.span
-        for given in step.call.arguments.values()
-        if not step.span.holds(given.span)
-    ]
-    elsewhere += [
-        given.span
-        for given in step.call.legend.shared.get(step.call.entry, {}).values()
-    ]
-    return (
-        causes + [(elsewhere[0].to(elsewhere[-1]), "its arguments")]
-        if elsewhere
-        else causes
-    )
+    spans = [given.span for given in step.call.arguments.values()]
+    elsewhere = [span for span in spans if not step.span.holds(span)]
+    shared = step.call.legend.shared.get(step.call.entry, {})
+    elsewhere += [given.span for given in shared.values()]
+    if elsewhere:
+        causes.append((elsewhere[0].to(elsewhere[-1]), "its arguments"))
+    return causes

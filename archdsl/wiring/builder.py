@@ -1,12 +1,12 @@
 """Lay out the steps of one definition, part by part."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from archdsl import limits
-from archdsl.diagnostics import Diagnostic, Fault, Span
+from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import forms, plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.names import duplicate
@@ -80,19 +80,13 @@ class Builder:
                 case plan.LayerCall():
                     return self._layer(part, x, label)
                 case plan.Series() if label or (part.stem and not self.in_sequence):
-                    stem = naming.block_stem(part.stem or "")
-                    return self._group(
-                        part, x, self.series, stem, label, sequential=True
-                    )
+                    return self._group(part, x, label)
                 case plan.Series():
                     return self.series(part, x)
                 case plan.BlockCall():
                     return self._block(part, x, label)
                 case plan.MergeCall() if label or self.in_sequence:
-                    stem = naming.layer_stem(part.call.entry.layer)
-                    return self._group(
-                        part, x, self.merge, stem, label, sequential=False
-                    )
+                    return self._group(part, x, label)
                 case plan.MergeCall():
                     return self.merge(part, x)
                 case plan.Labelled() if label:
@@ -123,7 +117,7 @@ class Builder:
             )
 
     def fail(self, error: Fault | Undecided, step: Step) -> Wire:
-        """Record a fault at a step and carry on. `Undecided` only follows from an earlier one."""
+        """Record a fault at a step and carry on. `Undecided` comes from an earlier fault, so it adds none."""
         if isinstance(error, Fault):
             if error.diagnostic.code == "limit":
                 raise error
@@ -173,15 +167,9 @@ class Builder:
         for left in range(part.count, 0, -1):
             start, size, labels = len(self.steps), self.size, len(self.bindings)
             y = self.place(part.part, x)
-            is_plain = not (self.failed or part.uses_labels) and labels == len(
-                self.bindings
-            )
-            if (
-                left > 1
-                and is_plain
-                and known(x.tensor, y.tensor)
-                and y.tensor == x.tensor
-            ):
+            has_labels = part.uses_labels or len(self.bindings) != labels
+            keeps_shape = known(x.tensor, y.tensor) and y.tensor == x.tensor
+            if left > 1 and keeps_shape and not (has_labels or self.failed):
                 steps = self.steps[start:]
                 self.steps[start:] = [RepeatStep(part.span, [x], y, steps, left)]
                 self.grow((left - 1) * (self.size - size), part.span)
@@ -197,27 +185,24 @@ class Builder:
     def claim(self, part: plan.Claim, x: Wire) -> Wire:
         try:
             claims.check_claim(part, x)
-        except Fault as fault:
-            doubted = Wire(claims.settled(part, x.tensor, holds=False), x.span)
-            return self.fail(fault, FailedStep(part.span, [x], doubted, claim=part))
-        if known(x.tensor):
-            return x
-        supplied = Wire(claims.settled(part, x.tensor, holds=True), x.span)
-        return self.fail(
-            EarlierFault(), FailedStep(part.span, [x], supplied, claim=part)
-        )
+            if not known(x.tensor):
+                raise EarlierFault
+        except (Fault, EarlierFault) as error:
+            y = claims.settled(part, x.tensor, holds=isinstance(error, EarlierFault))
+            step = FailedStep(part.span, [x], Wire(y, x.span), claim=part)
+            return self.fail(error, step)
+        return x
 
     def _group(
-        self,
-        part: Any,
-        x: Wire,
-        fill: Callable[[Any, Wire], Wire],
-        stem: str,
-        label: plan.Label | None,
-        sequential: bool,
+        self, part: plan.Series | plan.MergeCall, x: Wire, label: plan.Label | None
     ) -> Wire:
+        """Place a part as a module of its own."""
+        sequential = isinstance(part, plan.Series)
         with self.collecting(sequential) as steps:
-            y = fill(part, x)
+            if isinstance(part, plan.Series):
+                y, stem = self.series(part, x), naming.block_stem(part.stem or "")
+            else:
+                y, stem = self.merge(part, x), naming.layer_stem(part.call.entry.layer)
         self.steps.append(
             GroupStep(part.span, [x], y, steps, sequential, stem=stem, label=label)
         )
@@ -262,38 +247,29 @@ class Builder:
         return self._apply(step)
 
     def _block(self, call: plan.BlockCall, x: Wire, label: plan.Label | None) -> Wire:
-        call, passed = self._lift_tensors(call) if call.uses_labels else (call, [])
+        call, passed = self._lift_tensors(call) if call.uses_labels else (call, {})
         instance = self.wirer.block(
-            call, x.tensor, [(name, wire.tensor) for name, wire in passed]
+            call, x.tensor, [(name, wire.tensor) for name, wire in passed.items()]
         )
-        inputs = [x, *(wire for _, wire in passed)]
+        inputs, names = [x, *passed.values()], list(passed)
         y = Wire(instance.output.tensor, call.span)
-        stem = naming.block_stem(call.block.name)
+        step = BlockStep(call.span, inputs, y, call, instance, names, label=label)
+        step.stem = naming.block_stem(call.block.name)
         self.failed |= instance.failed
-        return self.add(
-            BlockStep(
-                call.span,
-                inputs,
-                y,
-                call,
-                instance,
-                [name for name, _ in passed],
-                stem=stem,
-                label=label,
-            )
-        )
+        return self.add(step)
 
     def _lift_tensors(
         self, call: plan.BlockCall
-    ) -> tuple[plan.BlockCall, list[tuple[plan.Label, Wire]]]:
+    ) -> tuple[plan.BlockCall, dict[plan.Label, Wire]]:
         """Make each labelled tensor among a block's arguments an input of that block."""
-        passed: list[tuple[plan.Label, Wire]] = []
+        passed: dict[plan.Label, Wire] = {}
 
         def lift(part: plan.Part) -> plan.Part:
             if not (isinstance(part, plan.Ref) and part.label in self.bindings):
                 return part.rewritten(lift)
-            passed.append((plan.Label(parameter, part.span), self.tensor(part)))
-            return plan.Ref(part.span, passed[-1][0])
+            label = plan.Label(parameter, part.span)
+            passed[label] = self.tensor(part)
+            return plan.Ref(part.span, label)
 
         arguments = {}
         for parameter in call.block.parameters:
@@ -380,7 +356,7 @@ class Builder:
         return y
 
     def needless_ends(self) -> dict[plan.Label, frozenset[Path]]:
-        """The labelled items whose own output is unused, each with the labels inside that are."""
+        """The labelled items of which only inner labels are used, each with the paths to those."""
         return {
             label: frozenset(paths)
             for label, paths in self.tapped.items()
@@ -399,14 +375,15 @@ class Builder:
         whole: bool,
         is_net: bool,
     ) -> Instance:
-        if not self.failed:
+        if self.failed:
+            self._merge_missing_sizes()
+        else:
             faults = sharing.opened_and_reused(self.bindings.values())
             if whole:
                 faults += self.unused(self._inputs if is_net else [])
             for fault in faults:
                 span = fault.diagnostic.span
                 self.fail(fault, FailedStep(span, [], Wire(Tensor.unknown(), span)))
-        self._merge_missing_sizes()
         if alias and isinstance(use := self.steps[0], BlockStep):
             use.stem, self._root.step = None, use
         return Instance(
@@ -421,25 +398,21 @@ class Builder:
         )
 
     def unused(self, inputs: list[Wire]) -> list[Fault]:
-        cut = [self.bindings[label] for label in self._cuts]
-        spared = {
-            step
-            for binding in cut
-            if binding.step
-            for step in all_steps([binding.step])
-        }
+        shortened = [self.bindings[label].step for label in self._cuts]
+        spared = set(all_steps([step for step in shortened if step]))
         return labels.unused(inputs, self.steps, spared)
 
     def _merge_missing_sizes(self) -> None:
+        """Give all the layers that lack a size one error to share."""
         steps = [
             step
-            for step in (all_steps(self.steps) if self.failed else ())
+            for step in all_steps(self.steps)
             if isinstance(step, FailedStep)
             and step.problem
             and step.problem.code == "missing-size"
         ]
         if calls := [step.call for step in steps if step.call]:
-            merged: Diagnostic = validation.missing_sizes(calls)
+            merged = validation.missing_sizes(calls)
             for step in steps:
                 step.problem = merged
 

@@ -1,6 +1,6 @@
 """A circuit: steps joined by wires. It keeps the hierarchy of blocks, and a span on every step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field
 from functools import cached_property
 from math import prod
@@ -22,7 +22,7 @@ class Wire:
 
     tensor: Tensor
     span: Span
-    """What gave it its shape."""
+    """The place in the spec that last changed the shape."""
     used: bool = False
     name: str | None = None
     """The label by which something further right refers to it."""
@@ -34,7 +34,7 @@ class Step:
     inputs: list[Wire]
     output: Wire
     stem: str | None = field(default=None, kw_only=True)
-    """What it is named after if it has no label. A step without either takes no name or place."""
+    """The start of its automatic name, as `conv` in conv1. With no stem and no label it has no name."""
     label: plan.Label | None = field(default=None, kw_only=True)
     problem: Diagnostic | None = field(default=None, kw_only=True)
 
@@ -197,7 +197,7 @@ class FailedStep(Step):
 
 @record
 class Binding:
-    """What a label stands for."""
+    """The tensor and the step that a label names, with the labels inside that step."""
 
     wire: Wire
     label: plan.Label | None = None
@@ -209,7 +209,7 @@ class Binding:
     opened: Span | None = None
     """Where a label inside it is first used from outside."""
     only_if: Sym | None = None
-    """In generated code, the condition of the `if` that it was left behind in."""
+    """In generated code, the condition of the `if` that it stands in, once that `if` has ended."""
 
 
 @record
@@ -249,3 +249,15 @@ class Instance:
     @cached_property
     def macs(self) -> int:
         return sum(step.macs for step in self.steps)
+
+
+def all_instances(nets: Iterable[Instance | None]) -> list[Instance]:
+    """These nets and every block that they call, each once, outermost first."""
+    found = [net for net in nets if net]
+    seen = set(found)
+    for instance in found:
+        for step in all_steps(instance.steps):
+            if isinstance(step, BlockStep) and step.instance not in seen:
+                seen.add(step.instance)
+                found.append(step.instance)
+    return found

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from archdsl.diagnostics import Edit, Fault, Fix
+from archdsl.diagnostics import Fault, Fix
 from archdsl.evaluate import plan
 from archdsl.layers import Layout, Shape, Tensor
 from archdsl.layers.rearrange import WILDCARD
@@ -26,12 +26,7 @@ def input_tensor(claim: plan.Claim) -> Tensor:
             f"the input {shape_text(claim.shape)} looks {looks}",
             claim.span,
             help=f"write {shape_text(meant)}; if it is as you meant, write {list(claim.shape)}",
-            fixes=[
-                Fix(
-                    f"write {shape_text(meant)}",
-                    (Edit(claim.span, shape_text(meant)),),
-                )
-            ],
+            fixes=[Fix.replacing(claim.span, shape_text(meant))],
         )
     if claim.layout is Layout.IDS:
         return Tensor.ids(*claim.shape)
@@ -107,7 +102,7 @@ def _advice(claim: plan.Claim, x: Tensor) -> str | None:
 
 
 def settled(claim: plan.Claim, x: Tensor, holds: bool) -> Tensor:
-    """The tensor after a claim: it supplies sizes lost to an error, and puts those it disputes in doubt."""
+    """The tensor after a claim. If it holds it fills in unknown sizes; if not, disputed ones are lost."""
     if len(claim.shape) != len(x.shape) or x.layout is Layout.UNKNOWN:
         return Tensor.unknown()
     if holds:

@@ -68,7 +68,7 @@ def route_to(binding: Binding, path: Path, span: Span) -> tuple[list[Step], Bind
 
 
 def opened_by(binding: Binding, ref: plan.Ref) -> Iterator[tuple[plan.Label, Path]]:
-    """Each finished item that holds a used label, with the path to that. The item is marked as opened."""
+    """The finished items that `ref` reaches into, each with the path inside it. Marks them as opened."""
     path, current = ref.path, binding
     while (
         current.parent
@@ -82,7 +82,7 @@ def opened_by(binding: Binding, ref: plan.Ref) -> Iterator[tuple[plan.Label, Pat
 
 
 def unused(inputs: list[Wire], steps: list[Step], spared: set[Step]) -> list[Fault]:
-    """The tensors that were passed over for a label's."""
+    """A fault for each input and each layer whose tensor nothing uses."""
     help = "a label's name replaces the current tensor; to keep both, merge them: Add(Id, label)"
     return [
         Fault(
@@ -129,11 +129,8 @@ def truncated(part: plan.Part, keep: frozenset[Path]) -> plan.Part:
             )
         )
     last = part.parts[ends[-1]]
-    last = (
-        truncated(last, keep)
-        if isinstance(last, plan.Chain)
-        else _cut_inside(last, keep)
-    )
+    if not isinstance(last, plan.BlockCall):
+        last = truncated(last, keep)
     return replace(part, parts=(*part.parts[: ends[-1]], last), loop=None)
 
 

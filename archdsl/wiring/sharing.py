@@ -62,11 +62,7 @@ def check_same_weights(step: ReuseStep) -> None:
     first, second = step.original.inputs[0].tensor, step.twin.inputs[0].tensor
     if not known(first, second):
         return
-    alike = (first.layout, first.rank, first.features) == (
-        second.layout,
-        second.rank,
-        second.features,
-    )
+    alike = len({(x.layout, x.rank, x.features) for x in (first, second)}) == 1
     if not alike or (first != second and step.original.params != step.twin.params):
         message = f"layers built for {first.describe()} cannot be reused on {second.describe()}"
         raise Fault(

@@ -31,7 +31,7 @@ ON_PURPOSE = [
 
 
 def assert_pytorch_refuses_too(report):
-    step = report.places[0].step
+    step = next(iter(report.places.values())).step
     problem = step.problem
     if problem.code in ("layout", "sharing") or any(
         re.search(each, problem.message) for each in ON_PURPOSE
