@@ -183,6 +183,10 @@ def prepared(text):
         "ConvT(4, 3, s=2, p=1, op=1) → LeakyReLU(0.2) → AP(3, s=2, p=1) → AdaptiveAP(3) → FC(5)",
         "Mul(Id, GAP → Linear(4) → Hardsigmoid) → LN → Concat(Id, SiLU, Hardswish)",
         "Concat(GMP, GSP, Tokens → GSP)",
+        "Shuffle(2) → GN(2) → Mish → PixelShuffle(2)",
+        "Pad(1, mode='reflect') → Up(2, mode='linear') → Crop(7)",
+        "Tokens → RMSNorm → Attention(2, kv_heads=1, rope=100)",
+        "Tokens → LSTM(3, bidirectional=true) → GRU(2, last=true)",
         "AP(3, s=2, p=1, count_include_pad=false)",
         "Res(ChannelsLast → Linear(4) → Scale(2) → ChannelsFirst)",
         "Conv(4, 4, s=3, p=same) → Conv(4, 2, d=3, g=2, p=same) → Conv(2, 1, s=3, p=same)",
@@ -191,19 +195,27 @@ def prepared(text):
     ],
 )
 def test_openvino_gives_the_same_results(chain):
-    program, inputs, expected = prepared(f"[4, 10, 9] → {chain}")
-    run = engine.Engine(
-        engine.translate(program, inputs),
-        list(program.graph.outputs),
-        inputs,
-        torch.float32,
+    text = f"[4, 10, 9] → {chain}"
+    model, report = perturb(archdsl.load(text=text)).eval(), archdsl.check(text=text)
+    examples = inputs_for(report, batch=3)
+    run = engine.Engine(model, list(report.flat.outputs), examples, torch.float32)
+    inputs = tuple(map(torch.randn_like, examples))
+    assert (
+        max(map(relative_error, results(run(inputs)), results(model(*inputs)))) < 1e-4
     )
-    assert max(map(relative_error, results(run(inputs)), expected)) < 1e-4
 
 
-def test_openvino_is_imported_without_its_telemetry(python):
+@pytest.mark.parametrize("text", ["Ids(4) → Embed(9, 4)", "[4] → Add(Id, Noise)"])
+def test_openvino_is_left_out_where_one_run_cannot_vouch_for_it(text):
+    fast = archdsl.optimize(archdsl.load(text=text))
+    assert "Left out: the OpenVINO engine" in str(fast.tuning)
+
+
+def test_openvino_is_used_without_its_telemetry(python):
     script = """if True:
-        import sys, archdsl.runtime.tuning.cpu.engine
+        import sys, archdsl
+        archdsl.optimize(archdsl.load(text="[4] -> Linear(2)"))
+        assert "openvino" in sys.modules
         print([name for name in sys.modules if name.startswith("openvino_telemetry")])"""
     assert python("-c", script).strip() == "[]"
 

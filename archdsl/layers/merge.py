@@ -54,7 +54,7 @@ class Arithmetic(Merge):
     def _broadcasts(self) -> bool:
         return True
 
-    def aligned(self, branches: Branches) -> Branches:
+    def _aligned(self, branches: Branches) -> Branches:
         """The branches, each vector given the other axes of the widest branch."""
         if not self._broadcasts():
             return branches
@@ -66,7 +66,7 @@ class Arithmetic(Merge):
         ]
 
     def _axes(self, branches: Branches) -> list[tuple[int, ...]]:
-        axes = list(zip(*(branch.shape for branch in self.aligned(branches))))
+        axes = list(zip(*(branch.shape for branch in self._aligned(branches))))
         if not self._broadcasts():
             return axes
         return [
@@ -74,13 +74,13 @@ class Arithmetic(Merge):
         ]
 
     def check(self, *branches: Tensor) -> None:
-        self._require_one_layout(branches, self.aligned(branches))
+        self._require_one_layout(branches, self._aligned(branches))
         if any(map(_disagree, self._axes(branches))):
             raise self._mismatch(branches, self.output(*branches))
 
     def output(self, *branches: Tensor) -> Tensor:
         size_of = _broadcast if self._broadcasts() else _agreed
-        return self.aligned(branches)[0]._replace(
+        return self._aligned(branches)[0]._replace(
             shape=tuple(map(size_of, self._axes(branches)))
         )
 
@@ -143,7 +143,7 @@ class Concat(Merge):
 
     axis: Literal["features", "height", "width", "depth", "length"] = "features"
 
-    def position(self, x: Tensor) -> int:
+    def _position(self, x: Tensor) -> int:
         last = x.layout is Layout.LAST
         if self.axis == "features":
             return x.rank if last else 0
@@ -160,7 +160,7 @@ class Concat(Merge):
             raise Misfit(
                 "value", f"{x.describe()} has no {self.axis} axis", f"use {names}"
             )
-        position = self.position(x)
+        position = self._position(x)
         for other in others:
             if any(
                 differ(a, b)
@@ -175,7 +175,7 @@ class Concat(Merge):
 
     def output(self, *branches: Tensor) -> Tensor:
         x = branches[0]
-        position = self.position(x)
+        position = self._position(x)
         axes = enumerate(zip(*(branch.shape for branch in branches)))
         return x._replace(
             shape=tuple(
@@ -187,7 +187,7 @@ class Concat(Merge):
     def formula(self, *branches: Tensor) -> Formula:
         x = branches[0]
         operands = ", ".join(f"{{{number}}}" for number in range(len(branches)))
-        dim = x.feature_axis if self.axis == "features" else self.position(x) + 1
+        dim = x.feature_axis if self.axis == "features" else self._position(x) + 1
         return Formula.call("torch.cat", f"[{operands}]", dim=dim)
 
 

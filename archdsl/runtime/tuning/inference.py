@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from archdsl.diagnostics import UsageError
-from archdsl.graph import Graph
+from archdsl.graph import Graph, Node
+from archdsl.layers import DType
 from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin
 from archdsl.runtime.tuning import cuda, rewrites
@@ -20,7 +21,12 @@ from archdsl.runtime.tuning.choices import Choices, describe_failure, largest_er
 from archdsl.runtime.tuning.cpu import guard, selection, slicing
 from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.runtime.tuning.optimized import Converting, Optimized, Tuning
-from archdsl.runtime.tuning.program import Program, program_of, traced_program
+from archdsl.runtime.tuning.program import (
+    Program,
+    is_built_in,
+    program_of,
+    traced_program,
+)
 from archdsl.runtime.tuning.runner import as_module
 
 TOLERANCE = {
@@ -57,7 +63,9 @@ def for_inference(
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
     ):
         engine = (
-            _engine(program, inputs, dtype, may_make_nan, tuning) if on_cpu else None
+            _engine(model, program, inputs, dtype, may_make_nan, tuning)
+            if on_cpu
+            else None
         )
         _lay_out(program, snapshot, dtype, may_make_nan)
         # A trace holds for one shape of input. Other calls must run the model's own Python.
@@ -170,6 +178,7 @@ def _tune_for_cpu(
 
 
 def _engine(
+    model: nn.Module,
     program: Program,
     inputs: tuple[Tensor, ...],
     dtype: torch.dtype,
@@ -181,16 +190,21 @@ def _engine(
     engine = selection.optional("engine")
     if engine is None or dtype not in (torch.float32, torch.bfloat16):
         return None
-    if may_make_nan:
-        tuning.left_out.append(
-            "the OpenVINO engine, as it would hide a NaN that arises inside this net"
-        )
-        return None
-    try:
-        model = engine.translate(program, inputs)
-    except engine.Unsupported as error:
-        tuning.left_out.append(
-            f"the OpenVINO engine, as archdsl cannot translate {error} for it"
-        )
+    reason = (
+        "it would hide a NaN that arises inside this net"
+        if may_make_nan
+        else next(filter(None, map(_unfit_for_engine, program.graph)), None)
+    )
+    if reason:
+        tuning.left_out.append(f"the OpenVINO engine, as {reason}")
         return None
     return partial(engine.Engine, model, list(program.graph.outputs), inputs, dtype)
+
+
+def _unfit_for_engine(node: Node) -> str | None:
+    """Why a conversion that is right on one input could be wrong on another."""
+    if not is_built_in(node):
+        return f"{node.module} is your own code, of which it would see only one run"
+    if any(value.tensor.dtype is DType.INTEGER for value in node.inputs):
+        return "it would not refuse a token id that is out of range"
+    return "it would draw other noise" if node.kind == "Noise" else None
