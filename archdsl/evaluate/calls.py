@@ -166,9 +166,7 @@ def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:
 
 def _names_built_in(callee: plan.LayerCall, given: Given) -> bool:
     """Whether a call names its layer itself. One of a parameter may be another layer's at other uses."""
-    return given.span.holds(callee.name) and callee.entry.layer.__module__.startswith(
-        "archdsl.layers."
-    )
+    return given.span.holds(callee.name) and callee.entry.layer.is_built_in()
 
 
 def completed(callee: plan.Call, bound: Arguments, span: Span) -> Arguments:

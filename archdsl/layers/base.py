@@ -108,6 +108,11 @@ class Layer(BaseModel):
         """How the parameter count comes about."""
         return " + ".join(map(shape_text, self.weights(x, *others, **named).values()))
 
+    @classmethod
+    def is_built_in(cls) -> bool:
+        """Whether it is one of archdsl's own layers, and not a plug-in or a stand-in."""
+        return cls.__module__.startswith("archdsl.layers.")
+
     @property
     def kind(self) -> str:
         return type(self).__name__

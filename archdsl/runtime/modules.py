@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import lru_cache
 from importlib import import_module
 from pkgutil import iter_modules
 from types import ModuleType
@@ -74,7 +73,6 @@ class FormulaLayer(nn.Module):
         return self.text
 
 
-@lru_cache(maxsize=1024)
 def _function(text: str, arity: int) -> Callable[..., Tensor]:
     # The text is a layer's own template, filled with validated numbers.
     parameters = ", ".join(f"x{number}" for number in range(arity))

@@ -21,12 +21,7 @@ from archdsl.runtime.tuning.choices import Choices, describe_failure, largest_er
 from archdsl.runtime.tuning.cpu import guard, selection, slicing
 from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.runtime.tuning.optimized import Converting, Optimized, Tuning
-from archdsl.runtime.tuning.program import (
-    Program,
-    is_built_in,
-    program_of,
-    traced_program,
-)
+from archdsl.runtime.tuning.program import Program, program_of, traced_program
 from archdsl.runtime.tuning.runner import as_module
 
 TOLERANCE = {
@@ -203,7 +198,7 @@ def _engine(
 
 def _unfit_for_engine(node: Node) -> str | None:
     """Why a conversion that is right on one input could be wrong on another."""
-    if not is_built_in(node):
+    if not node.layer.is_built_in():
         return f"{node.module} is your own code, of which it would see only one run"
     if any(value.tensor.dtype is DType.INTEGER for value in node.inputs):
         return "it would not refuse a token id that is out of range"

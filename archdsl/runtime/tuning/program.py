@@ -18,11 +18,6 @@ class Program(NamedTuple):
     modules: dict[Node, nn.Module]
 
 
-def is_built_in(node: Node) -> bool:
-    """Whether it is one of archdsl's layers, and neither a plug-in nor a replacement."""
-    return type(node.layer).__module__.startswith("archdsl.layers.")
-
-
 def program_of(model: nn.Module, origin: Origin) -> Program:
     """A copy of a model's graph. Its modules are the model's own, not copies."""
     _refuse_hooks(model)

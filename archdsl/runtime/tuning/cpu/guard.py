@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from archdsl.graph import Node, Opaque
 from archdsl.runtime import examples
-from archdsl.runtime.tuning.program import Program, is_built_in
+from archdsl.runtime.tuning.program import Program
 
 _LARGEST_INPUT = 2.0**20
 
@@ -68,7 +68,7 @@ def may_make_nan(
 def _is_foreign(node: Node, module: nn.Module) -> bool:
     """Whether it runs the user's own code, which may make NaN from any value."""
     if not isinstance(node.layer, Opaque):
-        return not is_built_in(node)
+        return not node.layer.is_built_in()
     return not all(
         type(part).__module__.startswith("torch.nn.") for part in module.modules()
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from archdsl.graph import Node
-from archdsl.runtime.tuning.program import Program, is_built_in
+from archdsl.runtime.tuning.program import Program
 
 _LARGEST_BYTES = 14 << 20
 
@@ -53,4 +53,4 @@ def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Node], 
 
 def _treats_samples_apart(node: Node, module: nn.Module) -> bool:
     uses_the_batch = node.kind == "BN" and getattr(module, "running_mean", None) is None
-    return is_built_in(node) and not uses_the_batch
+    return node.layer.is_built_in() and not uses_the_batch
