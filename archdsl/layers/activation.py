@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from archdsl.layers.arguments import Number
 from archdsl.layers.base import Layer, Pointwise
 from archdsl.layers.lowering import Formula, Module, unless
-from archdsl.layers.tensor import Shape, Tensor
+from archdsl.layers.tensor import Layout, Shape, Tensor
 
 
 class Activation(Pointwise):
@@ -144,6 +144,7 @@ class Exp(Activation):
 class Softmax(Layer):
     """Turns the features of each position into probabilities."""
 
+    reads_plain_as = Layout.PLAIN
     function: ClassVar[str] = "F.softmax"
     keeps = "output"
 

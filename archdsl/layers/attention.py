@@ -10,7 +10,7 @@ from archdsl.layers.arguments import (
 )
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Module, unless
-from archdsl.layers.tensor import Shape, Tensor, differ
+from archdsl.layers.tensor import Layout, Shape, Tensor, differ
 
 
 class Attention(Layer):
@@ -21,6 +21,7 @@ class Attention(Layer):
     of a head. Its submodules are `q_proj`, `k_proj`, `v_proj` and `o_proj`.
     """
 
+    reads_plain_as = Layout.LAST
     positional = ("heads",)
     named_inputs = optional_inputs = ("context", "mask")
     stem = "attn"

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.lowering import Formula, Module
-from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
+from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float, shape_text
 from archdsl.symbols import known, same
 
 Result = TypeVar("Result")
@@ -64,11 +64,22 @@ class Layer(BaseModel):
     takes_ids: ClassVar[bool] = False
     flattens: ClassVar[bool] = False
     """Whether a channels-first map is flattened on its way in."""
+    reads_plain_as: ClassVar[Layout | None] = None
+    """The layout that its PyTorch module assumes; PLAIN if any will do, and None if it must be told."""
+    needs_batch: ClassVar[bool] = True
+    """Whether an input that has no batch axis, such as a `Param`, must be given one."""
 
     keeps: ClassVar[Kept] = "input"
     """What training holds on to for this layer's backward pass."""
     is_view: ClassVar[bool] = False
     """Whether the output shares the input's memory."""
+
+    def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
+        """What its inputs, but for the named ones, are converted to first."""
+        if self.takes_ids:
+            return [x.dtype for x in tensors]
+        has_weights = type(self).weights is not Layer.weights
+        return [DType.FLOAT if has_weights else common_float(tensors)] * len(tensors)
 
     def check(self, x: Tensor, /, *others: Any, **named: Any) -> None:
         """Raise `Misfit` if PyTorch would fail on these inputs."""
@@ -130,6 +141,18 @@ class Layer(BaseModel):
                 shown.append(spec_text(value) if bare else f"{name}={spec_text(value)}")
         return ", ".join(shown)
 
+    def require_layout(self, x: Tensor) -> None:
+        """Refuse a plain tensor, which does not say where its features are."""
+        if x.layout is Layout.PLAIN:
+            sizes = ", ".join("_" * len(x.shape))
+            raise Misfit(
+                "layout",
+                f"{self.kind} needs to know where the features are, but gets {x.describe()}",
+                f"put Seq({sizes}) before it if they are last, or Map({sizes}) if they are first"
+                if x.shape
+                else "give it an axis with t[none]",
+            )
+
     def require_map(self, x: Tensor, ranks: Iterable[int] = (1, 2, 3)) -> None:
         """Refuse all but a channels-first map, and per-axis arguments of another rank."""
         if not x.is_map:
@@ -177,6 +200,9 @@ class Layer(BaseModel):
 
 class Pointwise(Layer):
     """A layer that treats every value alike, whatever the shape."""
+
+    reads_plain_as = Layout.PLAIN
+    needs_batch = False
 
 
 def called_with(

@@ -14,12 +14,13 @@ from archdsl.layers.arguments import (
 )
 from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.lowering import Module, compact, unless
-from archdsl.layers.tensor import Shape, Tensor, shape_text
+from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
 from archdsl.layers.window import Window
 from archdsl.symbols import known
 
 
 class Convolution(Layer):
+    reads_plain_as = Layout.FIRST
     positional = ("out", "k")
 
     out: Count

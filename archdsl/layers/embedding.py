@@ -22,6 +22,8 @@ class Embed(Layer):
     The vector of the id `padding_idx` starts as zeros, and looking it up does not train it.
     """
 
+    reads_plain_as = Layout.PLAIN
+    needs_batch = False
     positional = ("vocab", "dim")
     takes_ids = True
 
@@ -64,6 +66,7 @@ class PosEmbed(Layer):
     After `Tokens` a position is a place in the map, so no other length is accepted.
     """
 
+    reads_plain_as = Layout.LAST
     positional = ("max_len",)
     stem = "pos_embed"
     keeps = "nothing"
@@ -100,6 +103,7 @@ class Sinusoid(Layer):
     the sines, then the cosines.
     """
 
+    reads_plain_as = Layout.LAST
     positional = ("dim",)
 
     dim: MaybeCount = None
@@ -144,6 +148,7 @@ class Sinusoid(Layer):
 class ClassToken(Layer):
     """Puts one learned token before the others."""
 
+    reads_plain_as = Layout.LAST
     stem = "class_token"
     keeps = "nothing"
 
@@ -165,6 +170,7 @@ class ClassToken(Layer):
 class Select(Layer):
     """Takes token `i` as a vector. `-1` is the last."""
 
+    reads_plain_as = Layout.LAST
     positional = ("i",)
     keeps = "nothing"
     is_view = True

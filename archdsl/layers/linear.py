@@ -14,7 +14,7 @@ from archdsl.layers.arguments import (
 )
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
-from archdsl.layers.tensor import Shape, Tensor, differ
+from archdsl.layers.tensor import Layout, Shape, Tensor, differ
 from archdsl.symbols import Sym, ValueNeeded, same
 
 PerFeature = Annotated[
@@ -29,6 +29,8 @@ class Linear(Layer):
     `tie=label` shares the weight of that `Embed`, which then starts as `normal(0.02)`.
     """
 
+    reads_plain_as = Layout.LAST
+    needs_batch = False
     positional = ("out",)
     aliases = ("Dense",)
     with_relu = "FC"
@@ -81,6 +83,7 @@ class Scale(Layer):
 class Affine(Layer):
     """`x·mul + add`, fixed. Each is a number, or a list with one number for each feature."""
 
+    reads_plain_as = Layout.PLAIN
     positional = ("mul", "add")
 
     mul: PerFeature
@@ -98,6 +101,7 @@ class Affine(Layer):
 
     def check(self, x: Tensor) -> None:
         for name, values in self._lists().items():
+            self.require_layout(x)
             if differ(len(values), x.features):
                 message = f"`{name}` of Affine has {len(values)} numbers for {x.features} features"
                 raise Misfit("shape-mismatch", message, result=x)

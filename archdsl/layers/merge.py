@@ -49,6 +49,7 @@ def _disagree(sizes: tuple[int, ...]) -> bool:
 
 
 class Arithmetic(Merge):
+    reads_plain_as = Layout.PLAIN
     operator: ClassVar[str]
 
     def _broadcasts(self) -> bool:
@@ -87,9 +88,7 @@ class Arithmetic(Merge):
     def formula(self, *branches: Tensor) -> Formula:
         result = self.output(*branches)
         spread = ", ".join(["None"] * result.rank)
-        index = (
-            f"[:, {spread}]" if result.layout is Layout.LAST else f"[:, :, {spread}]"
-        )
+        index = f"[:, :, {spread}]" if result.is_map else f"[:, {spread}]"
         operands = (
             f"{{{number}}}{index if branch.rank < result.rank else ''}"
             for number, branch in enumerate(branches)

@@ -33,6 +33,7 @@ class DropPath(Pointwise):
 
     positional = ("p",)
     stem = "drop_path"
+    needs_batch = True
     keeps = "nothing"
 
     p: Probability

@@ -27,6 +27,7 @@ class LRN(Layer):
     The sum runs over `n` neighbouring channels. PyTorch's `alpha` is `n` times this one.
     """
 
+    reads_plain_as = Layout.FIRST
     positional = ("n",)
     aliases = ("RN", "LocalResponseNorm")
 
@@ -75,6 +76,7 @@ class Norm(Layer):
 
 
 class RunningNorm(Norm):
+    reads_plain_as = Layout.FIRST
     momentum: Momentum = 0.1
     track_running_stats: Flag = True
 
@@ -135,6 +137,7 @@ class InstanceNorm(RunningNorm):
 class GN(Norm):
     """Group normalisation: the features are split into `groups`, each normalised over all positions."""
 
+    reads_plain_as = Layout.FIRST
     positional = ("groups",)
     aliases = ("GroupNorm",)
 
@@ -159,6 +162,7 @@ class GN(Norm):
 class LN(Norm):
     """Layer normalisation over the features of each position. `affine` is PyTorch's `elementwise_affine`."""
 
+    reads_plain_as = Layout.LAST
     aliases = ("LayerNorm",)
 
     bias: Flag = True
@@ -178,6 +182,7 @@ class LN(Norm):
 class RMSNorm(Norm):
     """Divides the features of each position by their root mean square. `eps=none` is the dtype's epsilon."""
 
+    reads_plain_as = Layout.LAST
     stem = "norm"
 
     eps: MaybePositive = None  # type: ignore[assignment]

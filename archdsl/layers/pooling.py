@@ -12,6 +12,7 @@ from archdsl.symbols import known
 
 
 class Pool(Layer):
+    reads_plain_as = Layout.FIRST
     positional = ("k", "s")
     stem = "pool"
     reduction: ClassVar[str]
@@ -96,6 +97,7 @@ class AP(Pool):
 
 
 class AdaptivePool(Layer):
+    reads_plain_as = Layout.FIRST
     positional = ("size",)
     stem = "pool"
     reduction: ClassVar[str]

@@ -62,6 +62,8 @@ class Id(Pointwise):
 class Flatten(View):
     """Makes a vector of all the values."""
 
+    reads_plain_as = Layout.PLAIN
+
     def output(self, x: Tensor) -> Tensor:
         return Tensor((prod(x.shape),))
 
@@ -75,6 +77,7 @@ class Flatten(View):
 class Reshape(View):
     """The same values in the same order, as a channels-first map or as `Seq(t, d)`. One size may be `_`."""
 
+    reads_plain_as = Layout.PLAIN
     positional = ("shape",)
 
     shape: Annotated[Tensor, PlainValidator(_pattern)]
@@ -174,6 +177,7 @@ class Shuffle(Layer):
 class PixelShuffle(Layer):
     """Trades channels for resolution: `[C·r², H, W]` becomes `[C, H·r, W·r]`."""
 
+    reads_plain_as = Layout.FIRST
     positional = ("r",)
     stem = "pixel_shuffle"
     keeps = "nothing"
@@ -220,6 +224,7 @@ class Tokens(View):
 class ChannelsLast(View):
     """Moves the features to the last axis: `[C, H, W]` becomes `[H, W, C]`."""
 
+    reads_plain_as = Layout.FIRST
     stem = "channels_last"
 
     def check(self, x: Tensor) -> None:
@@ -241,6 +246,7 @@ class ChannelsLast(View):
 class ChannelsFirst(View):
     """Moves the features to the first axis: `[H, W, C]` becomes `[C, H, W]`."""
 
+    reads_plain_as = Layout.LAST
     stem = "channels_first"
 
     def check(self, x: Tensor) -> None:
@@ -261,6 +267,8 @@ class ChannelsFirst(View):
 
 class Transpose(View):
     """Swaps tokens and features, so that the next `Linear` mixes tokens."""
+
+    reads_plain_as = Layout.LAST
 
     def check(self, x: Tensor) -> None:
         self.require_features_last(x, ranks=[1])

@@ -7,11 +7,12 @@ from archdsl import limits
 from archdsl.layers.arguments import Count, Flag, Initialiser
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Module, unless
-from archdsl.layers.tensor import Shape, Tensor
+from archdsl.layers.tensor import Layout, Shape, Tensor
 from archdsl.symbols import choose, known
 
 
 class Recurrent(Layer):
+    reads_plain_as = Layout.LAST
     positional = ("hidden",)
     gates: ClassVar[int]
 

@@ -17,7 +17,7 @@ from archdsl.layers.arguments import (
 from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
-from archdsl.layers.tensor import Shape, Tensor, shape_text
+from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
 from archdsl.symbols import apply, choose, known, same
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
@@ -26,6 +26,7 @@ _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 class Resize(Layer):
     """A layer whose output size is set by an argument in `sized_by`, or is that of another tensor."""
 
+    reads_plain_as = Layout.FIRST
     keeps = "nothing"
     sized_by: ClassVar[tuple[str, ...]]
     named_inputs = optional_inputs = ("like",)
@@ -178,6 +179,7 @@ def _one_or_both_sides(value: Any) -> Any:
 class Pad(Layer):
     """Adds `n` cells on each side. For one axis, `[before, after]` gives the two sides apart."""
 
+    reads_plain_as = Layout.FIRST
     positional = ("n",)
     keeps = "nothing"
 

@@ -1,0 +1,135 @@
+"""What the operators and functions of equations have in common."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainValidator
+
+from archdsl.diagnostics.words import counted, listed
+from archdsl.layers.arguments import one_or_several, whole
+from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float
+from archdsl.symbols import ValueNeeded, apply, known, opaque, same
+
+
+def _axis(value: Any) -> Any:
+    # Which sizes a result has depends on its axes, so generated code cannot leave them open.
+    if not known(value):
+        raise ValueNeeded(value, reason="chooses an axis")
+    return whole(None)(value)
+
+
+def _axes(value: Any) -> Any:
+    if not known(value):
+        raise ValueNeeded(value, reason="chooses an axis")
+    return one_or_several(_axis)(value)
+
+
+Axis = Annotated[int | None, PlainValidator(_axis)]
+"""None, which a spec cannot give, stands for the feature axis."""
+Axes = Annotated[int | Shape | None, PlainValidator(_axes)]
+
+
+class TensorFunction(Layer):
+    """A function of tensors. It has no weights, and generated code writes it as an expression.
+
+    Its rules get tensors of any layout. Unless it says `needs_batch = False`, they all have the
+    same batch axis. Its result has a batch axis if any of its inputs has.
+    """
+
+    name: ClassVar[str]
+    """What a spec calls it."""
+    operands: ClassVar[tuple[str, ...]] = ("t",)
+    """The tensors that a call gives first, before the arguments in `positional`."""
+    takes_list: ClassVar[bool] = False
+    """Whether it takes any number of tensors, or one list of them."""
+    takes_ids = True
+    reads_plain_as = Layout.PLAIN
+
+    @property
+    def kind(self) -> str:
+        return self.name
+
+    def footprint(self, x: Tensor, /, *others: Any, **named: Any) -> Any:
+        return None
+
+    def position(self, x: Tensor, axis: int | None) -> int:
+        """An axis of `x`, counted from 0. None stands for the feature axis."""
+        count = len(x.shape)
+        if axis is None:
+            axis = -1 if x.layout is not Layout.FIRST else 0
+        if not -count <= axis < count:
+            raise Misfit(
+                "index",
+                f"{self.kind} has no axis {axis} to work on: {x} has {counted(count, 'axis', 'axes')}",
+                "axes count from 0, without the batch axis",
+            )
+        return axis % count
+
+    def positions(self, x: Tensor, axes: int | Shape | None) -> list[int]:
+        found = [self.position(x, axis) for axis in as_tuple(axes)]
+        if len(set(found)) < len(found):
+            raise Misfit("value", f"{self.kind} is given the same axis twice")
+        return found
+
+    def dim(self, x: Tensor, axes: int | Shape | None) -> Any:
+        """Axes as PyTorch counts them, with the batch axis if there is one."""
+        if isinstance(axes, tuple):
+            return tuple(self.dim(x, axis) for axis in axes)
+        if axes is None:
+            return int(x.is_batched) if x.is_map else -1
+        return axes if axes < 0 else axes + x.is_batched
+
+    def mismatch(
+        self, tensors: Sequence[Tensor], rule: str, help: str | None = None
+    ) -> Misfit:
+        return Misfit(
+            "shape-mismatch", f"{self.kind} gets {listed(tensors)}, but {rule}", help
+        )
+
+
+class FloatFunction(TensorFunction):
+    """A function that is computed in floats, whatever it gets."""
+
+    def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
+        return [common_float(tensors)] * len(tensors)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape | None:
+    """The shape that these broadcast to by NumPy's rule; None if they do not."""
+    count = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*((1,) * (count - len(shape)) + shape for shape in shapes)):
+        others = [size for size in sizes if not same(size, 1)] or [1]
+        numbers = {size for size in others if known(size)}
+        if len(numbers) > 1:
+            return None
+        result.append(numbers.pop() if numbers else reduce(_larger, others))
+    return tuple(result)
+
+
+def _larger(first: Any, second: Any) -> Any:
+    return first if same(first, second) else apply(max, first, second)
+
+
+def fits_into(shape: Shape, whole_shape: Shape) -> bool:
+    """Whether a shape may broadcast to another without enlarging it."""
+    return len(shape) <= len(whole_shape) and not any(
+        known(size, full) and size not in (1, full)
+        for size, full in zip(shape[::-1], whole_shape[::-1])
+    )
+
+
+def lined_up(slot: str, x: Tensor, axes: int) -> str:
+    """The expression for an operand that is to broadcast with a tensor of `axes` axes and a batch axis."""
+    missing = axes - len(x.shape)
+    return f"{slot}[:{', None' * missing}]" if missing and x.is_batched else slot
+
+
+def unknown_sizes(count: int) -> Shape:
+    return tuple(opaque() for _ in range(count))
