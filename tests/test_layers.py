@@ -87,11 +87,18 @@ def like_or(draw, size):
 
 def attention(draw):
     length, width = draw.number(1, 5), draw.width()
-    options = f"{draw.pick(1, 2, 3, 4)}, kv_heads={draw.pick('none', 1, 2)}, bias={draw.flag()}"
+    options = f"{draw.pick(1, 2, 3, 4)}, kv_heads={draw.pick('none', 1, 2)}, qk_norm={draw.flag()}"
+    options += f", head_dim={draw.pick('none', 2, 3)}, softcap={draw.pick('none', 5)}"
+    options += f", bias={draw.pick('true', 'false', repr('qv'))}"
     return draw.pick(
         (
             f"Seq({length}, {width})",
             f"{options}, causal={draw.flag()}, rope={draw.pick('none', 100)}",
+        ),
+        (f"Seq({length}, {width})", f"{options}, window=2, causal={draw.flag()}"),
+        (
+            f"Inputs(x=Seq({length}, {width}), b=[{length}, {draw.pick(1, length)}])",
+            f"{options}, score_bias=b, mask=b",
         ),
         (f"Seq(2, {length}, {width})", options),
         (
@@ -144,7 +151,9 @@ CALLS = {
     "LRN": on("map", lambda draw: draw.number(1, 6)),
     **dict.fromkeys(["BN", "InstanceNorm"], on("anything", running)),
     "LN": on("anything", lambda draw: f"affine={draw.flag()}, bias={draw.flag()}"),
-    "RMSNorm": on("anything", lambda draw: f"affine={draw.flag()}"),
+    "RMSNorm": on(
+        "anything", lambda draw: draw.pick(f"affine={draw.flag()}", "offset=1")
+    ),
     "GN": on("anything", lambda draw: f"{draw.number(1, 4)}, affine={draw.flag()}"),
     **dict.fromkeys(
         ["DO", "DropPath", "LeakyReLU", "ELU"], on("anything", lambda draw: "0.3")

@@ -10,11 +10,11 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def initialise(module: AnyModule, fill: Callable[[Tensor], object]) -> AnyModule:
-    """Fill the weights of a module, and zero its biases."""
+    """Fill the weights of a module, and zero its biases. Norms inside it stay as they are."""
     for name, parameter in module.named_parameters():
         if "bias" in name:
             nn.init.zeros_(parameter)
-        else:
+        elif "norm" not in name:
             fill(parameter)
     return module
 

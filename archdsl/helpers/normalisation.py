@@ -1,5 +1,6 @@
 """Norms over a feature axis that is not where PyTorch's own expect it, and the paper's LRN."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -32,6 +33,26 @@ class ChannelsFirstLayerNorm(nn.LayerNorm):
 class ChannelsFirstRMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class OffsetRMSNorm(nn.Module):
+    """An RMS norm along `dim` that multiplies by offset + weight, which starts at 1."""
+
+    def __init__(
+        self, features: int, offset: float, eps: float | None = None, dim: int = -1
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((features,), 1.0 - offset))
+        self.offset, self.eps, self.dim = offset, eps, dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        # In 16 bits, adding the offset would round small weights away.
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        factor = self.offset + self.weight.to(dtype)
+        y = F.rms_norm(
+            x.movedim(self.dim, -1).to(dtype), factor.shape, factor, self.eps
+        )
+        return y.movedim(-1, self.dim).to(x.dtype)
 
 
 class FeaturesLastBatchNorm(nn.BatchNorm1d):

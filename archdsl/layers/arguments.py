@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PlainValidator
 
-from archdsl.layers.tensor import Shape
+from archdsl.layers.tensor import Shape, differ
 from archdsl.symbols import Sym, ValueNeeded, apply, element, element_kind, kind_of
 
 PADDING_RULES = ("half", "same", "valid")
@@ -137,3 +137,8 @@ def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
     if isinstance(kind_of(value), tuple):
         return tuple(element(value, axis) for axis in range(rank))
     return (value,) * rank
+
+
+def shapes_differ(first: Shape, second: Shape) -> bool:
+    """Whether two shapes are known to be different."""
+    return len(first) != len(second) or any(map(differ, first, second))

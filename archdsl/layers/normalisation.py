@@ -180,17 +180,34 @@ class LN(Norm):
 
 
 class RMSNorm(Norm):
-    """Divides the features of each position by their root mean square. `eps=none` is the dtype's epsilon."""
+    """Divides the features of each position by their root mean square. `eps=none` is the dtype's epsilon.
+
+    It then multiplies by `offset + weight`, which starts at 1. Gemma has `offset=1`.
+    """
 
     reads_plain_as = Layout.LAST
     stem = "norm"
 
     eps: MaybePositive = None  # type: ignore[assignment]
+    offset: Number = 0
+
+    def check(self, x: Tensor) -> None:
+        super().check(x)
+        if self.offset and not self.affine:
+            message = (
+                "`offset` is added to the weight, and with affine=false there is none"
+            )
+            raise Misfit("value", message, "leave out one of them", x)
 
     def _has_bias(self) -> bool:
         return False
 
     def module(self, x: Tensor) -> Module:
+        if self.offset:
+            dim = unless(-1, 1 if x.is_map else -1)
+            return self._module(
+                "OffsetRMSNorm", x.features, offset=self.offset, dim=dim
+            )
         target = "ChannelsFirstRMSNorm" if x.is_map else "nn.RMSNorm"
         return self._module(
             target, x.features, elementwise_affine=unless(True, self.affine)

@@ -79,7 +79,10 @@ def select(
         module = modules[node] = copy.copy(module)
         module._modules = dict(module._modules)
         for attribute, linear in list(module.named_children()):
-            name, form = _fastest(Fused(linear), shape, (), native, choices)
+            if not isinstance(linear, nn.Linear):
+                continue
+            given = (*shape[:-1], linear.in_features)
+            name, form = _fastest(Fused(linear), given, (), native, choices)
             setattr(module, attribute, form)
             yield name
     elif node.kind == "MP" and native and native.MaxPool.suits(module, node.x.features):

@@ -1,0 +1,220 @@
+"""The functions that work along a sequence: `attend`, `rope` and `scan`."""
+
+from math import prod
+from typing import Any
+
+from archdsl.layers.arguments import (
+    Flag,
+    MaybeCount,
+    MaybePositive,
+    Positive,
+    Probability,
+)
+from archdsl.layers.base import Misfit
+from archdsl.layers.functions.base import (
+    FloatFunction,
+    TensorFunction,
+    broadcast,
+    fits_into,
+    lined_up,
+)
+from archdsl.layers.lowering import Formula
+from archdsl.layers.rotary import MaybeNumbers, Rotary, Scaling
+from archdsl.layers.tensor import Layout, Shape, Tensor, differ, shape_text
+from archdsl.symbols import known, same
+
+
+class Attend(FloatFunction):
+    """Attention over the last two axes, on PyTorch's fused kernel: `softmax(scale·q @ k.T + bias) @ v`.
+
+    The other axes broadcast, and `k` and `v` may have fewer heads, on the axis before those two.
+    `scale` is `1/√features` unless given. `mask` and `bias` broadcast to the scores. Keys where
+    `mask` is false or 0 are ignored, and a query that has none left gives 0.
+    """
+
+    name = "attend"
+    operands = ("q", "k", "v")
+    named_inputs = optional_inputs = ("mask", "bias")
+
+    causal: Flag = False
+    scale: MaybePositive = None
+    dropout: Probability = 0
+
+    def _leading(self, q: Tensor, k: Tensor, v: Tensor) -> Shape:
+        """The axes of the result before its last two."""
+        own, shared = q.shape[:-2], broadcast([k.shape[:-2], v.shape[:-2]])
+        if own and shared and not same(own[-1], 1):
+            heads, groups = own[-1], shared[-1]
+            if known(heads, groups) and heads != 1 and heads % groups:
+                rule = f"{heads} heads of queries cannot share {groups} of keys evenly"
+                raise self.mismatch([q, k, v], rule)
+            shared = (*shared[:-1], 1)
+        leading = None if shared is None else broadcast([own, shared])
+        if leading is None:
+            rule = "their axes before the last two do not broadcast"
+            raise self.mismatch([q, k, v], rule)
+        return leading
+
+    def _scores(self, q: Tensor, k: Tensor, v: Tensor) -> Shape:
+        return (*self._leading(q, k, v), q.shape[-2], k.shape[-2])
+
+    def check(self, q: Tensor, k: Tensor, v: Tensor, **named: Tensor) -> None:
+        if min(len(each.shape) for each in (q, k, v)) < 2:
+            raise self.mismatch([q, k, v], "each needs positions and features")
+        if differ(q.shape[-1], k.shape[-1]):
+            raise self.mismatch([q, k, v], "queries and keys need as many features")
+        if differ(k.shape[-2], v.shape[-2]):
+            raise self.mismatch([q, k, v], "keys and values need as many positions")
+        scores = self._scores(q, k, v)
+        for name, tensor in named.items():
+            if not fits_into(tensor.shape, scores):
+                raise Misfit(
+                    "shape-mismatch",
+                    f"`{name}` of attend is {tensor}, but the scores are {shape_text(scores)}",
+                    "it must broadcast to them; their last two axes are queries and keys",
+                    self.output(q, k, v),
+                )
+        if differ(*scores[-2:]) and self.causal:
+            rule = "`causal` needs as many queries as keys"
+            raise self.mismatch([q, k, v], rule, "say which keys count with a mask")
+
+    def output(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:
+        shape = (*self._leading(q, k, v), q.shape[-2], v.shape[-1])
+        is_tokens = q.layout is Layout.LAST and len(shape) == len(q.shape)
+        return q.reshaped(shape, Layout.LAST if is_tokens else Layout.PLAIN)
+
+    def macs(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> int:
+        return prod(self._scores(q, k, v)) * (q.shape[-1] + v.shape[-1])
+
+    def also_keeps(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> int:
+        """Its result. The fused kernel keeps no scores."""
+        return prod(self.output(q, k, v).shape)
+
+    def scratch(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> int:
+        return 0
+
+    def formula(self, q: Tensor, k: Tensor, v: Tensor, **named: Tensor) -> Formula:
+        axes = max(len(each.shape) for each in (q, k, v))
+        given = [
+            (f"{name}=", named[name]) for name in self.named_inputs if name in named
+        ]
+        arguments = [
+            keyword + lined_up(f"{{{slot}}}", tensor, axes)
+            for slot, (keyword, tensor) in enumerate(
+                [("", q), ("", k), ("", v), *given]
+            )
+        ]
+        values: dict[str, Any] = {}
+        for name, text in [
+            ("causal", "is_causal={causal}"),
+            ("scale", "scale={scale}"),
+            ("dropout", "dropout_p={dropout} if {training} else 0.0"),
+        ]:
+            if not same(getattr(self, name), Attend.model_fields[name].default):
+                arguments.append(text)
+                values[name] = getattr(self, name)
+        is_kernels_own = (
+            axes == 3
+            and not named
+            and all(same(each.shape[:-2], q.shape[:-2]) for each in (k, v))
+        )
+        function = "F.scaled_dot_product_attention" if is_kernels_own else "attend"
+        return Formula(f"{function}({', '.join(arguments)})", **values)
+
+
+class Rope(FloatFunction):
+    """The rotary encoding of a tensor whose last two axes are positions and features.
+
+    Its options are those of `Attention` that start with `rope_`, without that prefix.
+    """
+
+    name = "rope"
+    positional = ("base",)
+    needs_batch = False
+    keeps = "nothing"
+
+    base: Positive
+    features: MaybeCount = None
+    interleaved: Flag = False
+    scaling: Scaling = "linear"
+    factor: Positive = 1
+    length: MaybeCount = None
+    ramp: MaybeNumbers = None
+    truncate: Flag = True
+    short: MaybeNumbers = None
+    long: MaybeNumbers = None
+    gain: MaybePositive = None
+
+    def check(self, x: Tensor) -> None:
+        if len(x.shape) < 2:
+            raise self.mismatch([x], "needs positions and features")
+        Rotary.of(self, self.base).check(self, x.shape[-1], x, "")
+
+    def formula(self, x: Tensor) -> Formula:
+        rotary = Rotary.of(self, self.base)
+        values = {"base": self.base, "gain": rotary.amplitude()}
+        rates = "rotary_rates({0}, {base})"
+        if rotary.features is not None:
+            rates, values["dim"] = (
+                "rotary_rates({0}[..., :{dim}], {base})",
+                rotary.features,
+            )
+        if self.scaling != "linear":
+            stretch = {f"s{n}": v for n, v in enumerate(rotary.stretch(x.shape[-1]))}
+            slots = ["0"] * (self.scaling == "longrope") + list(stretch)
+            rates = f"{self.scaling}_rates({rates}, {', '.join(f'{{{slot}}}' for slot in slots)})"
+            values |= stretch
+        elif not same(self.factor, 1):
+            rates, values["factor"] = rates + " / {factor}", self.factor
+        rotation = "rotate_interleaved" if self.interleaved else "rotate"
+        gain = "" if same(values["gain"], 1) else ", gain={gain}"
+        if gain or rotary.features is not None:
+            return Formula(f"rotate_start({rotation}, {{0}}, {rates}{gain})", **values)
+        return Formula(f"{rotation}({{0}}, {rates})", **values)
+
+
+class Scan(FloatFunction):
+    """`h[t] = a[t]·h[t-1] + b[t]` along axis 0, starting from zero. `a` and `b` broadcast."""
+
+    name = "scan"
+    operands = ("a", "b")
+
+    def _shapes(self, a: Tensor, b: Tensor) -> list[Shape]:
+        """A vector lines up with the features of a map, as it does in any sum."""
+        return [
+            x.shape + (1,) * other.rank if x.is_vector and other.is_map else x.shape
+            for x, other in ((a, b), (b, a))
+        ]
+
+    def check(self, a: Tensor, b: Tensor) -> None:
+        shapes = self._shapes(a, b)
+        if broadcast(shapes) is None:
+            raise self.mismatch([a, b], "they do not broadcast")
+        if not any(shapes):
+            raise self.mismatch([a, b], "needs an axis of steps")
+        vector, column = sorted(shapes, key=len)
+        if len(vector) == 1 and same(column, (*vector, 1)) and differ(*column):
+            rule = "a column and a vector would make a square"
+            raise self.mismatch([a, b], rule, "add t[:, none] or t[none] to the vector")
+
+    def output(self, a: Tensor, b: Tensor) -> Tensor:
+        shape = broadcast(self._shapes(a, b))
+        assert shape is not None
+        layouts = {x.layout for x in (a, b) if len(x.shape) == len(shape)}
+        return b.reshaped(shape, layouts.pop() if len(layouts) == 1 else Layout.PLAIN)
+
+    def also_keeps(self, a: Tensor, b: Tensor) -> int:
+        return prod(self.output(a, b).shape)
+
+    def formula(self, a: Tensor, b: Tensor) -> Formula:
+        axes = len(self.output(a, b).shape)
+        operands = (
+            f"{slot}[...{', None' * (axes - 1)}]"
+            if len(shape) > len(x.shape)
+            else lined_up(slot, x, axes)
+            for slot, x, shape in zip(("{0}", "{1}"), (a, b), self._shapes(a, b))
+        )
+        return Formula(f"scan({', '.join(operands)})")
+
+
+FUNCTIONS: tuple[type[TensorFunction], ...] = (Attend, Rope, Scan)
