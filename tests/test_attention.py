@@ -14,6 +14,7 @@ import archdsl
 from archdsl.helpers import attention, rotary, scan
 from archdsl.layers import Layout, Misfit, Tensor
 from archdsl.layers.functions.sequences import Attend, Rope, Scan
+from archdsl.runtime.weights.config import Loaded, RotarySetting, WindowSetting
 
 SHORT, LONG = [1.0, 1.1, 1.3, 2.0], [1.0, 2.0, 5.0, 9.0]
 SCALINGS = {
@@ -119,6 +120,35 @@ def test_attention_is_that_of_transformers(family, settings, arguments):
         theirs(torch.randint(8, (2, length)))
         x, expected = calls.pop()
         torch.testing.assert_close(ours(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def conflicts(setting, config, chain):
+    graph = archdsl.check(text=f"Seq(12, 8) → {chain}").flat
+    return list(setting.conflicts(config, Loaded(graph, {})))
+
+
+@pytest.mark.parametrize("arguments", SCALINGS)
+def test_a_config_says_which_rotary_options_to_set(arguments):
+    setting = RotarySetting(check="rotary", keys=["rope_parameters"])
+    config = config_of("llama", SCALINGS[arguments]).to_dict()
+    (advice,) = conflicts(setting, config, "Attention(1, rope=100)")
+    advised = advice.partition("set Attention(")[2].partition(") for")[0]
+    for options in (arguments, advised):
+        assert not conflicts(setting, config, f"Attention(1, rope=100, {options})")
+    assert conflicts(setting, {}, f"Attention(1, rope=100, {arguments})")
+    config["rope_parameters"]["rope_type"] = "dynamic"
+    assert "no layer" in conflicts(setting, config, "Attention(1, rope=100)")[0]
+
+
+def test_a_config_says_which_layers_have_a_window():
+    setting = WindowSetting(check="window", keys=["sliding_window"])
+    config = {
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
+    assert not conflicts(setting, config, "Attention(1, window=4) → Attention(1)")
+    (advice,) = conflicts(setting, config, "Attention(1, window=4)^2")
+    assert advice.endswith("set Attention(window=none) for attn2")
 
 
 def by_definition(q, k, v, mask=True, bias=0, causal=False, scale=None, cap=None):

@@ -86,7 +86,7 @@ def test_a_net_that_agrees_gives_the_publishers_results(family, tmp_path):
         ("llama", {"rope_scaling": {"type": "linear"}}, '"linear": no layer'),
         ("llama", {"rope_scaling": {"rope_type": "yarn"}}, '"yarn": no layer'),
         ("llama", {"partial_rotary_factor": 0.5}, "factor is 0.5"),
-        ("llama", {"model_type": "mistral", "sliding_window": 4}, "has no window"),
+        ("llama", {"model_type": "mistral", "sliding_window": 4}, "(window=4)"),
         ("llama", {"model_type": "gemma"}, "model_type is 'gemma'"),
         ("gpt2", {"n_head": 4}, "set Attention(heads=4)"),
         ("gpt2", {"layer_norm_epsilon": 1e-3}, "set LN(eps=0.001)"),

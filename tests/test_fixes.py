@@ -127,10 +127,10 @@ def test_fix_applies_synonyms_and_proved_edits(run, before, after):
     [
         # Real layers that are spelt like others.
         "Seq(4, 8) → BiLSTM(8)",
-        "4×8×8 → PixelUnshuffle(2)",
+        "4×8×8 → MaxUnpool(2)",
         "3×8×8 → Dropout2d(0.2)",
         "3×8×8 → DWConv(3, 3)",
-        "[8] → Softmin → LogSigmoid → SELU → GLU",
+        "[8] → Softmin → RReLU → Hardshrink → ReGLU",
         # Near spellings.
         "[8] → enc1: FC(8) → FC(8) → Add(Id, enc2)",
         "[8] → Linear(2, baias=false) → Rellu",

@@ -183,7 +183,8 @@ def test_the_model_is_left_as_it_was():
         ),
         (lambda m, x: F.conv2d(x, 2 * m.a.weight), "weights are computed"),
         (lambda m, x: m.a(x.transpose(2, 3)), "rearranges"),
-        (lambda m, x: F.dropout2d(m.a(x)), "no layer for `dropout2d`"),
+        (lambda m, x: F.dropout3d(m.a(x), 0.1, m.training), "of another rank"),
+        (lambda m, x: m.a(x).unfold(2, 2, 2), "no layer for `unfold`"),
     ],
 )
 def test_a_refusal_names_the_operation_and_its_line(forward, words):

@@ -38,13 +38,22 @@ class Draw:
         return self.pick(1, 2, 3, 4, 4, 8, 8, 12)
 
     def padding(self):
-        return self.pick(0, self.axes(0, 3), "same", "half", "valid")
+        return self.pick(0, self.axes(0, 3), "same", "half", "valid", "causal")
 
     def mode(self):
         return self.pick('"zeros"', '"zeros"', '"reflect"', '"replicate"', '"circular"')
 
     def init(self):
-        return self.pick("none", "kaiming", "xavier", "zeros", "normal(0.1)")
+        return self.pick(
+            "none",
+            "kaiming",
+            "xavier",
+            "zeros",
+            "normal(0.1)",
+            "orthogonal",
+            "ones",
+            "trunc_normal(0.1)",
+        )
 
     def map(self):
         return str([self.width(), *(self.number(1, 9) for _ in range(self.rank))])
@@ -113,7 +122,10 @@ def attention(draw):
 
 
 def recurrent(draw):
-    return f"{draw.width()}, layers={draw.number(1, 3)}, bidirectional={draw.flag()}, last={draw.flag()}"
+    return (
+        f"{draw.width()}, layers={draw.number(1, 3)}, bidirectional={draw.flag()}, last={draw.flag()}, "
+        f"dropout={draw.pick(0, 0, 0.2)}"
+    )
 
 
 def running(draw):
@@ -156,7 +168,17 @@ CALLS = {
     ),
     "GN": on("anything", lambda draw: f"{draw.number(1, 4)}, affine={draw.flag()}"),
     **dict.fromkeys(
-        ["DO", "DropPath", "LeakyReLU", "ELU"], on("anything", lambda draw: "0.3")
+        [
+            "DO",
+            "DropPath",
+            "ChannelDropout",
+            "AlphaDropout",
+            "LeakyReLU",
+            "ELU",
+            "CELU",
+            "Softplus",
+        ],
+        on("anything", lambda draw: "0.3"),
     ),
     "Reshape": on(
         "anything",
@@ -167,6 +189,14 @@ CALLS = {
     ),
     "Shuffle": on("anything", lambda draw: draw.number(1, 4)),
     "PixelShuffle": lambda draw: (f"[{draw.width()}, 2, 3]", draw.number(1, 3)),
+    "PixelUnshuffle": lambda draw: (f"[2, {draw.width()}, 6]", draw.number(1, 3)),
+    "Unfold": lambda draw: (
+        f"[2, {draw.width()}, 6]",
+        f"{draw.pick(1, 3, [2, 3])}, s={draw.number(1, 2)}, p={draw.number(0, 2)}, d={draw.number(1, 2)}",
+    ),
+    "PReLU": on("anything", lambda draw: f"per_feature={draw.flag()}"),
+    "Hardtanh": on("anything", lambda draw: f"{draw.number(-2, 2)}, 1.5"),
+    "GLU": on("anything"),
     "Transpose": on("tokens"),
     "Up": lambda draw: like_or(
         draw,
@@ -196,7 +226,7 @@ CALLS = {
     "ClassToken": on("tokens"),
     "Select": on("tokens", lambda draw: draw.number(-4, 4)),
     "Attention": attention,
-    **dict.fromkeys(["LSTM", "GRU"], on("tokens", recurrent)),
+    **dict.fromkeys(["LSTM", "GRU", "RNN"], on("tokens", recurrent)),
     **dict.fromkeys(
         ["Add", "Sub"],
         on("anything", lambda draw: f"{branches(draw)}, broadcast={draw.flag()}"),
@@ -324,6 +354,9 @@ def test_last_is_each_directions_final_state(layer):
         "GN(2)",
         "InstanceNorm",
         "Softmax",
+        "GLU",
+        "L2Norm",
+        "RMSNorm(offset=1)",
         "Slice(1, 3)",
         "Shuffle(2)",
         "Affine([1, 2, 3, 4])",

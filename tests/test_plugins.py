@@ -110,3 +110,12 @@ def test_a_layer_with_two_inputs_works_like_any_other():
 def test_a_built_in_cannot_be_replaced():
     with pytest.raises(archdsl.UsageError, match="Conv is taken"):
         exec(PLUGIN.replace("Halve", "Conv"), {"__name__": "halving"})  # noqa: S102
+
+
+def test_a_plugin_may_take_the_name_of_a_layer_outside_the_core(own_registry):
+    @archdsl.register
+    class GLU(archdsl.Layer):
+        def module(self, x):
+            return archdsl.Module("torch.nn.Tanh")
+
+    assert archdsl.check(text="[8] → GLU").outputs == [(8,)]

@@ -132,6 +132,12 @@ def _extreme(*kinds: Any) -> Kind | None:
     return element_kind(kinds if len(kinds) > 1 else kinds[0])  # type: ignore[no-any-return]
 
 
+def _truncated_normal(std: Any) -> Init:
+    if known(std) and std <= 0:
+        raise ValueError
+    return Init("trunc_normal", std)
+
+
 _ANY = 1_000
 _FUNCTIONS = [
     Function("range", range, (values.integer,) * 3, result=lambda *_: (int,)),
@@ -169,6 +175,7 @@ _FUNCTIONS = [
         (_number,),
         keywords=("std",),
     ),
+    Function("trunc_normal", _truncated_normal, (_number,), keywords=("std",)),
     Function(
         "Seq",
         lambda *sizes: Tensor(sizes, Layout.LAST),
@@ -206,7 +213,10 @@ BUILT_INS: dict[str, Any] = {
     "none": None,
     "_": WILDCARD,
     **{rule: rule for rule in PADDING_RULES},
-    **{name: Init(name) for name in ("kaiming", "xavier", "zeros")},
+    **{
+        name: Init(name)
+        for name in ("kaiming", "xavier", "orthogonal", "zeros", "ones")
+    },
     **{function.name: function for function in _FUNCTIONS},
     **{name: Form(name) for name in ("Inputs", "Outputs", "Reuse")},
 }

@@ -14,7 +14,6 @@ _ELSEWHERE = {
     "norm": "say which: BN, LN, GN(groups), RMSNorm or LRN",
     "act": "say which: ReLU, GELU, SiLU, Tanh…",
     "activation": "say which: ReLU, GELU, SiLU, Tanh…",
-    "rnn": "write LSTM(hidden) or GRU(hidden)",
     "input": "start the chain with the input's shape, as in 3×224×224 → …",
     "output": "end the chain with its last layer; name several results with Outputs(a=A, b=B)",
     "sequential": "join layers with →; a labelled group, name: (A → B), is an nn.Sequential",
@@ -57,6 +56,10 @@ _RELATIVES = {
     "upsample": "Up",
     "skip": "Res",
     "view": "Reshape",
+    "spatialdropout": "ChannelDropout",
+    "simplernn": "RNN",
+    "normalize": "L2Norm",
+    "spacetodepth": "PixelUnshuffle",
 }
 # For others, a rank in the name makes another layer: Dropout2d drops whole channels.
 _OF_ANY_RANK = (
@@ -120,6 +123,8 @@ def _base(name: str) -> str:
 def _counterpart(name: str) -> registry.Entry | None:
     """The layer that is nearest to the one that another library calls by this name."""
     base = _base(name)
+    if base == "dropout" and _RANK.search(name.lower()):
+        return registry.find("ChannelDropout")
     return registry.find(_SYNONYMS.get(base) or _RELATIVES.get(base, base))
 
 

@@ -34,3 +34,16 @@ def normal(module: AnyModule, std: float) -> AnyModule:
 
 def zeros(module: AnyModule) -> AnyModule:
     return initialise(module, nn.init.zeros_)
+
+
+def ones(module: AnyModule) -> AnyModule:
+    return initialise(module, nn.init.ones_)
+
+
+def trunc_normal(module: AnyModule, std: float) -> AnyModule:
+    fill = partial(nn.init.trunc_normal_, std=std, a=-2 * std, b=2 * std)
+    return initialise(module, fill)
+
+
+def orthogonal(module: AnyModule) -> AnyModule:
+    return initialise(module, nn.init.orthogonal_)

@@ -43,7 +43,7 @@ class OffsetRMSNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.full((features,), 1.0 - offset))
-        self.offset, self.eps, self.dim = offset, eps, dim
+        self.offset, self.eps, self.dim = float(offset), eps, dim
 
     def forward(self, x: Tensor) -> Tensor:
         # In 16 bits, adding the offset would round small weights away.

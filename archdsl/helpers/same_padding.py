@@ -1,4 +1,4 @@
-"""TensorFlow's `same` padding at any stride, worked out from each input's size."""
+"""Padding that PyTorch's layers lack: TensorFlow's `same` at any stride, and `causal`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,10 +17,39 @@ def same_margins(x: Tensor, reach: Sequence[int], stride: Sequence[int]) -> list
     return margins
 
 
+def reach_of(conv: Any) -> list[int]:
+    """The cells that a kernel spans on each axis."""
+    return [d * (k - 1) + 1 for k, d in zip(conv.kernel_size, conv.dilation)]
+
+
 def pad_for(conv: Any, x: Tensor) -> Tensor:
-    reach = [d * (k - 1) + 1 for k, d in zip(conv.kernel_size, conv.dilation)]
     mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    return F.pad(x, same_margins(x, reach, conv.stride), mode)
+    return F.pad(x, same_margins(x, reach_of(conv), conv.stride), mode)
+
+
+def causal_margins(conv: Any) -> list[int]:
+    """The argument of F.pad that lets no output see a later cell."""
+    return [cells for reach in reversed(reach_of(conv)) for cells in (reach - 1, 0)]
+
+
+def pad_start(conv: Any, x: Tensor) -> Tensor:
+    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+    return F.pad(x, causal_margins(conv), mode)
+
+
+class CausalConv1d(nn.Conv1d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(pad_start(self, x))
+
+
+class CausalConv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(pad_start(self, x))
+
+
+class CausalConv3d(nn.Conv3d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(pad_start(self, x))
 
 
 class SameConv1d(nn.Conv1d):
@@ -40,10 +69,7 @@ class SameConv3d(nn.Conv3d):
 
 def transpose_same(conv: Any, function: Any, x: Tensor) -> Tensor:
     """A transposed convolution that gives size * stride. An odd cell is cut from the end."""
-    surplus = [
-        d * (k - 1) + 1 - s
-        for k, d, s in zip(conv.kernel_size, conv.dilation, conv.stride)
-    ]
+    surplus = [reach - step for reach, step in zip(reach_of(conv), conv.stride)]
     missing = [max(-cells, 0) for cells in surplus]
     y: Tensor = function(
         x, conv.weight, conv.bias, conv.stride, 0, missing, conv.groups, conv.dilation

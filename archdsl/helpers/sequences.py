@@ -1,4 +1,4 @@
-"""Position encodings, the class token, and recurrent layers that return one tensor."""
+"""Position encodings and the class token."""
 
 import torch
 from torch import Tensor, nn
@@ -46,33 +46,3 @@ def add_sinusoids(x: Tensor) -> Tensor:
 def encode_time_step(t: Tensor, dim: int) -> Tensor:
     encoded = sinusoids(t, dim).mT.flatten(1)
     return encoded.to(t.dtype) if t.is_floating_point() else encoded
-
-
-class SequenceLSTM(nn.LSTM):
-    """Returns the outputs alone."""
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        return super().forward(x)[0]
-
-
-class SequenceGRU(nn.GRU):
-    """Returns the outputs alone."""
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        return super().forward(x)[0]
-
-
-class FinalLSTM(nn.LSTM):
-    """Returns the last layer's final hidden state in each direction."""
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        _, (hidden, _) = super().forward(x)
-        return hidden[-1 - self.bidirectional :].transpose(0, 1).flatten(1)
-
-
-class FinalGRU(nn.GRU):
-    """Returns the last layer's final hidden state in each direction."""
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        _, hidden = super().forward(x)
-        return hidden[-1 - self.bidirectional :].transpose(0, 1).flatten(1)

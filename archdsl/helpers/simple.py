@@ -28,6 +28,18 @@ class StochasticDepth(nn.Module):
         return x * F.dropout(ones, self.p)
 
 
+class FeaturesLastDropout(nn.Dropout1d):
+    """In training, zeroes each feature at all the positions of a sample."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(1, -2).mT).mT.reshape_as(x)
+
+
+class FeaturesLastPReLU(nn.PReLU):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(0, -2)).view_as(x)
+
+
 class LayerScale(nn.Module):
     """A learned factor for each feature along `dim`."""
 

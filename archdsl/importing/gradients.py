@@ -16,6 +16,7 @@ from archdsl.runtime import examples, precision
 from archdsl.runtime.tracing.readers.modules import DROP_PATHS
 
 _TOLERANCE = 1e-2
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
 
 def prove_gradients(
@@ -39,7 +40,7 @@ def prove_gradients(
 
     for module in model.modules():
         # A model may turn autograd off in training alone. Only chance and statistics are held still.
-        is_random = isinstance(module, nn.Dropout | nn.MultiheadAttention)
+        is_random = isinstance(module, nn.Dropout | nn.MultiheadAttention | nn.RNNBase)
         is_random |= type(module).__name__ in DROP_PATHS
         module.training = not (is_random or hasattr(module, "running_var"))
     count = len(examples.results(spec(*inputs)))
@@ -77,5 +78,5 @@ class _WithoutDropout(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_dropout = examples.name_of(func) == "dropout"
+        is_dropout = examples.name_of(func) in _DROPOUTS
         return args[0] if is_dropout else func(*args, **(kwargs or {}))

@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar, Literal
 
-from archdsl.layers.arguments import Number
-from archdsl.layers.base import Layer, Pointwise
+from archdsl.layers.arguments import Flag, Number, Positive
+from archdsl.layers.base import Layer, Misfit, Pointwise
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor
+from archdsl.symbols import known
 
 
 class Activation(Pointwise):
@@ -51,15 +52,25 @@ class LeakyReLU(Activation):
 
 
 class PReLU(Activation):
-    """A `LeakyReLU` with one learned slope."""
+    """A `LeakyReLU` with one learned slope, or with one for each feature."""
 
     in_nn = False
+    needs_batch = True
+
+    per_feature: Flag = False
+
+    def check(self, x: Tensor) -> None:
+        if self.per_feature:
+            self.require_layout(x)
 
     def weights(self, x: Tensor) -> dict[str, Shape]:
-        return {"weight": (1,)}
+        return {"weight": (x.features if self.per_feature else 1,)}
 
     def module(self, x: Tensor) -> Module:
-        return Module("nn.PReLU")
+        if not self.per_feature:
+            return Module("nn.PReLU")
+        is_last = x.layout is Layout.LAST
+        return Module("FeaturesLastPReLU" if is_last else "nn.PReLU", x.features)
 
     def formula(self, x: Tensor) -> None:
         return None
@@ -75,6 +86,20 @@ class ELU(Activation):
 
     def _options(self) -> dict[str, Any]:
         return {"alpha": unless(1.0, self.alpha)}
+
+
+class CELU(ELU):
+    """`x` where it is positive, `alpha·(exp(x / alpha) - 1)` elsewhere."""
+
+    function = "F.celu"
+
+    alpha: Positive = 1.0
+
+
+class SELU(Activation):
+    """`1.0507·ELU(1.6733)`, which keeps a deep net's values normalised."""
+
+    function = "F.selu"
 
 
 class GELU(Activation):
@@ -126,6 +151,48 @@ class Tanh(Activation):
     keeps = "output"
 
 
+class Hardtanh(Activation):
+    """`min(max(x, low), high)`."""
+
+    positional = ("low", "high")
+    function = "F.hardtanh"
+
+    low: Number = -1.0
+    high: Number = 1.0
+
+    def check(self, x: Tensor) -> None:
+        if known(self.low, self.high) and self.low >= self.high:
+            message = f"`low` of Hardtanh is {self.low}, but must be below `high`, {self.high}"
+            raise Misfit("value", message, result=x)
+
+    def _options(self) -> dict[str, Any]:
+        return {"min_val": unless(-1.0, self.low), "max_val": unless(1.0, self.high)}
+
+
+class Softplus(Activation):
+    """`log(1 + exp(beta·x)) / beta`."""
+
+    positional = ("beta",)
+    function = "F.softplus"
+
+    beta: Positive = 1.0
+
+    def _options(self) -> dict[str, Any]:
+        return {"beta": unless(1.0, self.beta)}
+
+
+class Softsign(Activation):
+    """`x / (1 + |x|)`."""
+
+    function = "F.softsign"
+
+
+class LogSigmoid(Activation):
+    """The logarithm of `Sigmoid`, computed stably."""
+
+    function = "F.logsigmoid"
+
+
 class Abs(Activation):
     """The absolute value."""
 
@@ -139,6 +206,25 @@ class Exp(Activation):
     function = "torch.exp"
     keeps = "output"
     in_nn = False
+
+
+class GLU(Layer):
+    """The first half of the features times the sigmoid of the second half."""
+
+    reads_plain_as = Layout.PLAIN
+
+    def check(self, x: Tensor) -> None:
+        result = x.resized(x.blurred().features)
+        self.require_multiple(x.features, "features", 2, "halves", result)
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(x.features // 2)
+
+    def module(self, x: Tensor) -> Module:
+        return Module("nn.GLU", dim=x.feature_axis)
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula.call("F.glu", dim=x.feature_axis)
 
 
 class Softmax(Layer):
@@ -167,6 +253,8 @@ LAYERS: tuple[type[Layer], ...] = (
     LeakyReLU,
     PReLU,
     ELU,
+    CELU,
+    SELU,
     GELU,
     SiLU,
     Mish,
@@ -174,8 +262,13 @@ LAYERS: tuple[type[Layer], ...] = (
     Hardsigmoid,
     Sigmoid,
     Tanh,
+    Hardtanh,
+    Softplus,
+    Softsign,
+    LogSigmoid,
     Abs,
     Exp,
+    GLU,
     Softmax,
     LogSoftmax,
 )

@@ -13,7 +13,17 @@ from pydantic import Field, PlainValidator
 from archdsl.layers.tensor import Shape, differ
 from archdsl.symbols import Sym, ValueNeeded, apply, element, element_kind, kind_of
 
-PADDING_RULES = ("half", "same", "valid")
+PADDING_RULES = ("half", "same", "valid", "causal")
+
+_FILLS = {
+    "normal": "nn.init.normal_({0}, std={std})",
+    "trunc_normal": "nn.init.trunc_normal_({0}, std={std}, a=-2 * {std}, b=2 * {std})",
+    "kaiming": "nn.init.kaiming_normal_({0}, mode='fan_out', nonlinearity='relu')",
+    "xavier": "nn.init.xavier_uniform_({0})",
+    "orthogonal": "nn.init.orthogonal_({0})",
+    "zeros": "nn.init.zeros_({0})",
+    "ones": "nn.init.ones_({0})",
+}
 
 
 class Init(NamedTuple):
@@ -25,6 +35,16 @@ class Init(NamedTuple):
     @property
     def key(self) -> "Init":
         return self
+
+    @property
+    def fill(self) -> str:
+        """The template of a `Formula` that fills the tensor `{0}` in place, and gives it."""
+        return _FILLS[self.name]
+
+    @property
+    def needs_matrix(self) -> bool:
+        """Whether it can fill only a tensor of two or more axes."""
+        return self.name in ("kaiming", "xavier", "orthogonal")
 
     def __str__(self) -> str:
         return self.name if self.std is None else f"{self.name}({self.std})"
@@ -88,7 +108,9 @@ def one_or_several(
 
 def _initialiser(value: Any) -> Any:
     if value is not None and not isinstance(value, Init):
-        raise ValueError("normal(std), kaiming, xavier or zeros")
+        raise ValueError(
+            "normal(std), trunc_normal(std), kaiming, xavier, orthogonal, zeros or ones"
+        )
     return value
 
 
@@ -104,7 +126,7 @@ def _padding(value: Any) -> Any:
     try:
         return one_or_several(whole(0))(value)
     except ValueError as error:
-        raise ValueError(f"{error}, or half, same or valid") from None
+        raise ValueError(f"{error}, or half, same, valid or causal") from None
 
 
 def optional(validate: Callable[[Any], Any]) -> PlainValidator:

@@ -1,7 +1,7 @@
 """Convolutions, of the rank of their input."""
 
 from math import ceil, prod
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from archdsl.layers.arguments import (
     Count,
@@ -13,9 +13,10 @@ from archdsl.layers.arguments import (
     per_axis,
 )
 from archdsl.layers.base import Footprint, Layer, Misfit
+from archdsl.layers.linear import check_computed_weight
 from archdsl.layers.lowering import Module, compact, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
-from archdsl.layers.window import Window
+from archdsl.layers.window import Window, is_causal, refuse_causal
 from archdsl.symbols import known
 
 
@@ -48,12 +49,12 @@ class Convolution(Layer):
         weight = (first, second // self.g, *per_axis(self.k, x.rank))
         return {"weight": weight} | ({"bias": (self.out,)} if self.bias else {})
 
-    def _module(self, target: str, x: Tensor, **keywords: Any) -> Module:
+    def _module(self, target: str, x: Tensor, k: Any = None, **keywords: Any) -> Module:
         return Module(
             target,
             x.features,
             self.out,
-            self.k,
+            self.k if k is None else k,
             stride=unless(1, self.s),
             **keywords,
             dilation=unless(1, self.d),
@@ -70,15 +71,21 @@ class Convolution(Layer):
 class Conv(Convolution):
     """A convolution with `out` filters of size `k`, stride `s`, padding `p`, dilation `d` and `g` groups.
 
-    Each size `n` becomes `(n + 2p - d(k - 1) - 1) // s + 1`, or `ceil(n / s)` with `p=same`.
+    Each size `n` becomes `(n + 2p - d(k - 1) - 1) // s + 1`, or `ceil(n / s)` with `p=same` or
+    `p=causal`. The latter pads only the start of each axis, so no output sees a later cell.
+
+    `weight=t` uses the tensor `t`, shaped `[out, channels / g, k, …]`, in place of a weight of
+    its own. If `t` depends on the input, each sample has its own weight.
     """
 
     with_relu = "CNN"
     stem = "conv"
+    named_inputs = optional_inputs = ("weight",)
+    unexpanded_inputs: ClassVar[tuple[str, ...]] = ("weight",)
 
     pad_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
 
-    def check(self, x: Tensor) -> None:
+    def check(self, x: Tensor, weight: Tensor | None = None) -> None:
         super().check(x)
         window = self.window(x)
         window.check(self.kind, x, self.out)
@@ -86,6 +93,11 @@ class Conv(Convolution):
             check_padding_mode(
                 self.pad_mode, self._widest_padding(window, x), x, self.output(x)
             )
+        if is_causal(self.p) and self.pad_mode in ("reflect", "circular"):
+            message = f'pad_mode="{self.pad_mode}" would show p=causal the later cells'
+            raise Misfit("value", message, 'use "zeros" or "replicate"', self.output(x))
+        if weight:
+            check_computed_weight(self, x, weight)
 
     def _widest_padding(self, window: Window, x: Tensor) -> Shape:
         if window.padding is not None:
@@ -93,21 +105,41 @@ class Conv(Convolution):
         spans = zip(window.slide(x.spatial), window.stride, window.reach, x.spatial)
         return tuple(((out - 1) * s + reach - n + 1) // 2 for out, s, reach, n in spans)
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor, **_: Tensor) -> Tensor:
         return x.resized(self.out, self.window(x).slide(x.spatial))
 
-    def footprint(self, x: Tensor) -> Footprint:
+    def footprint(self, x: Tensor, **_: Tensor) -> Footprint:
         return self.window(x).footprint
 
-    def weights(self, x: Tensor) -> dict[str, Shape]:
-        return self._weights(x, self.out, x.features)
+    def weights(self, x: Tensor, weight: Tensor | None = None) -> dict[str, Shape]:
+        weights = self._weights(x, self.out, x.features)
+        if weight:
+            del weights["weight"]
+        return weights
 
-    def macs(self, x: Tensor) -> int:
+    def macs(self, x: Tensor, **_: Tensor) -> int:
         return prod(self.weights(x)["weight"]) * self.output(x).positions
 
-    def module(self, x: Tensor) -> Module:
+    def arithmetic(self, x: Tensor, weight: Tensor | None = None) -> str:
+        return str(self.out if self.bias else 0) if weight else super().arithmetic(x)
+
+    def _module_without_weight(self, x: Tensor) -> Module:
+        window = self.window(x)
+        if is_causal(self.p) or (window.padding is None and not window.centred):
+            padding = {str(self.p): True}
+        else:
+            padding = {"padding": unless(0, window.written_padding(self.p))}
+        mode = unless("zeros", self.pad_mode)
+        kernel = per_axis(self.k, x.rank)
+        return self._module("ComputedConv", x, kernel, **padding, padding_mode=mode)
+
+    def module(self, x: Tensor, weight: Tensor | None = None) -> Module:
+        if weight:
+            return self._module_without_weight(x)
         window = self.window(x)
         mode = unless("zeros", self.pad_mode)
+        if is_causal(self.p):
+            return self._module(f"CausalConv{x.rank}d", x, padding_mode=mode)
         if window.padding is None and window.unstrided and not known(window.reach):
             # PyTorch's own rule is the same, but warns about an even kernel and takes no stride.
             return self._module(
@@ -134,6 +166,7 @@ class ConvT(Convolution):
         extra = per_axis(self.op, x.rank)
         steps = zip(extra, per_axis(self.s, x.rank), per_axis(self.d, x.rank))
         blurred = x.blurred().resized(self.out)
+        refuse_causal(self.kind, self.p, blurred)
         if self.window(x).padding is None and any(extra):
             raise Misfit(
                 "value", "`op` of ConvT has no use with p=same", result=blurred

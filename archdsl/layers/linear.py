@@ -1,6 +1,6 @@
 """Fully connected layers, and factors per feature."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PlainValidator
 
@@ -11,10 +11,11 @@ from archdsl.layers.arguments import (
     Number,
     any_number,
     one_or_several,
+    shapes_differ,
 )
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
-from archdsl.layers.tensor import Layout, Shape, Tensor, differ
+from archdsl.layers.tensor import Layout, Shape, Tensor, differ, shape_text
 from archdsl.symbols import Sym, ValueNeeded, same
 
 PerFeature = Annotated[
@@ -22,11 +23,22 @@ PerFeature = Annotated[
 ]
 
 
+def check_computed_weight(layer: Layer, x: Tensor, weight: Tensor) -> None:
+    """It must be shaped like the weight that the layer would have had."""
+    own = layer.weights(x)["weight"]
+    if shapes_differ(weight.shape, own):
+        message = f"`weight` is {weight}, but this {layer.kind} needs {shape_text(own)}"
+        help = "its axes are the outputs, then the inputs, then those of any kernel"
+        raise Misfit("shape-mismatch", message, help, layer.output(x))
+
+
 class Linear(Layer):
     """A fully connected layer with `out` units.
 
     It flattens a channels-first map, and acts on each position of a features-last tensor.
     `tie=label` shares the weight of that `Embed`, which then starts as `normal(0.02)`.
+    `weight=t` uses the tensor `t`, shaped `[out, features]`, in place of a weight of its own. If `t`
+    depends on the input, each sample has its own weight.
     """
 
     reads_plain_as = Layout.LAST
@@ -36,6 +48,8 @@ class Linear(Layer):
     with_relu = "FC"
     stem = "fc"
     flattens = True
+    named_inputs = optional_inputs = ("weight",)
+    unexpanded_inputs: ClassVar[tuple[str, ...]] = ("weight",)
 
     out: Count
     bias: Flag = True
@@ -43,22 +57,31 @@ class Linear(Layer):
     """True if the spec names a label here. Wiring finds the weight."""
     init: Initialiser = None
 
-    def output(self, x: Tensor) -> Tensor:
+    def check(self, x: Tensor, weight: Tensor | None = None) -> None:
+        if weight and self.tie:
+            message = "`tie` and `weight` both give Linear its weight"
+            raise Misfit("value", message, "leave out one of them", self.output(x))
+        if weight:
+            check_computed_weight(self, x, weight)
+
+    def output(self, x: Tensor, **_: Tensor) -> Tensor:
         return x.resized(self.out)
 
-    def weights(self, x: Tensor) -> dict[str, Shape]:
-        return {"weight": (self.out, x.features)} | (
-            {"bias": (self.out,)} if self.bias else {}
-        )
+    def weights(self, x: Tensor, weight: Tensor | None = None) -> dict[str, Shape]:
+        own: dict[str, Shape] = {} if weight else {"weight": (self.out, x.features)}
+        return own | ({"bias": (self.out,)} if self.bias else {})
 
-    def macs(self, x: Tensor) -> int:
+    def macs(self, x: Tensor, **_: Tensor) -> int:
         return x.positions * x.features * self.out
 
-    def module(self, x: Tensor) -> Module:
+    def module(self, x: Tensor, weight: Tensor | None = None) -> Module:
+        target = "ComputedLinear" if weight else "nn.Linear"
         bias = unless(True, self.bias)
-        return Module("nn.Linear", x.features, self.out, bias=bias).starting(self.init)
+        return Module(target, x.features, self.out, bias=bias).starting(self.init)
 
-    def arithmetic(self, x: Tensor) -> str:
+    def arithmetic(self, x: Tensor, weight: Tensor | None = None) -> str:
+        if weight:
+            return str(self.out if self.bias else 0)
         if self.tie is not None:
             return f"tied + {self.out if self.bias else 0}"
         return (

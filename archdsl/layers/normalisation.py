@@ -14,7 +14,7 @@ from archdsl.layers.arguments import (
     probability,
 )
 from archdsl.layers.base import Layer, Misfit
-from archdsl.layers.lowering import Module, unless
+from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor
 from archdsl.symbols import known
 
@@ -57,7 +57,7 @@ class Norm(Layer):
     init: Initialiser = None
 
     def check(self, x: Tensor) -> None:
-        if self.init and self.init.name not in ("zeros", "normal"):
+        if self.init and self.init.needs_matrix:
             message = (
                 f"{self.init} needs a matrix, and the weight of {self.kind} is a vector"
             )
@@ -214,4 +214,21 @@ class RMSNorm(Norm):
         )
 
 
-LAYERS: tuple[type[Layer], ...] = (LRN, BN, LN, RMSNorm, GN, InstanceNorm)
+class L2Norm(Layer):
+    """Divides the features of each position by their Euclidean length, or by `eps` if that is larger."""
+
+    reads_plain_as = Layout.PLAIN
+    stem = "l2_norm"
+
+    eps: Positive = 1e-12
+
+    def check(self, x: Tensor) -> None:
+        if not x.shape:
+            self.require_layout(x)
+
+    def formula(self, x: Tensor) -> Formula:
+        eps = unless(1e-12, self.eps)
+        return Formula.call("F.normalize", dim=x.feature_axis, eps=eps)
+
+
+LAYERS: tuple[type[Layer], ...] = (LRN, BN, LN, RMSNorm, GN, InstanceNorm, L2Norm)

@@ -3,11 +3,18 @@
 from math import ceil, prod
 from typing import Any, ClassVar
 
-from archdsl.layers.arguments import Flag, MaybeSizes, Padding, Sizes, per_axis
+from archdsl.layers.arguments import (
+    Flag,
+    MaybeSizes,
+    Padding,
+    Sizes,
+    per_axis,
+    shapes_differ,
+)
 from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Tensor, shape_text
-from archdsl.layers.window import Window
+from archdsl.layers.window import Window, refuse_causal
 from archdsl.symbols import known
 
 
@@ -29,6 +36,7 @@ class Pool(Layer):
     def check(self, x: Tensor) -> None:
         self.require_map(x)
         window = self.window(x)
+        refuse_causal(self.kind, self.p, x.blurred().resized(x.features))
         for padding, kernel in zip(window.padding or (), window.reach):
             if known(padding, kernel) and 2 * padding > kernel:
                 message = f"the padding of {self.kind} is {padding}, more than half its kernel of {kernel}"
@@ -132,20 +140,40 @@ class AdaptiveMP(AdaptivePool):
     reduction = "Max"
 
 
-class GlobalPool(Layer):
-    method: ClassVar[str]
+def check_mask(kind: str, x: Tensor, mask: Tensor, result: Tensor) -> None:
+    """It has a value for each position, with or without a feature axis of 1."""
+    if all(shapes_differ(mask.shape, form) for form in (x.spatial, x.resized(1).shape)):
+        message = (
+            f"the mask of {kind} is {mask}, not one value for each position of {x}"
+        )
+        help = f"give it the shape {shape_text(x.spatial)}"
+        raise Misfit("shape-mismatch", message, help, result)
 
-    def check(self, x: Tensor) -> None:
+
+class GlobalPool(Layer):
+    named_inputs = optional_inputs = ("mask",)
+    method: ClassVar[str]
+    masked: ClassVar[str]
+    """The helper that takes a mask."""
+
+    def check(self, x: Tensor, mask: Tensor | None = None) -> None:
         if x.is_vector:
             message = f"{self.kind} pools over positions, and a vector of {shape_text(x.shape)} has none"
             raise Misfit(
                 "layout", message, "remove it, or the layer that flattened the map", x
             )
+        if mask:
+            check_mask(self.kind, x, mask, self.output(x))
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor, **_: Tensor) -> Tensor:
         return Tensor((x.features,))
 
-    def formula(self, x: Tensor) -> Formula:
+    def module(self, x: Tensor, mask: Tensor | None = None) -> Module | None:
+        return Module(self.masked, dim=unless(-1, x.feature_axis)) if mask else None
+
+    def formula(self, x: Tensor, mask: Tensor | None = None) -> Formula | None:
+        if mask:
+            return None
         first = 1 if x.layout is Layout.LAST else 2
         axes = tuple(range(first, first + x.rank))
         return Formula(
@@ -154,22 +182,29 @@ class GlobalPool(Layer):
 
 
 class GAP(GlobalPool):
-    """The mean over all positions or tokens. It gives a vector."""
+    """The mean over all positions or tokens. It gives a vector.
+
+    `mask` has one value for each position. Those where it is 0 are left out, and if all are, the
+    result is 0.
+    """
 
     method = "mean"
+    masked = "MaskedMean"
     keeps = "nothing"
 
 
 class GMP(GlobalPool):
-    """The maximum over all positions or tokens. It gives a vector."""
+    """The maximum over all positions or tokens. It gives a vector, and takes a `mask` as `GAP` does."""
 
     method = "amax"
+    masked = "MaskedMax"
 
 
 class GSP(GlobalPool):
-    """The sum over all positions or tokens, as attention pooling needs. It gives a vector."""
+    """The sum over all positions or tokens. It gives a vector, and takes a `mask` as `GAP` does."""
 
     method = "sum"
+    masked = "MaskedSum"
     keeps = "nothing"
 
 

@@ -5,10 +5,19 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from archdsl.layers.arguments import Count, Integer, optional, whole
+from archdsl.layers.arguments import (
+    Count,
+    Integer,
+    Margins,
+    Sizes,
+    optional,
+    per_axis,
+    whole,
+)
 from archdsl.layers.base import Footprint, Layer, Misfit, Pointwise
-from archdsl.layers.lowering import Formula, Module
+from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Tensor, differ, shape_text
+from archdsl.layers.window import Window
 from archdsl.symbols import Sym, ValueNeeded, choose, is_never_negative, known, same
 
 
@@ -203,6 +212,72 @@ class PixelShuffle(Layer):
         return Module("nn.PixelShuffle", self.r)
 
 
+class PixelUnshuffle(Layer):
+    """Undoes `PixelShuffle`: `[C, H·r, W·r]` becomes `[C·r², H, W]`."""
+
+    reads_plain_as = Layout.FIRST
+    positional = ("r",)
+    stem = "pixel_unshuffle"
+    keeps = "nothing"
+
+    r: Count
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x, ranks=[2])
+        result = self.output(x).resized(spatial=x.blurred().spatial)
+        for size, cells in zip(x.spatial, ("rows", "columns")):
+            self.require_multiple(size, cells, self.r, "subpixels", result)
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.resized(x.features * self.r * self.r, (n // self.r for n in x.spatial))
+
+    def footprint(self, x: Tensor) -> Footprint:
+        return [(self.r, self.r)] * 2
+
+    def module(self, x: Tensor) -> Module:
+        return Module("nn.PixelUnshuffle", self.r)
+
+
+class Unfold(Layer):
+    """The patches that a `Conv` with these arguments sees: `[C, H, W]` becomes `[C·k², patches]`."""
+
+    reads_plain_as = Layout.FIRST
+    positional = ("k",)
+    keeps = "nothing"
+
+    k: Sizes
+    s: Sizes = 1
+    p: Margins = 0
+    d: Sizes = 1
+
+    def _window(self) -> Window:
+        return Window.of(2, self.k, self.s, self.p, self.d)
+
+    def check(self, x: Tensor) -> None:
+        self.require_map(x, ranks=[2])
+        try:
+            self._window().check(self.kind, x, x.features)
+        except Misfit as misfit:
+            misfit.result = self.output(x).blurred()
+            raise
+
+    def output(self, x: Tensor) -> Tensor:
+        patches = prod(self._window().slide(x.spatial))
+        return x.resized(x.features * prod(per_axis(self.k, 2)), [patches])
+
+    def footprint(self, x: Tensor) -> None:
+        return None
+
+    def module(self, x: Tensor) -> Module:
+        return Module(
+            "nn.Unfold",
+            self.k,
+            dilation=unless(1, self.d),
+            padding=unless(0, self.p),
+            stride=unless(1, self.s),
+        )
+
+
 class Tokens(View):
     """One token for each position: `[C, H, W]` becomes `[H·W, C]`."""
 
@@ -290,6 +365,8 @@ LAYERS: tuple[type[Layer], ...] = (
     Slice,
     Shuffle,
     PixelShuffle,
+    PixelUnshuffle,
+    Unfold,
     Tokens,
     ChannelsLast,
     ChannelsFirst,

@@ -19,10 +19,12 @@ size of its input.
 - `k`, `s`, `p`, `d` and `g` may be spelled `kernel_size`, `stride`, `padding`, `dilation` and
   `groups`. The first four take a number, or a list with one for each axis.
 - `p` may be `valid` (none), `half` (half the dilated kernel, rounded down) or `same`
-  (TensorFlow's rule at any stride; an odd cell goes at the end).
-- `init` is `normal(std)`, `kaiming` (normal, by fan-out, for ReLU), `xavier` (uniform) or
-  `zeros`, and also zeroes the biases. Without it a layer starts as it does in PyTorch.
-- `like`, `tie`, `context` and `mask` take a label from further left.
+  (TensorFlow's rule at any stride; an odd cell goes at the end). `Conv` also takes `causal`.
+- `init` is `normal(std)`, `trunc_normal(std)` (a normal cut off at ±2·std), `kaiming` (normal, by
+  fan-out, for ReLU), `xavier` (uniform), `orthogonal`, `zeros` or `ones`, and also zeroes the
+  biases. Without it a layer starts as it does in PyTorch.
+- `tie` takes a label from further left. `like`, `context`, `mask`, `score_bias` and `weight` take
+  a tensor, such as a label from further left.
 
 `Inputs`, `Outputs` and `Reuse` are part of [the language](language.md).
 You can also [add your own layers](plugins.md)."""

@@ -62,6 +62,19 @@ def names_of(layer: type[Layer]) -> list[str]:
     ]
 
 
+# A plug-in may take any other built-in's name, so that a new layer breaks no one's own.
+_CORE_NAMES = frozenset(
+    """
+    Conv CNN ConvT Linear Dense FC Scale Affine MP MaxPool AP AvgPool GAP GMP GSP AdaptiveAP
+    AdaptiveMP LRN RN LocalResponseNorm BN BatchNorm LN LayerNorm RMSNorm GN GroupNorm
+    InstanceNorm ReLU ReLU6 LeakyReLU PReLU ELU GELU SiLU Mish Hardswish Hardsigmoid Sigmoid
+    Tanh Abs Exp Softmax LogSoftmax DO Dropout DropPath Noise Id Flatten Reshape Slice Shuffle
+    PixelShuffle Tokens ChannelsLast ChannelsFirst Transpose Up Crop Pad Embed PosEmbed Sinusoid
+    ClassToken Select Attention LSTM GRU Add Sub Mul Concat Res
+    """.lower().split()
+)
+
+
 def register(layer: AnyLayer) -> AnyLayer:
     """Make a `Layer` usable in specs under its class name. Use it as a decorator."""
     if not (isinstance(layer, type) and issubclass(layer, Layer)):
@@ -83,6 +96,8 @@ def register(layer: AnyLayer) -> AnyLayer:
         )
     for name in names_of(layer):
         earlier = _BY_LOWER_NAME.get(name.lower())
+        if earlier and earlier.layer.is_built_in() and name.lower() not in _CORE_NAMES:
+            continue
         # Running a notebook's cell again defines the same layer anew.
         if earlier and earlier.layer.__module__ != layer.__module__:
             raise UsageError(

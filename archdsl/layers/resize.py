@@ -14,7 +14,7 @@ from archdsl.layers.arguments import (
     positive,
     whole,
 )
-from archdsl.layers.base import Footprint, Layer, Misfit
+from archdsl.layers.base import Footprint, Layer, Misfit, spec_text
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
@@ -177,7 +177,11 @@ def _one_or_both_sides(value: Any) -> Any:
 
 
 class Pad(Layer):
-    """Adds `n` cells on each side. For one axis, `[before, after]` gives the two sides apart."""
+    """Adds `n` cells on each side. A list has an item for each axis: a number, or `[before, after]`.
+
+    So `Pad([[2, 0]])` pads only the start of a sequence, and `Pad([0, [0, 1]])` only the right of
+    an image.
+    """
 
     reads_plain_as = Layout.FIRST
     positional = ("n",)
@@ -192,8 +196,22 @@ class Pad(Layer):
     def _sides(self, x: Tensor) -> list[Shape]:
         return [per_axis(cells, 2) for cells in per_axis(self.n, x.rank)]
 
+    def _how_to_give_sides(self, x: Tensor) -> str:
+        cells = per_axis(self.n, 1)
+        if len(cells) != 2 * x.rank or any(isinstance(each, tuple) for each in cells):
+            example = spec_text(((1, 0),) * x.rank)
+            return f"give each axis a number or [before, after], as in Pad({example})"
+        # PyTorch's order, which starts with the last axis.
+        pairs = spec_text(tuple(zip(cells[::2], cells[1::2]))[::-1])
+        return f"give each axis its own [before, after], the first axis first: Pad({pairs})"
+
     def check(self, x: Tensor) -> None:
-        self.require_map(x)
+        try:
+            self.require_map(x)
+        except Misfit as misfit:
+            if misfit.code == "value":
+                misfit.help = self._how_to_give_sides(x)
+            raise
         for side in zip(*self._sides(x)):
             check_padding_mode(self.mode, side, x, self.output(x))
 

@@ -16,7 +16,7 @@ class Window(NamedTuple):
     """The cells that the kernel spans, dilation included."""
     stride: Shape
     padding: Shape | None
-    """The cells added on each side; None for `same`, where that depends on the input."""
+    """The cells added on each side; None for `same` and `causal`, which both give `ceil(n / s)`."""
     ceil: bool = False
 
     @classmethod
@@ -29,7 +29,7 @@ class Window(NamedTuple):
         stride = per_axis(s, rank)
         if not isinstance(p, str):
             return cls(reach, stride, per_axis(p, rank), ceil)
-        if p == "same":
+        if p in ("same", "causal"):
             return cls(reach, stride, None)
         return cls(
             reach, stride, tuple(r // 2 if p == "half" else 0 for r in reach), ceil
@@ -83,3 +83,13 @@ class Window(NamedTuple):
                 "use a smaller kernel, more padding, or a larger input",
                 x.resized(features, (opaque() for _ in x.spatial)),
             )
+
+
+def is_causal(p: Any) -> bool:
+    return same(p, "causal")
+
+
+def refuse_causal(kind: str, p: Any, result: Tensor) -> None:
+    if is_causal(p):
+        help = "put Pad([[before, 0]]) in front of it, with a pair for each axis"
+        raise Misfit("value", f"p=causal is for Conv, not for {kind}", help, result)

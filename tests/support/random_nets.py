@@ -281,12 +281,17 @@ class RandomNet:
                 f"ConvT({size}, {small()}, s={small()}, p={self.pick([0, 1, 'same'])})",
                 f"{self.pick(['MP', 'AP'])}({small()}, {small()}, p={padding}, ceil={ceil})",
                 f"AdaptiveAP({size})",
+                f"Conv({size}, {small()}, s={small()}, p=causal, d={small()})",
                 self.pick(
                     [
                         "Up(2)",
                         "Pad(1)",
                         "Crop(4)",
                         "LRN",
+                        "ChannelDropout(0.1)",
+                        "PReLU(per_feature=true)",
+                        "L2Norm",
+                        "GLU",
                         "Shuffle(2)",
                         "InstanceNorm",
                         "Flatten",
@@ -298,6 +303,8 @@ class RandomNet:
             "vector": lambda: [f"Slice(0, {size})", "Shuffle(2)", "Reshape([_])"],
             "tokens": lambda: [
                 "Attention(2)",
+                f"Attention(2, head_dim=2 * ({size}), window={size}, rope=9, qk_norm={ceil}, causal={ceil})",
+                f"RNN({size}, layers=2, dropout=0.1)",
                 "PosEmbed",
                 "ClassToken",
                 f"GRU({size})",

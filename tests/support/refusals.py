@@ -24,7 +24,7 @@ ON_PURPOSE = [
     "PosEmbed holds",
     "(Attention|Sinusoid) cannot split",  # our own modules rely on the checker
     "numbers for 1 features",
-    "mask of Attention|`score_bias` is",
+    "the mask of|`weight` is|p=causal|`score_bias` is",
     "has no (width|length) axis",
     "would hold one value|needs two positions",  # fails at batch 1, or in training
 ]

@@ -3,6 +3,7 @@
 from torch import nn
 
 from archdsl.graph import Graph, Node, Value
+from archdsl.layers.noise import DO, ChannelDropout
 from archdsl.layers.pooling import GAP, GMP
 from archdsl.runtime.tracing.trace import Trace
 
@@ -38,7 +39,7 @@ def tidy(trace: Trace) -> None:
 
 def _is_idle(node: Node, trace: Trace) -> bool:
     """Padding or dropout of 0. In a Sequential such dropout stays, since later names count it."""
-    if node.kind == "DO" and not vars(node.layer)["p"]:
+    if isinstance(node.layer, DO | ChannelDropout) and not vars(node.layer)["p"]:
         holder = node.region.parent if node.region else None
         return not (holder and isinstance(trace.modules[holder], nn.Sequential))
     return node.kind == "Pad" and vars(node.layer)["n"] == 0

@@ -13,7 +13,7 @@ from archdsl.runtime.examples import storage_of
 
 BATCH = 2
 """The smallest batch whose axis cannot be mistaken for one of size 1."""
-DROPOUTS = ("DO", "DropPath")
+DROPOUTS = ("DO", "ChannelDropout", "AlphaDropout", "DropPath")
 
 
 class Unreadable(Exception):

@@ -15,7 +15,7 @@ from archdsl.runtime.examples import name_of, named_results, results
 from archdsl.runtime.tracing import guards, repairs, views
 from archdsl.runtime.tracing.readers import read_function, read_module
 from archdsl.runtime.tracing.recording import Recording, type_of
-from archdsl.runtime.tracing.trace import Trace, Unreadable
+from archdsl.runtime.tracing.trace import DROPOUTS, Trace, Unreadable
 
 Reading = Node | Value | Unreadable
 """What a call is: a layer, an earlier value unchanged, or something that no layer does."""
@@ -166,7 +166,7 @@ class Tracer(TorchFunctionMode):
             result = self.compute(reading, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if writes and not (isinstance(reading, Node) and reading.kind == "DO"):
+        if writes and not (isinstance(reading, Node) and reading.kind in DROPOUTS):
             guards.note_write(recording, tensors[0])
         if outputs := tensors[:1] if writes else results(result):
             guards.note_gradient(recording, tensors)

@@ -8,6 +8,7 @@ from torch.nn.utils import fusion
 from archdsl.graph import Node, Opaque
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Add
+from archdsl.layers.noise import Dropouts
 from archdsl.runtime.tuning.fused import Fused
 from archdsl.runtime.tuning.lrn import BandedLRN
 from archdsl.runtime.tuning.program import Program
@@ -18,7 +19,7 @@ def drop_dropout(program: Program) -> None:
     for node in graph:
         # One that replaces a pool stays, since the graph's later shapes are those with the pool.
         is_identity = type(modules[node]) is nn.Identity and node.x == node.tensor
-        if is_identity or node.kind in ("DO", "DropPath"):
+        if is_identity or isinstance(node.layer, Dropouts):
             graph.bypass(node)
 
 
@@ -74,9 +75,10 @@ def fuse(program: Program, may_meet_nan: bool = False) -> None:
     """
     graph, modules = program
     for node in graph:
-        if node.kind not in ("Conv", "ConvT", "Linear") or isinstance(
-            modules[node], Fused
-        ):
+        is_own_weight = (
+            node.kind in ("Conv", "ConvT", "Linear") and not node.input_names
+        )
+        if not is_own_weight or isinstance(modules[node], Fused):
             continue
         modules[node] = fused = Fused(modules[node])
         if (user := graph.only_user(node.output)) and _is_plain_sum(user):

@@ -5,6 +5,7 @@ any spec that takes those tensors.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -12,7 +13,9 @@ from pydantic import BaseModel, ConfigDict
 
 from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph, Node
+from archdsl.layers.attention import Attention
 from archdsl.layers.base import spec_text
+from archdsl.layers.rotary import Rotary
 from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Config
 
@@ -57,6 +60,10 @@ class Loaded:
             for node in self.graph.nodes
             if any(is_named(name, patterns) for name in self.origins(node))
         ]
+
+    def attention(self) -> dict[Node, Attention]:
+        nodes = self.graph.nodes
+        return {node: node.layer for node in nodes if isinstance(node.layer, Attention)}
 
 
 class _Setting(BaseModel):
@@ -163,21 +170,116 @@ class FixedSetting(_Setting):
 
 
 class WindowSetting(_Setting):
-    """The setting limits how far attention looks, so it must cover the longest input."""
+    """The setting limits how far attention looks, in the layers that `layer_types` calls sliding."""
 
     check: Literal["window"]
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, window = self.read(config)
-        lengths = [n.x.positions for n in net.graph.nodes if n.kind == "Attention"]
-        if isinstance(longest := config.get("max_position_embeddings"), int):
-            lengths.append(longest)
-        if isinstance(window, int) and window < max(lengths, default=0):
-            yield f"{said}: Attention has no window, so it differs on longer inputs"
+        layers = net.attention()
+        lengths = [node.x.positions for node in layers]
+        if isinstance(trained := config.get("max_position_embeddings"), int):
+            lengths.append(trained)
+        longest = max(lengths, default=0)
+        if not isinstance(window, int) or config.get("use_sliding_window") is False:
+            window = None
+        kinds = config.get("layer_types")
+        kinds = kinds if isinstance(kinds, list) else []
+        wrong = defaultdict(list)
+        for number, (node, layer) in enumerate(layers.items()):
+            wanted = (
+                None if kinds[number : number + 1] == ["full_attention"] else window
+            )
+            # A window that covers the longest input changes nothing.
+            if (
+                len({min(each or longest, longest) for each in (wanted, layer.window)})
+                > 1
+            ):
+                wrong[wanted].append(node)
+        for wanted, nodes in wrong.items():
+            yield f"{said}: set Attention(window={spec_text(wanted)}) for {_names(nodes)}"
+
+
+class RotarySetting(_Setting):
+    """The setting is an object that says how much of a head is rotated, and how that is stretched."""
+
+    check: Literal["rotary"]
+
+    def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
+        said, value = self.read(config)
+        given = {**config, **(value if isinstance(value, Mapping) else {})}
+        wrong = defaultdict(list)
+        for node, layer in net.attention().items():
+            features = layer.head_features(node.x)
+            if layer.rope is None:
+                continue
+            try:
+                wanted = _rotary(layer.rope, features, given)
+                if _effect(wanted, features) == _effect(layer.rotary, features):
+                    continue
+            except (LookupError, TypeError, ValueError, ArithmeticError):
+                yield f"{said}: {_NO_COUNTERPART}"
+                return
+            options = ", ".join(
+                f"rope_{name}={spec_text(getattr(wanted, name))}"
+                for name in dict.fromkeys([*wanted.given(), *layer.rotary.given()])
+            )
+            wrong[options].append(node)
+        for options, nodes in wrong.items():
+            yield f"{said}: set Attention({options}) for {_names(nodes)}"
+
+
+def _rotary(base: float, features: int, config: Config) -> Rotary:
+    """The options of `Attention` for transformers' settings. Raises if it has none."""
+    given: dict[str, Any] = {k: v for k, v in config.items() if v is not None}
+    rotated = int(features * given.get("partial_rotary_factor", 1))
+    plain = Rotary(base, None if rotated == features else rotated)
+    scaling = given.get("rope_type", given.get("type", "default"))
+    if scaling in ("default", "linear"):
+        return plain._replace(factor=given["factor"]) if scaling == "linear" else plain
+    longest = given["max_position_embeddings"]
+    length = given.get("original_max_position_embeddings", longest)
+    rotary = plain._replace(
+        scaling=scaling,
+        factor=given.get("factor", longest / length),
+        length=length,
+        gain=given.get("attention_factor"),
+    )
+    match scaling:
+        case "llama3":
+            ramp = given["low_freq_factor"], given["high_freq_factor"]
+            return rotary._replace(ramp=None if ramp == (1, 4) else ramp, gain=None)
+        case "yarn" if not (given.get("mscale") and given.get("mscale_all_dim")):
+            ramp = given.get("beta_slow") or 1, given.get("beta_fast") or 32
+            truncate = given.get("truncate", True)
+            return rotary._replace(
+                ramp=None if ramp == (1, 32) else ramp, truncate=truncate
+            )
+        case "longrope":
+            short, long = tuple(given["short_factor"]), tuple(given["long_factor"])
+            return rotary._replace(short=short, long=long)
+    raise ValueError(scaling)
+
+
+def _effect(rotary: Rotary, features: int) -> object:
+    """Equal for options that compute the same, however they are spelled."""
+    stretch = rotary.factor if rotary.scaling == "linear" else rotary.stretch(features)
+    return (
+        rotary.features or features,
+        rotary.interleaved,
+        rotary.scaling,
+        stretch,
+        rotary.amplitude(),
+    )
 
 
 Setting = (
-    ArgumentSetting | ActivationSetting | TyingSetting | FixedSetting | WindowSetting
+    ArgumentSetting
+    | ActivationSetting
+    | TyingSetting
+    | FixedSetting
+    | WindowSetting
+    | RotarySetting
 )
 
 

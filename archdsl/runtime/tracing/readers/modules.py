@@ -9,7 +9,7 @@ from torch import nn
 from archdsl.graph import Node
 from archdsl.layers.attention import Attention
 from archdsl.layers.noise import DropPath
-from archdsl.layers.recurrent import GRU, LSTM
+from archdsl.layers.recurrent import GRU, LSTM, RNN
 from archdsl.runtime.tracing.readers.table import dropout_rate, features_last
 from archdsl.runtime.tracing.recording import Recording
 from archdsl.runtime.tracing.trace import Unreadable, lacking
@@ -26,7 +26,7 @@ def read_module(
     try:
         if name in DROP_PATHS:
             return _drop_path(r, module, given[0])
-        if isinstance(module, nn.MultiheadAttention | nn.LSTM | nn.GRU):
+        if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             return _sequence_layer(r, module, given)
     except Unreadable as why:
         return why
@@ -68,12 +68,17 @@ def _sequence_layer(r: Recording, module: Any, given: list[Any]) -> Node:
         )
         x = features_last(r, tensors[0], name, module.embed_dim)
         return r.weighted(attention, x, **attention_weights(module))
-    if module.dropout:
-        raise lacking("dropout between the layers of an RNN")
-    layer = (LSTM if module.mode == "LSTM" else GRU)(
+    if not module.bias or module.proj_size:
+        raise lacking(f"{name} without biases, or with a projection")
+    # PyTorch applies it between layers only.
+    dropout = module.dropout if module.num_layers > 1 else 0
+    kind = {"LSTM": LSTM, "GRU": GRU}.get(module.mode, RNN)
+    layer = kind(
         hidden=module.hidden_size,
         layers=module.num_layers,
         bidirectional=bool(module.bidirectional),
+        dropout=dropout_rate(r, dropout, module.training),
+        **({"nonlinearity": module.nonlinearity} if kind is RNN else {}),
     )
     x = features_last(r, tensors[0], name, module.input_size)
     return r.weighted(layer, x, **dict(module.named_parameters()))

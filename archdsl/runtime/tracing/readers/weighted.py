@@ -173,6 +173,7 @@ def _group_norm(
 
 @reads("prelu")
 def _prelu(r: Recording, input: Any, weight: Any) -> Node:
-    if weight.numel() != 1:
-        raise lacking("PReLU with a slope for each feature")
-    return r.weighted(PReLU(), r.value(input), weight=weight)
+    if weight.numel() == 1:
+        return r.weighted(PReLU(), r.value(input), weight=weight)
+    x = r.claiming(r.value(input, Layout.FIRST), len(weight))
+    return r.weighted(PReLU(per_feature=True), x, weight=weight)

@@ -1,14 +1,16 @@
 """Readers of pools, activations and other functions of one tensor."""
 
+from math import inf
 from typing import Any
 
-from archdsl.graph import Node
+from archdsl.graph import Node, Value
 from archdsl.layers import Layer, Layout, activation, pooling
 from archdsl.layers.arguments import per_axis
 from archdsl.layers.linear import Affine
 from archdsl.layers.lowering import compact
-from archdsl.layers.noise import DO, Noise
-from archdsl.layers.normalisation import LRN
+from archdsl.layers.noise import DO, AlphaDropout, ChannelDropout, Noise
+from archdsl.layers.normalisation import LRN, L2Norm
+from archdsl.layers.rearrange import PixelUnshuffle, Unfold
 from archdsl.layers.resize import Pad, Up
 from archdsl.runtime.tracing.readers.table import dropout_rate, reads, sizes_of
 from archdsl.runtime.tracing.recording import Recording
@@ -97,6 +99,7 @@ def _reduction(
 @reads("randn_like", Noise, {})
 @reads("leaky_relu", activation.LeakyReLU, {"negative_slope": "slope"})
 @reads("elu", activation.ELU, {"alpha": "alpha"})
+@reads("celu", activation.CELU, {"alpha": "alpha"})
 @reads("gelu", activation.GELU, {"approximate": "approx"})
 def _pointwise(
     kind: type[Layer],
@@ -112,15 +115,47 @@ def _pointwise(
     return Node(kind(**{fields[name]: given[name] for name in given}), [r.value(input)])
 
 
-for _kind in "ReLU ReLU6 SiLU Mish Hardswish Hardsigmoid Sigmoid Tanh Abs Exp".split():  # noqa: SIM905
+_WITHOUT_ARGUMENTS = (
+    "ReLU ReLU6 SELU SiLU Mish Hardswish Hardsigmoid Sigmoid Tanh Softsign Abs Exp"
+)
+for _kind in _WITHOUT_ARGUMENTS.split():
     reads(_kind.lower(), getattr(activation, _kind), {})(_pointwise)
+reads("log_sigmoid", activation.LogSigmoid, {})(_pointwise)
 
 
-@reads("dropout")
-def _dropout(
-    r: Recording, input: Any, p: float = 0.5, training: bool = True, **_: Any
+@reads("softplus")
+def _softplus(
+    r: Recording, input: Any, beta: float = 1.0, threshold: float = 20
 ) -> Node:
-    return Node(DO(p=dropout_rate(r, p, training)), [r.value(input)])
+    if threshold != 20:
+        raise lacking("softplus with another threshold than 20")
+    return Node(activation.Softplus(beta=beta), [r.value(input)])
+
+
+@reads("dropout", DO)
+@reads("alpha_dropout", AlphaDropout)
+def _dropout(
+    kind: type[DO],
+    r: Recording,
+    input: Any,
+    p: float = 0.5,
+    training: bool = True,
+    **_: Any,
+) -> Node:
+    return Node(kind(p=dropout_rate(r, p, training)), [r.value(input)])
+
+
+@reads("dropout1d", [3])
+@reads("dropout2d", [2, 3, 4])
+@reads("dropout3d", [5])
+def _channel_dropout(
+    dims: list[int], r: Recording, input: Any, p: float, training: bool, **_: Any
+) -> Node:
+    """With other numbers of axes than `dims`, PyTorch takes the batch for the channels."""
+    if input.dim() not in dims:
+        raise lacking("channel dropout of another rank than its input")
+    layer = ChannelDropout(p=dropout_rate(r, p, training))
+    return Node(layer, [r.value(input, Layout.FIRST)])
 
 
 @reads("neg")
@@ -128,24 +163,66 @@ def _negative(r: Recording, input: Any) -> Node:
     return Node(Affine(mul=-1, add=0), [r.value(input)])
 
 
-@reads("hardtanh clamp")
+@reads("hardtanh", (-1, 1))
+@reads("clamp clip", (None, None))
 def _clamp(
-    r: Recording, input: Any, min_val: Any = None, max_val: Any = None, **named: Any
+    defaults: tuple[Any, Any], r: Recording, input: Any, *args: Any, **named: Any
 ) -> Node:
-    bounds = named.get("min", min_val), named.get("max", max_val)
-    kind = {(0, 6): activation.ReLU6, (0, None): activation.ReLU}.get(bounds)
-    if kind is None:
-        raise lacking("clamp but those of ReLU and ReLU6")
-    return Node(kind(), [r.value(input)])
+    low, high = (*args, *defaults[len(args) :])[:2]
+    low = named.get("min", named.get("min_val", low))
+    high = named.get("max", named.get("max_val", high))
+    if kind := {(0, 6): activation.ReLU6, (0, None): activation.ReLU}.get((low, high)):
+        return Node(kind(), [r.value(input)])
+    is_fixed = all(isinstance(bound, int | float) for bound in (low, high))
+    if not (is_fixed and -inf < low < high < inf):
+        raise lacking("clamp but that of ReLU, and those between two numbers")
+    return Node(activation.Hardtanh(low=low, high=high), [r.value(input)])
+
+
+def _along_features(r: Recording, input: Any, dim: int, what: str) -> Value:
+    x = r.value(input)
+    if (dim - x.tensor.feature_axis) % input.dim():
+        raise lacking(f"{what} over another axis than the features")
+    return x
 
 
 @reads("softmax", activation.Softmax)
 @reads("log_softmax", activation.LogSoftmax)
 def _softmax(kind: Any, r: Recording, input: Any, dim: Any = None, **_: Any) -> Node:
-    x = r.value(input)
-    if ((1 if dim is None else dim) - x.tensor.feature_axis) % input.dim():
-        raise lacking("softmax over another axis than the features")
+    x = _along_features(r, input, 1 if dim is None else dim, "softmax")
     return Node(kind(), [x])
+
+
+@reads("glu")
+def _glu(r: Recording, input: Any, dim: int = -1) -> Node:
+    return Node(activation.GLU(), [_along_features(r, input, dim, "GLU")])
+
+
+@reads("normalize")
+def _normalize(
+    r: Recording, input: Any, p: float, dim: int, eps: float, out: Any = None
+) -> Node:
+    if p != 2 or out is not None:
+        raise lacking("normalisation by another norm than the Euclidean")
+    return Node(L2Norm(eps=eps), [_along_features(r, input, dim, "normalisation")])
+
+
+@reads("pixel_unshuffle")
+def _pixel_unshuffle(r: Recording, input: Any, downscale_factor: int) -> Node:
+    return Node(PixelUnshuffle(r=downscale_factor), [_image(r, input)])
+
+
+@reads("unfold")
+def _unfold(r: Recording, input: Any, kernel_size: Any, **window: Any) -> Node:
+    """F.unfold, which passes all three by name. The method of that name takes other arguments."""
+    s, p, d = (sizes_of(window[name]) for name in ("stride", "padding", "dilation"))
+    return Node(Unfold(k=sizes_of(kernel_size), s=s, p=p, d=d), [_image(r, input)])
+
+
+def _image(r: Recording, input: Any) -> Value:
+    if input.dim() != 4:
+        raise lacking("such rearrangement of a tensor that is not a batch of images")
+    return r.value(input, Layout.FIRST)
 
 
 @reads("pad")

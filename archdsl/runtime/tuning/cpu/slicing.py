@@ -53,4 +53,4 @@ def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Node], 
 
 def _treats_samples_apart(node: Node, module: nn.Module) -> bool:
     uses_the_batch = node.kind == "BN" and getattr(module, "running_mean", None) is None
-    return node.layer.is_built_in() and not uses_the_batch
+    return node.layer.is_built_in() and node.tensor.is_batched and not uses_the_batch
