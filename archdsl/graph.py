@@ -5,7 +5,7 @@ whoever has modules or tensors for its nodes keeps them in a dict beside it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from itertools import product
 from math import prod
@@ -73,6 +73,8 @@ class Region:
     """Equal for calls that are written alike."""
     inputs: list[tuple[str, Value]] = field(default_factory=list)
     """The values that it uses, each with the name that it has for it, if any."""
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    """Those of a block's parameters that are numbers or flags, by name."""
 
 
 @record

@@ -91,7 +91,7 @@ def test_a_net_that_agrees_gives_the_publishers_results(family, tmp_path):
         ("gpt2", {"n_head": 4}, "set Attention(heads=4)"),
         ("gpt2", {"layer_norm_epsilon": 1e-3}, "set LN(eps=0.001)"),
         ("gpt2", {"activation_function": "gelu"}, "put GELU after h.0.fc1"),
-        ("gpt2", {"activation_function": "quick_gelu"}, "no layer"),
+        ("gpt2", {"activation_function": "relu2"}, "no layer"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights is false"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "layer_idx is true"),
         ("gpt2", {"tie_word_embeddings": False}, "remove tie= from lm_head"),
@@ -127,6 +127,36 @@ def test_following_the_advice_gives_the_publishers_results(tmp_path):
     text = text.replace("Linear(20)", "Linear(20, tie=embed_tokens)")
     ours = archdsl.load(text=text, weights=tmp_path)
     assert relative_error(ours(IDS).detach(), theirs(IDS).logits.detach()) < 1e-4
+
+
+def test_a_block_can_be_the_activation(tmp_path):
+    theirs = published("llama", tmp_path, hidden_act="quick_gelu")
+    with pytest.raises(archdsl.WeightsError, match="put QuickGELU after"):
+        archdsl.load(text=LLAMA, weights=tmp_path)
+    block = "\nblock QuickGELU = Mul(Id, Affine(1.702) → Sigmoid)"
+    ours = archdsl.load(
+        text=LLAMA.replace("SiLU", "QuickGELU") + block, weights=tmp_path
+    )
+    assert relative_error(ours(IDS).detach(), theirs(IDS).logits.detach()) < 1e-4
+
+
+def test_a_setting_can_be_a_parameter_of_a_block(tmp_path):
+    text = "block Gain(by) = fc: Linear(2) → Affine(by)\nnet N(g = 3) = [2] → Gain(g)"
+    torch.save(archdsl.load(text=text).state_dict(), tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_text('{"gain": 5}')
+    setting = {
+        "check": "parameter",
+        "keys": ["gain"],
+        "layers": ["fc"],
+        "parameter": "by",
+    }
+    names = {"settings": [setting]}
+    with pytest.raises(
+        archdsl.WeightsError, match="gain is 5: set by=5 for Gain, now 3"
+    ):
+        archdsl.load_weights(archdsl.load(text=text), tmp_path, map=names)
+    model = archdsl.load(text=text, g=5)
+    assert archdsl.load_weights(model, tmp_path, map=names).config_checked
 
 
 def test_a_setting_that_is_left_out_has_the_familys_default(tmp_path):

@@ -173,6 +173,7 @@ class _Flattener:
             self._number(call.block),
             self._number(call.final_key),
             [(wire.name or "", value) for wire, value in values.items() if wire.used],
+            {k: v for k, v in instance.arguments.items() if isinstance(v, int | float)},
         )
         numbering = Numbering(instance.reserved_names)
         inner = _Holder(

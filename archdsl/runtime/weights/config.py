@@ -20,6 +20,9 @@ from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Config
 
 _ACTIVATIONS = {
+    "gated-gelu": 'GELU(approx="tanh")',
+    "gated-relu": "ReLU",
+    "gated-silu": "SiLU",
     "gelu": "GELU",
     "gelu_python": "GELU",
     "gelu_new": 'GELU(approx="tanh")',
@@ -30,6 +33,7 @@ _ACTIVATIONS = {
     "hardswish": "Hardswish",
     "leaky_relu": "LeakyReLU",
     "mish": "Mish",
+    "quick_gelu": "QuickGELU",
     "relu": "ReLU",
     "relu6": "ReLU6",
     "sigmoid": "Sigmoid",
@@ -114,8 +118,30 @@ class ArgumentSetting(_Setting):
         return bool(found == value)
 
 
+class ParameterSetting(_Setting):
+    """The setting is used in an equation: a parameter of the blocks around certain layers must equal it."""
+
+    check: Literal["parameter"]
+    layers: list[str]
+    parameter: str
+    unless: Value | None = None
+    """A value of the setting that says nothing."""
+
+    def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
+        said, value = self.read(config)
+        wrong = {
+            region.title: region.parameters[self.parameter]
+            for node in net.layers(self.layers)
+            for region in node.regions()
+            if region.parameters.get(self.parameter, value) != value
+        }
+        if wrong and value != self.unless:
+            block, found = next(iter(wrong.items()))
+            yield f"{said}: set {self.parameter}={spec_text(value)} for {block}, now {spec_text(found)}"
+
+
 class ActivationSetting(_Setting):
-    """The setting names the activation that must follow certain layers."""
+    """The setting names the activation, a layer or a block, that must follow certain layers."""
 
     check: Literal["activation"]
     layers: list[str]
@@ -128,6 +154,7 @@ class ActivationSetting(_Setting):
             for node in net.layers(self.layers)
             if not any(
                 f"{user.kind}({user.layer.arguments()})".removesuffix("()") == wanted
+                or any(region.title == wanted for region in user.regions())
                 for user in net.graph.users(node.output)
             )
         ]
@@ -275,6 +302,7 @@ def _effect(rotary: Rotary, features: int) -> object:
 
 Setting = (
     ArgumentSetting
+    | ParameterSetting
     | ActivationSetting
     | TyingSetting
     | FixedSetting
