@@ -82,9 +82,9 @@ def test_a_net_that_agrees_gives_the_publishers_results(family, tmp_path):
         ("llama", {"hidden_act": "gelu"}, "put GELU after layers.0.mlp.gate_proj"),
         ("llama", {"rope_parameters": {"rope_theta": 5e5}}, "(rope=500000.0)"),
         ("llama", {"rope_parameters": None, "rope_theta": 5e5}, "(rope=500000.0)"),
-        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, '"llama3": no layer'),
-        ("llama", {"rope_scaling": {"type": "linear"}}, '"linear": no layer'),
-        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, '"yarn": no layer'),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "no layer"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "(rope_factor=2)"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, 'rope_scaling="yarn"'),
         ("llama", {"partial_rotary_factor": 0.5}, "factor is 0.5"),
         ("llama", {"model_type": "mistral", "sliding_window": 4}, "(window=4)"),
         ("llama", {"model_type": "gemma"}, "model_type is 'gemma'"),
@@ -206,3 +206,33 @@ def test_a_damaged_config_is_named(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "lla')
     with pytest.raises(archdsl.WeightsError, match="config.json: it is cut off"):
         archdsl.load(text=LLAMA, weights=tmp_path)
+
+
+def test_a_map_adds_to_the_one_that_it_is_based_on(tmp_path):
+    published("llama", tmp_path, rope_theta=50.0)
+    model = archdsl.load(text=LLAMA.replace("norm: RMSNorm", "last: RMSNorm"))
+    names = {"based_on": "hf_llama", "tensors": {"norm.*": "last.*"}}
+    with pytest.raises(archdsl.WeightsError, match=r"Attention\(rope=50.0\)"):
+        archdsl.load_weights(model, tmp_path, map=names)
+    rope = {"kind": "Attention", "argument": "rope", "layers": ["self_attn"]}
+    names["settings"] = [rope | {"check": "argument", "default": 10_000}]
+    assert archdsl.load_weights(model, tmp_path, map=names).config_checked
+    with pytest.raises(archdsl.WeightsError, match="based on 'lama'; bundled are"):
+        archdsl.load_weights(model, tmp_path, map={"based_on": "lama"})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("causal=true", "causal=true, scale=1", "Attention(scale=none)"),
+        ("causal=true", "causal=true, softcap=9", "Attention(softcap=none)"),
+        ("causal=true", "causal=true, window=9", "Attention(window=none)"),
+        ("causal=true", "causal=true, rope_interleaved=true", "interleaved=false"),
+        ("eps=1e-6", "eps=1e-6, offset=1", "RMSNorm(offset=0)"),
+    ],
+)
+def test_an_option_that_the_family_lacks_is_refused(old, new, advice, tmp_path):
+    published("llama", tmp_path)
+    with pytest.raises(archdsl.WeightsError) as raised:
+        archdsl.load(text=LLAMA.replace(old, new), weights=tmp_path)
+    assert advice in str(raised.value)

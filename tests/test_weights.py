@@ -278,3 +278,18 @@ def test_a_value_that_overflows_the_dtype_is_an_error(trained, beside):
         archdsl.WeightsError, match="overflow torch.float16.*\n.*running_var"
     ):
         archdsl.load(text=SMALL, weights=trained, dtype=torch.float16)
+
+
+def test_a_map_takes_a_stacked_tensor_apart():
+    model = archdsl.load(
+        text="[4] → a: Linear(4, bias=false)^2 → b: Linear(2, bias=false)^2"
+    )
+    stacked, last = (
+        torch.randn(2, 4, 4),
+        {"b.0.weight": torch.ones(2, 4), "b.1.weight": torch.ones(2, 2)},
+    )
+    names = {"tensors": {"stack": {"to": "a.#.weight", "transpose": True}}}
+    archdsl.load_weights(model, last | {"stack": stacked}, map=names)
+    assert torch.equal(model.a[1].weight, stacked[1].T)
+    with pytest.raises(archdsl.WeightsError, match="not in the model .*\n.*a.2.weight"):
+        archdsl.load_weights(model, last | {"stack": torch.ones(3, 4, 4)}, map=names)

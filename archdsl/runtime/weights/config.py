@@ -5,7 +5,7 @@ any spec that takes those tensors.
 """
 
 import json
-from collections import defaultdict
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -15,7 +15,6 @@ from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph, Node
 from archdsl.layers.attention import Attention
 from archdsl.layers.base import spec_text
-from archdsl.layers.rotary import Rotary
 from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Config
 
@@ -41,7 +40,8 @@ _ACTIVATIONS = {
     "swish": "SiLU",
     "tanh": "Tanh",
 }
-_NO_COUNTERPART = "no layer of archdsl does that"
+NO_COUNTERPART = "no layer of archdsl does that"
+_LAYER_NUMBER = re.compile(r"(?<![^.])([0-9]+)\.")
 
 Value = bool | int | float | str
 
@@ -51,10 +51,15 @@ class Loaded:
 
     def __init__(self, graph: Graph, origins: Mapping[str, str]) -> None:
         self.graph, self._origins = graph, origins
+        self._first_parts = {origins[name]: name for name in reversed(list(origins))}
+
+    def _names(self, node: Node) -> list[str]:
+        return [f"{node.module}.{name}" for name in node.weights]
 
     def origins(self, node: Node) -> list[str]:
-        names = (f"{node.module}.{name}" for name in node.weights)
-        return [self._origins[name] for name in names if name in self._origins]
+        return [
+            self._origins[name] for name in self._names(node) if name in self._origins
+        ]
 
     def layers(self, patterns: list[str]) -> list[Node]:
         """Those that take tensors from the checkpoint's layers of these names, at any depth."""
@@ -66,16 +71,47 @@ class Loaded:
         ]
 
     def attention(self) -> dict[Node, Attention]:
-        nodes = self.graph.nodes
-        return {node: node.layer for node in nodes if isinstance(node.layer, Attention)}
+        return {
+            node: node.layer
+            for node in self.graph.nodes
+            if isinstance(node.layer, Attention) and self.origins(node)
+        }
+
+    def is_first_part(self, node: Node) -> bool:
+        """False for a layer that takes a later part of a tensor which the map splits."""
+        return any(
+            self._first_parts[name] in self._names(node) for name in self.origins(node)
+        )
+
+    def numbers(self) -> dict[str, int]:
+        """For each tensor in a stack of layers, the number that its layer has in the checkpoint."""
+        return {
+            name: int(found[1])
+            for name, origin in self._origins.items()
+            if (found := _LAYER_NUMBER.search(origin))
+        }
+
+    def of_type(self, layer_type: str, config: Config) -> "Loaded":
+        """With only the tensors of the layers that have this entry in the config's `layer_types`."""
+        types = config["layer_types"]
+        kept = {
+            name: self._origins[name]
+            for name, number in self.numbers().items()
+            if types[number : number + 1] == [layer_type]
+        }
+        return Loaded(self.graph, kept)
 
 
-class _Setting(BaseModel):
+class Entry(BaseModel):
+    """A value in `config.json`."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     keys: list[str] = []
     """Its spellings in `config.json`, of which the first that is there counts. Dots go into objects."""
     default: Value | None = None
+    nullable: bool = False
+    """Whether `null` means none. Otherwise it means the default."""
 
     def read(self, config: Config) -> tuple[str, Any]:
         """Its value, after the words that say where that is from."""
@@ -83,14 +119,27 @@ class _Setting(BaseModel):
             value: Any = config
             for part in key.split("."):
                 value = value.get(part) if isinstance(value, Mapping) else None
-            if value is not None:
+            if value is not None or (self.nullable and key in config):
                 return f"{key} is {json.dumps(value)}", value
         if not self.keys:
             return "in this family", self.default
         return f"{self.keys[-1]} is {json.dumps(self.default)} by default", self.default
 
 
-class ArgumentSetting(_Setting):
+class Setting(Entry):
+    """An entry that the net must agree with."""
+
+    check: str
+    layer_type: Literal["full_attention", "sliding_attention"] | None = None
+    """If given, it holds only for the layers of this type."""
+
+    @property
+    def subject(self) -> object:
+        """A map's setting replaces those of its base that have the same subject."""
+        return self.check
+
+
+class ArgumentSetting(Setting):
     """Certain layers must be of one kind, and have the setting as an argument."""
 
     check: Literal["argument"]
@@ -98,6 +147,10 @@ class ArgumentSetting(_Setting):
     kind: str
     argument: str
     tolerance: float = 0
+
+    @property
+    def subject(self) -> object:
+        return self.kind, self.argument
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
@@ -110,7 +163,7 @@ class ArgumentSetting(_Setting):
         if wrong:
             wanted = f"{self.kind}({self.argument}={spec_text(value)})"
             found = f"{wrong[0].kind}({wrong[0].layer.arguments()})".removesuffix("()")
-            yield f"{said}: set {wanted} for {_names(wrong)}, now {found}"
+            yield f"{said}: set {wanted} for {names_of(wrong)}, now {found}"
 
     def _agree(self, found: Any, value: Any) -> bool:
         if isinstance(found, int | float) and isinstance(value, int | float):
@@ -118,7 +171,7 @@ class ArgumentSetting(_Setting):
         return bool(found == value)
 
 
-class ParameterSetting(_Setting):
+class ParameterSetting(Setting):
     """The setting is used in an equation: a parameter of the blocks around certain layers must equal it."""
 
     check: Literal["parameter"]
@@ -126,6 +179,10 @@ class ParameterSetting(_Setting):
     parameter: str
     unless: Value | None = None
     """A value of the setting that says nothing."""
+
+    @property
+    def subject(self) -> object:
+        return self.check, self.parameter
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
@@ -140,7 +197,7 @@ class ParameterSetting(_Setting):
             yield f"{said}: set {self.parameter}={spec_text(value)} for {block}, now {spec_text(found)}"
 
 
-class ActivationSetting(_Setting):
+class ActivationSetting(Setting):
     """The setting names the activation, a layer or a block, that must follow certain layers."""
 
     check: Literal["activation"]
@@ -152,18 +209,19 @@ class ActivationSetting(_Setting):
         wrong = [
             node
             for node in net.layers(self.layers)
-            if not any(
+            if net.is_first_part(node)
+            and not any(
                 f"{user.kind}({user.layer.arguments()})".removesuffix("()") == wanted
                 or any(region.title == wanted for region in user.regions())
                 for user in net.graph.users(node.output)
             )
         ]
         if wrong:
-            advice = f"put {wanted} after {_names(wrong)}"
-            yield f"{said}: {advice if wanted else _NO_COUNTERPART}"
+            advice = f"put {wanted} after {names_of(wrong)}"
+            yield f"{said}: {advice if wanted else NO_COUNTERPART}"
 
 
-class TyingSetting(_Setting):
+class TyingSetting(Setting):
     """The setting says whether the output layer shares the weight of the embedding in `layers`."""
 
     check: Literal["tying"]
@@ -185,131 +243,20 @@ class TyingSetting(_Setting):
                     yield f"{said}: set tie={embedding.module} for {node.module}"
 
 
-class FixedSetting(_Setting):
+class FixedSetting(Setting):
     """archdsl can compute the setting's default alone."""
 
     check: Literal["only"]
 
+    @property
+    def subject(self) -> object:
+        return self.keys
+
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
         if value != self.default:
-            yield f"{said}: {_NO_COUNTERPART}"
+            yield f"{said}: {NO_COUNTERPART}"
 
 
-class WindowSetting(_Setting):
-    """The setting limits how far attention looks, in the layers that `layer_types` calls sliding."""
-
-    check: Literal["window"]
-
-    def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
-        said, window = self.read(config)
-        layers = net.attention()
-        lengths = [node.x.positions for node in layers]
-        if isinstance(trained := config.get("max_position_embeddings"), int):
-            lengths.append(trained)
-        longest = max(lengths, default=0)
-        if not isinstance(window, int) or config.get("use_sliding_window") is False:
-            window = None
-        kinds = config.get("layer_types")
-        kinds = kinds if isinstance(kinds, list) else []
-        wrong = defaultdict(list)
-        for number, (node, layer) in enumerate(layers.items()):
-            wanted = (
-                None if kinds[number : number + 1] == ["full_attention"] else window
-            )
-            # A window that covers the longest input changes nothing.
-            if (
-                len({min(each or longest, longest) for each in (wanted, layer.window)})
-                > 1
-            ):
-                wrong[wanted].append(node)
-        for wanted, nodes in wrong.items():
-            yield f"{said}: set Attention(window={spec_text(wanted)}) for {_names(nodes)}"
-
-
-class RotarySetting(_Setting):
-    """The setting is an object that says how much of a head is rotated, and how that is stretched."""
-
-    check: Literal["rotary"]
-
-    def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
-        said, value = self.read(config)
-        given = {**config, **(value if isinstance(value, Mapping) else {})}
-        wrong = defaultdict(list)
-        for node, layer in net.attention().items():
-            features = layer.head_features(node.x)
-            if layer.rope is None:
-                continue
-            try:
-                wanted = _rotary(layer.rope, features, given)
-                if _effect(wanted, features) == _effect(layer.rotary, features):
-                    continue
-            except (LookupError, TypeError, ValueError, ArithmeticError):
-                yield f"{said}: {_NO_COUNTERPART}"
-                return
-            options = ", ".join(
-                f"rope_{name}={spec_text(getattr(wanted, name))}"
-                for name in dict.fromkeys([*wanted.given(), *layer.rotary.given()])
-            )
-            wrong[options].append(node)
-        for options, nodes in wrong.items():
-            yield f"{said}: set Attention({options}) for {_names(nodes)}"
-
-
-def _rotary(base: float, features: int, config: Config) -> Rotary:
-    """The options of `Attention` for transformers' settings. Raises if it has none."""
-    given: dict[str, Any] = {k: v for k, v in config.items() if v is not None}
-    rotated = int(features * given.get("partial_rotary_factor", 1))
-    plain = Rotary(base, None if rotated == features else rotated)
-    scaling = given.get("rope_type", given.get("type", "default"))
-    if scaling in ("default", "linear"):
-        return plain._replace(factor=given["factor"]) if scaling == "linear" else plain
-    longest = given["max_position_embeddings"]
-    length = given.get("original_max_position_embeddings", longest)
-    rotary = plain._replace(
-        scaling=scaling,
-        factor=given.get("factor", longest / length),
-        length=length,
-        gain=given.get("attention_factor"),
-    )
-    match scaling:
-        case "llama3":
-            ramp = given["low_freq_factor"], given["high_freq_factor"]
-            return rotary._replace(ramp=None if ramp == (1, 4) else ramp, gain=None)
-        case "yarn" if not (given.get("mscale") and given.get("mscale_all_dim")):
-            ramp = given.get("beta_slow") or 1, given.get("beta_fast") or 32
-            truncate = given.get("truncate", True)
-            return rotary._replace(
-                ramp=None if ramp == (1, 32) else ramp, truncate=truncate
-            )
-        case "longrope":
-            short, long = tuple(given["short_factor"]), tuple(given["long_factor"])
-            return rotary._replace(short=short, long=long)
-    raise ValueError(scaling)
-
-
-def _effect(rotary: Rotary, features: int) -> object:
-    """Equal for options that compute the same, however they are spelled."""
-    stretch = rotary.factor if rotary.scaling == "linear" else rotary.stretch(features)
-    return (
-        rotary.features or features,
-        rotary.interleaved,
-        rotary.scaling,
-        stretch,
-        rotary.amplitude(),
-    )
-
-
-Setting = (
-    ArgumentSetting
-    | ParameterSetting
-    | ActivationSetting
-    | TyingSetting
-    | FixedSetting
-    | WindowSetting
-    | RotarySetting
-)
-
-
-def _names(nodes: list[Node]) -> str:
+def names_of(nodes: list[Node]) -> str:
     return listed(abridged([node.module for node in nodes], 1))

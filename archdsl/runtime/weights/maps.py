@@ -14,12 +14,25 @@ from torch import Tensor
 from archdsl.diagnostics.words import listed
 from archdsl.layers import Shape
 from archdsl.resources import SPECS
-from archdsl.runtime.weights.config import Setting
+from archdsl.runtime.weights import attention_config, config
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.patterns import compiled
+from archdsl.runtime.weights.sources import Config
 
 _BUNDLED = SPECS / "maps"
 _WILDCARD = re.compile(r"\*\*?")
+_ITEM = "#"
+
+AnySetting = (
+    config.ArgumentSetting
+    | config.ParameterSetting
+    | config.ActivationSetting
+    | config.TyingSetting
+    | config.FixedSetting
+    | attention_config.WindowSetting
+    | attention_config.ScaleSetting
+    | attention_config.RotarySetting
+)
 
 
 class Rule(BaseModel):
@@ -51,13 +64,18 @@ class Translated(NamedTuple):
 class Map(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    based_on: str | None = None
+    """A bundled map that this one adds to."""
     strip: list[str] = []
     suffixes: dict[str, str] = {}
     ignore: list[str] = []
     tensors: dict[str, str | Rule] = {}
     families: list[str] = []
     """The values of `model_type` in `config.json` that it is for."""
-    settings: list[Annotated[Setting, Field(discriminator="check")]] = []
+    section: str | None = None
+    """An object in `config.json` whose settings count, if it is there."""
+    layer_types: attention_config.LayerTypes = attention_config.LayerTypes()
+    settings: list[Annotated[AnySetting, Field(discriminator="check")]] = []
 
     @model_validator(mode="after")
     def _has_enough_wildcards(self) -> Self:
@@ -70,6 +88,39 @@ class Map(BaseModel):
                     f"the new name for {pattern} has more `*` than it does"
                 )
         return self
+
+    def with_base(self) -> Self:
+        """With the rules and settings of `based_on` behind its own."""
+        if self.based_on is None:
+            return self
+        if self.based_on not in bundled_maps():
+            raise WeightsError(
+                f"the map is based on {self.based_on!r}; bundled are {listed(bundled_maps())}"
+            )
+        base = read_map(self.based_on)
+        replaced = [each.subject for each in self.settings]
+        kept = [each for each in base.settings if each.subject not in replaced]
+        inherited = {
+            "strip": self.strip + base.strip,
+            "suffixes": base.suffixes | self.suffixes,
+            "ignore": self.ignore + base.ignore,
+            # Its own patterns come first, and keep their rules.
+            "tensors": self.tensors | base.tensors | self.tensors,
+            "settings": self.settings + kept,
+        }
+        for name in {"section", "layer_types"} - self.model_fields_set:
+            inherited[name] = getattr(base, name)
+        return self.model_copy(update=inherited)
+
+    def conflicts(self, given: Config, net: config.Loaded) -> Iterator[str]:
+        """What a `config.json` holds against the net."""
+        if self.section and isinstance(section := given.get(self.section), Mapping):
+            given = {**given, **section}
+        depth = max(net.numbers().values(), default=-1) + 1
+        given = {**given, "layer_types": self.layer_types.read(given, depth)}
+        for each in self.settings:
+            part = net.of_type(each.layer_type, given) if each.layer_type else net
+            yield from each.conflicts(given, part)
 
     def _rules(self) -> list[tuple[str, Rule]]:
         return [
@@ -112,6 +163,17 @@ def _apply(
     rule: Rule, match: re.Match[str], tensor: Tensor, shapes: Mapping[str, Shape]
 ) -> Iterator[tuple[str, Tensor]]:
     names = [_filled(target, iter(match.groups())) for target in rule.targets]
+    if not (tensor.dim() and any(_ITEM in name for name in rule.targets)):
+        yield from _cut(rule, names, tensor, shapes)
+        return
+    for number, item in enumerate(tensor):
+        numbered = [name.replace(_ITEM, str(number)) for name in names]
+        yield from _cut(rule, numbered, item, shapes)
+
+
+def _cut(
+    rule: Rule, names: list[str], tensor: Tensor, shapes: Mapping[str, Shape]
+) -> Iterator[tuple[str, Tensor]]:
     if rule.transpose and tensor.dim() == 2:
         tensor = tensor.T
     rows = [shapes[name][0] for name in names if shapes.get(name)]
@@ -141,9 +203,11 @@ def read_map(given: str | os.PathLike[str] | Mapping[str, Any]) -> Map:
     """`given` is a bundled map's name, a TOML file, or such a file's content as a dict."""
     try:
         if isinstance(given, Mapping):
-            return Map.model_validate(dict(given))
+            return Map.model_validate(dict(given)).with_base()
         path = _BUNDLED / f"{given}.toml" if given in bundled_maps() else Path(given)
-        return Map.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
+        return Map.model_validate(
+            tomllib.loads(path.read_text("utf-8-sig"))
+        ).with_base()
     except OSError as error:
         raise WeightsError(
             f"cannot read the map {given}: {error.strerror}; bundled are {listed(bundled_maps())}"

@@ -18,6 +18,8 @@ from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Checkpoint
 
 _USUAL_KEYS = {"state_dict", "model_state_dict", "model"}
+# Every bundled family has one of these. Other nets are spared the request to the hub.
+_CONFIGURED = {"Attention", "scan"}
 # What DataParallel and torch.compile add, around the whole model or around a part.
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 
@@ -111,7 +113,9 @@ def _maps(given: Map | None) -> Iterator[tuple[str, Map]]:
         yield "the given map", given
         return
     yield "name", Map()
-    yield from ((f"the map {name}", read_map(name)) for name in bundled_maps())
+    bundled = [(f"the map {name}", read_map(name)) for name in bundled_maps()]
+    # A map also fits the checkpoints of its base, which should get the credit.
+    yield from sorted(bundled, key=lambda each: each[1].based_on is not None)
 
 
 def _spellings(
@@ -145,14 +149,15 @@ def _without_prefixes(
 def check_config(found: Fit, checkpoint: Checkpoint, graph: Graph | None) -> None:
     """Add what the checkpoint's `config.json` holds against the net to the fit's problems."""
     used = found.map if found.map and found.map.settings else None
-    # Every bundled family has attention. Other nets are spared the request to the hub.
-    if not (used or graph and any(node.kind == "Attention" for node in graph.nodes)):
+    if not (used or graph and any(node.kind in _CONFIGURED for node in graph.nodes)):
         return
     if (config := checkpoint.config()) is None:
         return
     family = config.get("model_type")
-    maps = (read_map(name) for name in bundled_maps())
-    used = used or next((each for each in maps if family in each.families), None)
+    # Several families have the same tensors, so the map that fitted may be another's.
+    if not used or (used.families and family not in used.families):
+        maps = (read_map(name) for name in bundled_maps())
+        used = next((each for each in maps if family in each.families), used)
     if used is None:
         return
     if family and used.families and family not in used.families:
@@ -172,9 +177,7 @@ def check_config(found: Fit, checkpoint: Checkpoint, graph: Graph | None) -> Non
         net = Loaded(
             graph, {k: v for k, v in found.origins.items() if k not in skipped}
         )
-        conflicts = [
-            each for setting in used.settings for each in setting.conflicts(config, net)
-        ]
+        conflicts = list(used.conflicts(config, net))
     if conflicts:
         found.problems = {CONFIG: conflicts} | found.problems
     found.report.config_checked = True
