@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from archdsl.diagnostics import Diagnostic, Source, Span
 from archdsl.layers import Layer, Shape, Tensor
 from archdsl.layers.base import Result, called_with
+from archdsl.layers.experts import MoE
 from archdsl.records import record
 from archdsl.symbols import known
 
@@ -78,6 +79,15 @@ class Region:
 
 
 @record
+class Equation:
+    """One written equation in one call of its definition. Its nodes are shown as one."""
+
+    name: str
+    """Its `where` name or its label; empty if it has none."""
+    span: Span
+
+
+@record
 class Node:
     """One run of one layer."""
 
@@ -96,6 +106,8 @@ class Node:
     region: Region | None = None
 
     weights: dict[str, Shape] = field(default_factory=dict)
+    expert: "Graph | None" = None
+    """For a `MoE`, one of its experts. `weights` holds those of all."""
     tied_to: str | None = None
     """The module of the `Embed` whose weight it shares."""
     params: int | None = None
@@ -108,7 +120,8 @@ class Node:
     """The layer's name in the spec, such as `CNN` for both its convolution and its ReLU."""
     label: str = ""
     implied: bool = False
-    """Whether it is the flatten before a `Linear`, or the ReLU of a `CNN` or `FC`."""
+    """Whether it is the flatten before a `Linear`, the ReLU of a `CNN` or `FC`, or a conversion."""
+    equation: Equation | None = None
     problem: Diagnostic | None = None
 
     @property
@@ -138,8 +151,19 @@ class Node:
 
     @property
     def buffers(self) -> dict[str, Shape]:
-        counts = self.is_first_run and known(self.x)
-        return self.ask(self.layer.buffers) if counts else {}
+        if not (
+            self.is_first_run and known(self.tensor, *(x.tensor for x in self.inputs))
+        ):
+            return {}
+        if self.expert and isinstance(self.layer, MoE):
+            return self.layer.for_each_expert(
+                self.expert.shapes(lambda node: node.buffers)
+            )
+        return self.ask(self.layer.buffers)
+
+    def key(self, name: str) -> str:
+        """The `state_dict` key of one of its weights or buffers. That of a `Param` has the empty name."""
+        return ".".join(filter(None, [self.module, name]))
 
     @property
     def within(self) -> str:
@@ -193,6 +217,8 @@ class Graph:
         """By name if the net has several; otherwise one, under the empty name."""
         self.region_outputs: dict[Region, dict[str, Value]] = {}
         """Each region's result under the empty name, and the values in it that are used by their labels."""
+        self.reads_sizes = False
+        """Whether some layer's arguments came from a tensor's shape, and so hold only for these inputs."""
         self._users: dict[Value, list[Node]] = defaultdict(list)
 
     @property
@@ -279,6 +305,7 @@ class Graph:
             each: Value(each.tensor, None, each.input_name) for each in self.inputs
         }
         twin = Graph(values.values())
+        twin.reads_sizes = self.reads_sizes
         for node in self._nodes:
             own = replace(node, inputs=[values[each] for each in node.inputs])
             twin.add(own, *(each.tensor for each in node.outputs))
@@ -306,10 +333,14 @@ class Graph:
     @property
     def state_shapes(self) -> dict[str, Shape]:
         """The keys of the built module's `state_dict`, with their shapes."""
+        return self.shapes(lambda node: node.weights | node.buffers)
+
+    def shapes(self, of: Callable[[Node], dict[str, Shape]]) -> dict[str, Shape]:
+        """Some of each node's weights or buffers, by their keys."""
         return {
-            f"{node.module}.{name}": shape
+            node.key(name): shape
             for node in self._nodes
-            for name, shape in (node.weights | node.buffers).items()
+            for name, shape in of(node).items()
         }
 
     def __deepcopy__(self, memo: object) -> "Graph":

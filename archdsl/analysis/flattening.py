@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 from archdsl.diagnostics import Diagnostic
 from archdsl.evaluate.values import block_arguments
-from archdsl.graph import Graph, Node, Region, Value
-from archdsl.layers import Layer
+from archdsl.graph import Equation, Graph, Node, Region, Value
+from archdsl.layers import Layer, Shape
 from archdsl.records import record
+from archdsl.symbols import known
 from archdsl.wiring.circuit import (
     BlockStep,
     FailedStep,
     GroupStep,
     Instance,
     LayerStep,
+    MixtureStep,
     RepeatStep,
     ReuseStep,
     Step,
@@ -48,6 +50,7 @@ def flatten(net: Instance) -> tuple[Graph, Places]:
     }
     flattener = _Flattener(Graph(values.values()))
     flattener.add(net.steps, _Holder(net, "", values, Numbering(net.reserved_names)))
+    flattener.graph.reads_sizes |= net.reads_sizes
     flattener.graph.outputs = {
         name: values[wire] for name, wire in net.outputs.items() if wire in values
     }
@@ -83,11 +86,13 @@ class _Flattener:
         """The path of each labelled step and each block, by the path of the instance that holds it."""
         self._numbers: dict[Hashable, int] = {}
         self._arguments: dict[Step, str] = {}
+        self._equations: dict[Hashable, Equation] = {}
+        self._experts: dict[Step, tuple[Graph, dict[str, Shape]]] = {}
 
     def add(self, steps: list[Step], holder: _Holder) -> None:
         for step in steps:
             name = holder.numbering.name(step)
-            path = holder.twins.get(step) or _joined(holder.path, name)
+            path = holder.twins.get(step, _joined(holder.path, name))
             if step.label or isinstance(step, BlockStep):
                 self._paths[holder.within, step] = path
             if step.problem and step.problem not in self.places:
@@ -131,7 +136,12 @@ class _Flattener:
         holder.values[step.output] = self.graph.add(node, step.output.tensor).output
 
     def _layer(self, step: LayerStep, holder: _Holder, name: str, path: str) -> None:
-        path = path if name else _joined(holder.path, "flatten")
+        if not name:
+            # No label has brackets, so these paths are nobody else's.
+            is_flatten = step.implied and step.layer.kind == "Flatten"
+            path = _joined(
+                holder.path, "flatten" if is_flatten else f"({step.layer.kind.lower()})"
+            )
         run = self._runs[path] = self._runs[path] + 1
         node = Node(
             step.layer,
@@ -146,13 +156,40 @@ class _Flattener:
             implied=step.implied,
         )
         if step.cost:
-            node.weights, node.macs = step.cost.weights, step.cost.macs
+            node.weights, node.macs = step.cost.weights, step.macs
             node.params = 0 if holder.is_reused else step.params
+        if written := step.equation:
+            equation = Equation(written.name, written.span)
+            node.equation = self._equations.setdefault(
+                (holder.region, written), equation
+            )
+        if isinstance(step, MixtureStep):
+            self._mixture(step, node, holder)
         if step.tie:
             node.tied_to = holder.within
             for each in step.tie:
                 node.tied_to = self._paths[node.tied_to, each]
         self._append(node, step, holder)
+
+    def _mixture(self, step: MixtureStep, node: Node, holder: _Holder) -> None:
+        if step not in self._experts:
+            token = Value(step.token.tensor, None, "token")
+            inner, values = _Flattener(Graph([token])), {step.token: token}
+            inner.places = self.places
+            twins = dict.fromkeys(step.expert, "")
+            own = _Holder(
+                holder.instance, node.module, values, Numbering(()), twins=twins
+            )
+            inner.add(step.expert, own)
+            inner.graph.outputs = {"": values[step.expert[-1].output]}
+            weights = inner.graph.shapes(lambda each: each.weights)
+            self._experts[step] = (
+                inner.graph,
+                node.weights | step.layer.for_each_expert(weights),
+            )
+        node.expert, node.weights = self._experts[step]
+        if not known(node.params, node.macs):
+            node.params = node.macs = None
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -175,6 +212,7 @@ class _Flattener:
             [(wire.name or "", value) for wire, value in values.items() if wire.used],
             {k: v for k, v in instance.arguments.items() if isinstance(v, int | float)},
         )
+        self.graph.reads_sizes |= instance.reads_sizes
         numbering = Numbering(instance.reserved_names)
         inner = _Holder(
             instance, path, values, numbering, region, path, holder.is_reused

@@ -62,7 +62,7 @@ def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
             yield from _relu(node, graph)
         elif kind == "Linear":
             yield from _linear(node, graph.only_user(node.output))
-        elif isinstance(layer, Softmax) and node.x.features == 1:
+        elif isinstance(layer, Softmax) and layer.size(node.x) == 1:
             message = (
                 f"{kind} over one unit always gives {1 if kind == 'Softmax' else 0}"
             )

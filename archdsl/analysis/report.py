@@ -82,6 +82,14 @@ class Report:
 
     @cached_property
     @limits.deep
+    def active_params(self) -> int | None:
+        """The parameters that one position uses: all but those of the experts that it does not go to."""
+        if self.circuit is None or self.params is None:
+            return None
+        return self.params - self.circuit.idle_params
+
+    @cached_property
+    @limits.deep
     def macs(self) -> int | None:
         return self.circuit.macs if self.circuit and self.complete else None
 

@@ -14,7 +14,8 @@ def size_trace(end: Value | None) -> list[int]:
     while end:
         if not (end.producer and isinstance(end.producer.layer, Unchecked)):
             way.append(end.tensor)
-        end = end.producer.inputs[0] if end.producer else None
+        inputs = end.producer.inputs if end.producer else []
+        end = next((each for each in inputs if each.tensor.is_batched), None)
     tensors = dropwhile(lambda x: not _is_feature_map(x), reversed(way))
     maps = takewhile(lambda x: _is_feature_map(x) and known(x.spatial[0]), tensors)
     return [size for size, _ in groupby(x.spatial[0] for x in maps)]

@@ -129,9 +129,10 @@ class Answers:
         found: list[tree.Word] = []
         for definition in (each for each in definitions if each.span.holds(word)):
             found += [
-                entry.name
+                name
                 for entry in definition.where
-                if isinstance(entry, tree.Keyword)
+                if isinstance(entry, tree.LocalName)
+                for name in entry.names()
             ]
             for node in definition.walk():
                 if isinstance(node, tree.Parameter) or (

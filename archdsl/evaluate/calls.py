@@ -38,6 +38,9 @@ _OTHER_LIBRARIES = {
     "negative_slope": "slope",
     "approximate": "approx",
     "scale_factor": "scale",
+    **dict.fromkeys(["keepdim", "keepdims"], "keep"),
+    "attn_mask": "mask",
+    "is_causal": "causal",
 }
 # `rate` is a probability in a dropout, but the dilation of a convolution.
 _AMBIGUOUS = {"rate": ["p", "d"]}
@@ -119,7 +122,9 @@ def _unknown_argument(
     # What the `k` or `p` of a user's own block or layer means is not known.
     certain = is_built_in_layer and near == meant[:1]
     help = f"its arguments are {listed(names)}" if names else "it has no arguments"
-    if word.text in _NEVER_WRITTEN:
+    if word.text in ("dim", "dims") and "axis" in names:
+        help, near = "write axis=, and count from 0 without the batch axis", []
+    elif word.text in _NEVER_WRITTEN:
         help, near = _NEVER_WRITTEN[word.text], []
     return Fault(
         "call",
@@ -134,12 +139,16 @@ def _unknown_argument(
 
 @cache
 def argument_names(entry: Entry) -> list[str]:
-    return [*entry.layer.model_fields, *entry.layer.named_inputs]
+    layer = entry.layer
+    fields = (name for name in layer.model_fields if name not in layer.internal_fields)
+    return [*fields, *layer.named_inputs]
 
 
 def call_layer(callee: plan.LayerCall, given: Given) -> plan.LayerCall:
     entry = callee.entry
     names = argument_names(entry)
+    if entry.layer.takes_any_name:
+        names = [*names, *(word.text for word, _ in given.named)]
     if _gives_input_size(entry.layer, given):
         raise _input_size_fault(callee, given)
     named = [

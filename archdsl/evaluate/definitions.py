@@ -1,19 +1,21 @@
 """Open definitions: bind their parameters, read their `where`, and keep within the limits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from archdsl import limits
 from archdsl.diagnostics import Diagnostic, Fault, Span
 from archdsl.diagnostics.words import listed
-from archdsl.evaluate import legend, plan, values
+from archdsl.evaluate import equations, legend, plan, values
 from archdsl.evaluate.files import Defined, Namespace
 from archdsl.evaluate.functions import Form, Function
 from archdsl.evaluate.plan import Arguments
-from archdsl.evaluate.scope import Scope
-from archdsl.layers.activation import Abs
+from archdsl.evaluate.scope import Deferred, Scope
+from archdsl.layers import Tensor
+from archdsl.layers.activation import Abs, Exp
+from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.layers.registry import Entry
 from archdsl.symbols import Undecided
 from archdsl.syntax import tree
@@ -32,6 +34,9 @@ class Definitions(ABC):
         self._depth = 0
         self._constants: dict[Defined, Any] = {}
         self._defaults: dict[Namespace, dict[Entry, Arguments]] = {}
+        self._for_span: Span | None = None
+        self.measure: Callable[[plan.Ref], Tensor] | None = None
+        """Finds the type of a tensor in the definition that is being opened."""
 
     @abstractmethod
     def value(self, node: tree.SyntaxNode, scope: Scope) -> Any: ...
@@ -73,15 +78,15 @@ class Definitions(ABC):
         """What a value means in a chain."""
         if isinstance(value, plan.Part):
             return value
-        if isinstance(value, Function) and value.compute is abs:
-            # In a chain, `abs` is the layer Abs.
-            return plan.LayerCall(span, span, {}, Entry(Abs), {}, plan.Legend())
+        if isinstance(value, Function) and value.name in FUNCTIONS:
+            layer = {"abs": Abs, "exp": Exp}.get(value.name, FUNCTIONS[value.name])
+            return equations.call_of(layer, span)
         if claim := values.claim(value, span):
             return claim
         if isinstance(value, values.ForList):
             parts = tuple(self.as_part(item, span) for item in value)
             return self.sized(
-                plan.Chain(span, parts, listed=True, loop=value.loop, stem=value.stem)
+                plan.Chain(span, parts, True, value.loop, value.span, stem=value.stem)
             )
         if values.is_list(value) and len(value) == 1:
             return plan.Chain(span, (self.as_part(value[0], span),))
@@ -190,17 +195,81 @@ class Definitions(ABC):
         """What a `where` name stands for."""
         return value
 
+    @contextmanager
+    def in_for(self, span: Span) -> Iterator[None]:
+        outer, self._for_span = self._for_span, span
+        try:
+            yield
+        finally:
+            self._for_span = outer
+
+    def shared(self, value: Any, name: str = "") -> Any:
+        """A value in which each tensor is computed once, however often it is used."""
+        if isinstance(value, tuple) and values.has_tensor(value):
+            return type(value)(self.shared(item) for item in value)
+        if not values.is_tensor(value):
+            return value
+        if isinstance(value, plan.Ref) and not (name and value.label.source):
+            return value
+        return plan.Ref(value.span, plan.label_for(value, name, self._for_span))
+
+    def given_as(self, value: Any, name: tree.Word, scope: Scope) -> Any:
+        """What a parameter or a `for` variable stands for.
+
+        A chain that starts from a label and is mentioned once is built where it is mentioned.
+        """
+        if scope.namespace.names.uses[name] > 1:
+            return self.shared(value)
+        return self.computed_here(value)
+
+    def computed_here(self, value: Any) -> Any:
+        """Like `shared`, but a chain that starts from a label stays as it is."""
+        if isinstance(value, tuple) and values.has_tensor(value):
+            return type(value)(map(self.computed_here, value))
+        return self.shared(value) if equations.is_equation(value) else value
+
+    def read(self, deferred: Deferred) -> dict[str, Any]:
+        """The values of a `where` entry's names."""
+        if deferred.values is None:
+            entry, labels = deferred.entry, deferred.home.labels
+            for name in deferred.home.namespace.names.deferred.get(entry, ()):
+                labels.unread.pop(name, None)
+            outer = labels.count, labels.upstream, self._for_span
+            labels.upstream, self._for_span = plan.Upstream(None, labels.upstream), None
+            try:
+                value = self.value(entry.value, deferred.visible)
+                deferred.values = {
+                    name.text: self.local(
+                        name, self.shared(item, name.text), deferred.home
+                    )
+                    for name, item in unpacked(
+                        entry.target, value, "this value", entry.value.span
+                    )
+                }
+            finally:
+                labels.count, labels.upstream, self._for_span = outer
+        return deferred.values
+
     def result(self, defined: Defined, scope: Scope) -> Any:
         """The value of a definition's body: for a net or block, its plan."""
-        node = defined.node
+        node, usage = defined.node, scope.namespace.names
+        if node.keyword != "let":
+            scope.input = plan.Label("x", node.name.span, is_input=True)
+        for name, parameter in defined.parameters.items():
+            if isinstance(scope.names[name], tuple | plan.Part):
+                scope.names[name] = self.given_as(
+                    scope.names[name], parameter.name, scope
+                )
         entries = []
         for entry in node.where:
-            if isinstance(entry, tree.Keyword):
-                scope.names[entry.name.text] = self.local(
-                    entry.name, self.value(entry.value, scope), scope
-                )
-            else:
+            if not isinstance(entry, tree.LocalName):
                 entries.append(self.as_part(self.value(entry, scope), entry.span))
+            elif entry in usage.deferred:
+                deferred = Deferred(entry, scope.nested(), scope)
+                scope.names |= {name.text: deferred for name in entry.names()}
+                scope.labels.unread |= dict.fromkeys(usage.deferred[entry], deferred)
+            else:
+                scope.names |= self.read(Deferred(entry, scope, scope))
         if entries:
             legend.fill(scope.legend, entries, scope.namespace.names.mentioned[node])
         body = (
@@ -211,3 +280,22 @@ class Definitions(ABC):
         if scope.legend.listed:
             return legend.hand_out(scope.legend, self.as_part(body, node.body.span))
         return body
+
+
+def unpacked(
+    target: tree.Target, value: Any, what: str, span: Span
+) -> Iterator[tuple[tree.Word, Any]]:
+    """Each name of a target with its part of a value."""
+    if isinstance(target, tree.Word):
+        if target.text != "_":
+            yield target, value
+        return
+    if not values.is_list(value) or len(value) != len(target):
+        found = f"a list of {len(value)}" if values.is_list(value) else None
+        if found and values.has_tensor(value):
+            raise Fault(
+                "type", f"{what} must be a list of {len(target)}, not {found}", span
+            )
+        raise values.wrong_type(what, f"a list of {len(target)}", value, span)
+    for inner, item in zip(target, value):
+        yield from unpacked(inner, item, what, span)

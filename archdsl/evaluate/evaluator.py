@@ -5,26 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from archdsl.diagnostics import Fault, Span
-from archdsl.evaluate import calls, forms, operators, plan, values
-from archdsl.evaluate.calls import Given
-from archdsl.evaluate.definitions import Definitions
-from archdsl.evaluate.files import Defined
-from archdsl.evaluate.functions import Form, Function
+from archdsl.evaluate import equations, operators, plan, values
+from archdsl.evaluate.calling import Calling
+from archdsl.evaluate.definitions import unpacked
 from archdsl.evaluate.names import UNKNOWN
-from archdsl.evaluate.plan import Argument
-from archdsl.evaluate.scope import Scope
+from archdsl.evaluate.scope import Deferred, Scope
 from archdsl.evaluate.stems import block_stem, loop_stem
 from archdsl.evaluate.values import ForList
+from archdsl.layers import Shape, Tensor
 from archdsl.layers.activation import Activation
-from archdsl.layers.merge import Merge
-from archdsl.layers.registry import Entry
-from archdsl.symbols import Sym, ValueNeeded, known
+from archdsl.layers.functions.indexing import Range
+from archdsl.symbols import known
 from archdsl.syntax import tree
 
-_ITEMS_A_STEP = 4
 
-
-class Evaluator(Definitions):
+class Evaluator(Calling):
     """One method for each kind of node."""
 
     def __init__(self) -> None:
@@ -36,13 +31,14 @@ class Evaluator(Definitions):
             tree.ListExpr: self._list,
             tree.ChainExpr: self._chain,
             tree.LabelExpr: self._label,
-            tree.ConditionalExpr: self.conditional,
+            tree.ConditionalExpr: self._conditional,
             tree.UnaryExpr: self._unary,
             tree.BinaryExpr: self._binary,
             tree.ComparisonExpr: self._comparison,
             tree.CallExpr: self._call,
             tree.IndexExpr: self._index,
             tree.SliceExpr: self._slice,
+            tree.EllipsisExpr: lambda *_: Ellipsis,
             tree.MemberExpr: self._member,
             tree.ComprehensionExpr: self.comprehension,
         }
@@ -56,17 +52,12 @@ class Evaluator(Definitions):
             self._go_through(result, node.span)
         return result
 
-    def _go_through(self, value: Any, span: Span) -> None:
-        """Count the work of making or reading a list."""
-        if isinstance(value, tuple):
-            weight = values.weight(value)
-            operators.check_length(weight, span)
-            self.spend(weight // _ITEMS_A_STEP, span)
-
     def _name(self, node: tree.NameExpr, scope: Scope) -> Any:
         name = node.name
         member = scope.namespace.named(name)
-        if scope.labels.count and (label := scope.labels.find(node)):
+        if name in scope.labels.unread and name not in scope.labels.names:
+            self.read(scope.labels.unread[name])
+        if name in scope.labels.names and (label := scope.labels.find(node)):
             if name in scope.names or member:
                 other = "parameter" if name in scope.names else "definition"
                 message = f"`{name}` is both a label and a {other}"
@@ -79,19 +70,17 @@ class Evaluator(Definitions):
                 )
             return plan.Ref(node.span, label)
         if name in scope.names:
-            return scope.names[name]
+            value = scope.names[name]
+            if not isinstance(value, Deferred):
+                return value
+            value = self.read(value)[name]
+            return replace(value, span=node.span) if values.is_tensor(value) else value
         if member:
-            return self.member(member, node.span)
+            value = self.member(member, node.span)
+            return _with_inputs(value, scope) if member.further_inputs else value
+        if name == "x" and scope.input:
+            return plan.Ref(node.span, scope.input)
         found = scope.namespace.names.built_in(name)
-        if isinstance(found, Entry):
-            return plan.LayerCall(
-                node.span,
-                node.span,
-                {},
-                found,
-                self.defaults(scope.namespace, found),
-                scope.legend,
-            )
         if found is UNKNOWN:
             help = (
                 "if it is a label, an `if` has left it out"
@@ -101,17 +90,24 @@ class Evaluator(Definitions):
             raise Fault(
                 "unknown-name", f"`{name}` is not defined here", node.span, help=help
             )
-        return found
+        return self.built_in(found, node.span, scope)
 
     def _list(self, node: tree.ListExpr, scope: Scope) -> tuple[Any, ...]:
         return tuple([self.value(item, scope) for item in node.items])
 
     def _chain(self, node: tree.ChainExpr, scope: Scope) -> plan.Part:
-        return self.sized(
-            plan.Chain(
-                node.span, tuple([self.part(item, scope) for item in node.items])
-            )
-        )
+        labels, parts = scope.labels, []
+        outer = labels.upstream
+        try:
+            for position, item in enumerate(node.items):
+                part = self.part(item, scope)
+                if part.is_tensor and (fault := equations.unbracketed(node, position)):
+                    part = self.recover(fault, item.span)
+                parts.append(part)
+                labels.upstream = plan.Upstream(part, labels.upstream)
+        finally:
+            labels.upstream = outer
+        return self.sized(plan.Chain(node.span, tuple(parts)))
 
     def _label(self, node: tree.LabelExpr, scope: Scope) -> plan.Labelled:
         scope.labels.enter()
@@ -119,15 +115,36 @@ class Evaluator(Definitions):
             part = self.part(node.item, scope)
         finally:
             scope.labels.leave()
-        label = plan.Label(*node.name)
+        label = plan.Label(*node.name, part, scope.labels.upstream)
         scope.labels.add(label)
         return plan.Labelled(node.span, label, part)
 
     def condition(self, node: tree.SyntaxNode, scope: Scope) -> Any:
         return values.flag(self.value(node, scope), "a condition", node.span)
 
-    def conditional(self, node: tree.ConditionalExpr, scope: Scope) -> Any:
-        return self.arm(node, bool(self.condition(node.condition, scope)), scope)
+    def _truth(self, node: tree.SyntaxNode, scope: Scope) -> Any:
+        """A condition, or a tensor of them."""
+        value = self.value(node, scope)
+        if values.is_tensor(value):
+            return value
+        return values.flag(value, "a condition", node.span)
+
+    def _conditional(self, node: tree.ConditionalExpr, scope: Scope) -> Any:
+        condition = self._truth(node.condition, scope)
+        if not values.is_tensor(condition):
+            return self.conditional(node, condition, scope)
+        if node.if_false is None:
+            message = (
+                "an `if` on a tensor chooses value by value, so it needs an `else`"
+            )
+            raise Fault("type", message, node.span)
+        arms = self.value(node.if_true, scope), self.value(node.if_false, scope)
+        return self.sized(equations.chosen(node.span, condition, *arms))
+
+    def conditional(
+        self, node: tree.ConditionalExpr, condition: Any, scope: Scope
+    ) -> Any:
+        return self.arm(node, bool(condition), scope)
 
     def arm(self, node: tree.ConditionalExpr, holds: bool, scope: Scope) -> Any:
         if node.if_false:
@@ -144,9 +161,12 @@ class Evaluator(Definitions):
         return value
 
     def _unary(self, node: tree.UnaryExpr, scope: Scope) -> Any:
-        if node.operator == "not":
-            return operators.negated(self.condition(node.operand, scope))
-        value = self.value(node.operand, scope)
+        is_not = node.operator == "not"
+        value = (self._truth if is_not else self.value)(node.operand, scope)
+        if values.is_tensor(value):
+            return equations.unary(node, value)
+        if is_not:
+            return operators.negated(value)
         if not values.is_number(value):
             raise values.wrong_type(
                 "what follows `-`",
@@ -157,18 +177,24 @@ class Evaluator(Definitions):
             )
         return -value
 
+    def _logical(self, word: tree.Word, span: Span, left: Any, right: Any) -> Any:
+        if values.is_tensor(left) or values.is_tensor(right):
+            return self.sized(equations.logical(word, span, left, right))
+        return operators.logical(word.text, left, right)
+
     def _binary(self, node: tree.BinaryExpr, scope: Scope) -> Any:
         symbol = node.operator.text
         if symbol in ("and", "or"):
-            left = self.condition(node.left, scope)
+            left = self._truth(node.left, scope)
             if left is (symbol == "or"):
                 return left
             with self.assuming(left):
-                return operators.logical(
-                    symbol, left, self.condition(node.right, scope)
-                )
+                right = self._truth(node.right, scope)
+                return self._logical(node.operator, node.span, left, right)
         labels = scope.labels.count
         left, right = self.value(node.left, scope), self.value(node.right, scope)
+        if values.is_tensor(left) or values.is_tensor(right):
+            return self.sized(equations.binary(node.operator, node.span, left, right))
         sides = [(left, node.left), (right, node.right)]
         for (body, body_node), (count, count_node) in (sides, sides[::-1]):
             if values.is_number(count) and _repeats(
@@ -185,6 +211,9 @@ class Evaluator(Definitions):
                         stem,
                     )
                 )
+        return self.arithmetic(node, left, right)
+
+    def arithmetic(self, node: tree.BinaryExpr, left: Any, right: Any) -> Any:
         return operators.binary(node, left, right)
 
     def refuse_labels(self, scope: Scope, before: int, span: Span) -> None:
@@ -203,8 +232,15 @@ class Evaluator(Definitions):
             with self.assuming(result):
                 right = self.value(operand, scope)
                 self._go_through(right, operand.span)
-                result = operators.logical(
-                    "and", result, operators.compare(symbol, left, right)
+                if values.is_tensor(left) or values.is_tensor(right):
+                    right = (
+                        right if operand is node.operands[-1] else self.shared(right)
+                    )
+                    holds = equations.comparison(symbol, node.span, left, right)
+                else:
+                    holds = operators.compare(symbol, left, right)
+                result = self._logical(
+                    symbol._replace(text="and"), node.span, result, holds
                 )
             if result is False:
                 break
@@ -212,41 +248,61 @@ class Evaluator(Definitions):
         return result
 
     def _index(self, node: tree.IndexExpr, scope: Scope) -> Any:
-        return operators.index(
-            node, self.value(node.items, scope), self.value(node.index, scope)
-        )
+        items = self.value(node.items, scope)
+        subscripts = [self.value(each, scope) for each in node.subscripts]
+        if values.is_tensor(items) or any(map(values.is_tensor, subscripts)):
+            return self.sized(equations.index(node, items, subscripts))
+        return operators.index(node, items, subscripts[0])
 
-    def _slice(self, node: tree.SliceExpr, scope: Scope) -> Any:
-        items = values.items(
-            self.value(node.items, scope), "what is sliced", node.items.span
-        )
-        start, stop = (
-            bound and values.integer(self.value(bound, scope), "a bound", bound.span)
-            for bound in (node.start, node.stop)
-        )
-        return operators.sliced(items, start, stop)
+    def _slice(self, node: tree.SliceExpr, scope: Scope) -> Range:
+        def bound(each: tree.SyntaxNode | None) -> Any:
+            value = each and self.value(each, scope)
+            if each is None or value is None:
+                return None
+            return values.integer(value, "a bound", each.span)
 
-    def _member(self, node: tree.MemberExpr, scope: Scope) -> plan.Ref:
-        owner = self.value(node.owner, scope)
-        if not isinstance(owner, plan.Ref):
+        return Range(bound(node.start), bound(node.stop), bound(node.step))
+
+    def _member(self, node: tree.MemberExpr, scope: Scope) -> Any:
+        owner, name = self.value(node.owner, scope), node.name.text
+        has_labels = isinstance(owner, plan.Ref) and not (
+            owner.label.source or owner.label.is_input
+        )
+        if name in ("shape", "T") and values.is_tensor(owner):
+            if has_labels and _is_a_label(name, scope):
+                return plan.Ref(node.span, owner.label, (*owner.path, name))
+            if name == "T":
+                return equations.transposed(node.span, owner)
+            if self.measure is None:
+                raise Fault("type", "only a net or a block can read a shape", node.span)
+            ref = self.shared(owner)
+            return self.sizes(node, ref, self.measure(ref))
+        if not has_labels:
             help = (
-                "label the item first, as in `body: ResNet(…)`, then write body.layer2"
+                f"a tensor has only .shape and .T; a function is written {name}(t)"
+                if values.is_tensor(owner)
+                else "label the item first, as in `body: ResNet(…)`, then write body.layer2"
             )
             raise values.wrong_type(
                 "what comes before `.`", "a label", owner, node.owner.span, help
             )
-        return plan.Ref(node.span, owner.label, (*owner.path, node.name.text))
+        return plan.Ref(node.span, owner.label, (*owner.path, name))
+
+    def sizes(self, node: tree.MemberExpr, ref: plan.Ref, tensor: Tensor) -> Shape:
+        """The value of `t.shape`."""
+        return tensor.shape
 
     def comprehension(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
         labels = scope.labels.count
-        result = ForList(
-            [
-                self.value(node.element, inner)
-                for inner in self._rounds(node.loops, scope.nested())
-            ]
-        )
+        with self.in_for(node.span):
+            result = ForList(
+                [
+                    self.value(node.element, inner)
+                    for inner in self._rounds(node.loops, scope.nested())
+                ]
+            )
         self.refuse_labels(scope, labels, node.element.span)
-        result.stem = loop_stem(node, scope)
+        result.stem, result.span = loop_stem(node, scope), node.span
         return result
 
     def _rounds(
@@ -260,89 +316,32 @@ class Evaluator(Definitions):
             self.value(loop.items, scope), "what `for` runs over", loop.items.span
         ):
             self.spend(1, loop.span)
-            _unpack(loop.target, item, scope.names, loop.items.span)
+            what = "each item of this `for`"
+            for name, value in unpacked(loop.target, item, what, loop.items.span):
+                scope.names[name.text] = self.given_as(value, name, scope)
             if loop.condition is None or self.condition(loop.condition, scope):
                 yield from self._rounds(loops[1:], scope)
 
-    def _call(self, node: tree.CallExpr, scope: Scope) -> Any:
-        callee = self.value(node.callee, scope)
-        given = self._arguments(node, scope)
-        if getattr(callee, "compute", None) is not len:
-            for argument in (*given.positional, *(each for _, each in given.named)):
-                if isinstance(argument.value, tuple):
-                    self._go_through(argument.value, argument.span)
-        match callee:
-            case plan.LayerCall() if (
-                issubclass(callee.entry.layer, Merge) and given.positional
-            ):
-                return self.sized(forms.call_merge(callee, given, node, self.as_part))
-            case plan.LayerCall():
-                return calls.call_layer(callee, given)
-            case plan.BlockCall():
-                names = list(callee.block.parameters)
-                bound = calls.completed(
-                    callee,
-                    calls.bind(callee.block.name, given, names, names),
-                    node.span,
-                )
-                return self.sized(replace(callee, span=node.span, arguments=bound))
-            case Defined():
-                names = list(callee.parameters)
-                return self.call_function(
-                    callee, calls.bind(callee.name, given, names, names), node.span
-                )
-            case Function():
-                return callee(_in_order(callee, given), node.span)
-            case Form(name="Inputs"):
-                inputs = forms.inputs(given)
-                for label, _ in inputs.inputs:
-                    scope.labels.add(label)
-                return inputs
-            case Form(name="Outputs"):
-                return self.sized(forms.outputs(given, self.as_part))
-            case Form():
-                return forms.reuse(given)
-            case Sym():
-                raise ValueNeeded(callee)
-        values.require_decided(callee)
-        help = (
-            "a → may be missing before the bracket"
-            if values.is_layers(callee) or values.is_list(callee)
-            else None
-        )
-        raise Fault(
-            "type",
-            f"`{node.callee.span.brief}` is {values.describe(callee)}, which cannot be called",
-            node.callee.span,
-            help=help,
-        )
 
-    def _arguments(self, node: tree.CallExpr, scope: Scope) -> Given:
-        given = Given([], [], node.span)
-        for argument in node.arguments:
-            span = argument.span
-            if isinstance(argument, tree.Keyword):
-                given.named.append(
-                    (argument.name, Argument(self.value(argument.value, scope), span))
-                )
-            elif given.named and not isinstance(argument, tree.LabelExpr):
-                raise Fault(
-                    "call",
-                    "an argument without a name cannot follow one with a name",
-                    span,
-                )
-            elif isinstance(argument, tree.SpreadExpr):
-                items = values.items(
-                    self.value(argument.items, scope), "what follows `*`", span
-                )
-                given.positional.extend(
-                    Argument(item, span, named=False) for item in items
-                )
-            else:
-                given.positional.append(
-                    Argument(self.value(argument, scope), span, named=False)
-                )
-        return given
+def _with_inputs(call: Any, scope: Scope) -> Any:
+    """A net with several inputs, given the labels that have their names."""
+    if not isinstance(call, plan.BlockCall):
+        return call
+    arguments = {}
+    for name in call.block.further_inputs:
+        label = scope.labels.find(tree.NameExpr(call.span, name))
+        given = plan.Ref(call.span, label) if label else scope.names.get(name)
+        if isinstance(given, plan.Ref):
+            arguments[name] = plan.Argument(given, call.span)
+    return replace(call, arguments=arguments)
+
+
+def _is_a_label(name: str, scope: Scope) -> bool:
+    """Whether any definition that this one may use has a label of this name."""
+    files = scope.namespace.with_imports()
+    return any(
+        name in labels for each in files for labels in each.names.labels.values()
+    )
 
 
 def _repeats(symbol: str, body: Any, on_left: bool) -> bool:
@@ -385,24 +384,3 @@ def _repeat(
             help="to scale it write → Affine(n); to run its layers again, Reuse(label)",
         )
     return plan.Repeat(node.span, part, count, stem=stem)
-
-
-def _unpack(target: tree.Target, item: Any, names: dict[str, Any], span: Span) -> None:
-    if isinstance(target, tree.Word):
-        if target.text != "_":
-            names[target.text] = item
-        return
-    if not values.is_list(item) or len(item) != len(target):
-        raise values.wrong_type(
-            "each item of this `for`", f"a list of {len(target)}", item, span
-        )
-    for inner, value in zip(target, item):
-        _unpack(inner, value, names, span)
-
-
-def _in_order(function: Function, given: Given) -> list[tuple[Any, Span]]:
-    arguments = given.positional
-    if given.named:
-        bound = calls.bind(function.name, given, function.keywords, function.keywords)
-        arguments = [bound[name] for name in function.keywords if name in bound]
-    return [(argument.value, argument.span) for argument in arguments]

@@ -27,6 +27,11 @@ class Defined:
     def name(self) -> str:
         return self.node.name.text
 
+    @property
+    def further_inputs(self) -> list[str]:
+        """A net's inputs after the first. Where it is used as a block, they are arguments."""
+        return self.namespace.names.inputs[self.node][1:]
+
     @cached_property
     def parameters(self) -> dict[str, tree.Parameter]:
         return {

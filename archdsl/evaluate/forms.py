@@ -1,4 +1,4 @@
-"""The built-ins that take layers or labels: merges, `Inputs`, `Outputs` and `Reuse`."""
+"""The built-ins that take layers or labels: merges, `Inputs`, `Outputs`, `Reuse`, `Each` and the like."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from archdsl.evaluate import calls, plan, values
 from archdsl.evaluate.calls import Given
 from archdsl.evaluate.plan import Argument
 from archdsl.layers import merge
+from archdsl.symbols import EarlierFault
 from archdsl.syntax import tree
 
 AsPart = Callable[[Any, Span], plan.Part]
@@ -20,6 +21,11 @@ def call_merge(
         return _residual(callee, given, as_part)
     call = calls.call_layer(callee, given._replace(positional=[]))
     name = callee.entry.name
+    match given.positional:
+        case [Argument((_, _, *_) as items, span, _)] if all(
+            map(values.is_tensor, items)
+        ):
+            given = given._replace(positional=[Argument(item, span) for item in items])
     for branch in given.positional:
         if values.is_list(branch.value) and not (
             type(branch.value) is tuple and len(branch.value) == 1
@@ -140,3 +146,72 @@ def reuse(given: Given) -> plan.Reuse:
             "the argument of Reuse", "a label", argument.value, argument.span, help
         )
     return plan.Reuse(given.span, argument.value)
+
+
+def _layers(
+    name: str, argument: Argument | None, given: Given, as_part: AsPart
+) -> plan.Part:
+    """The layers that `Each` or `MoE` runs."""
+    if argument is None:
+        raise Fault("call", f"{name} needs the layers that it runs", given.span)
+    if values.is_tensor(argument.value):
+        help = f"give it its input from the left: t → {name}(…)"
+        raise values.wrong_type(
+            f"what {name} runs", "layers", argument.value, argument.span, help
+        )
+    return as_part(argument.value, argument.span)
+
+
+def each(given: Given, as_part: AsPart) -> plan.Each:
+    bound = calls.bind("Each", given, ["layers"], ["layers"])
+    return plan.Each(given.span, _layers("Each", bound.get("layers"), given, as_part))
+
+
+def mixture(callee: plan.LayerCall, given: Given, as_part: AsPart) -> plan.Part:
+    named = {word.text: argument for word, argument in given.named}
+    expert, positional = named.get("expert"), given.positional
+    if expert is None and not positional:
+        return calls.call_layer(callee, given)
+    if expert is None:
+        expert, *positional = positional
+    rest = [each for each in given.named if each[0].text != "expert"]
+    part = _layers("MoE", expert, given, as_part)
+    if part.uses_labels or any(isinstance(each, plan.Labelled) for each in part.walk()):
+        raise Fault(
+            "label",
+            "an expert sees only its own positions, so it cannot have or use a label",
+            expert.span,
+            help="to name its layers, make it a block",
+        )
+    call = calls.call_layer(callee, Given(positional, rest, given.span))
+    return plan.Mixture(given.span, part, call)
+
+
+def rounds_of(part: plan.Part | None) -> list[plan.Part] | None:
+    """The rounds of a repeat or a `for`; None for anything else."""
+    values.require_decided(part)
+    match part:
+        case plan.Repeat():
+            return [part.part] * int(part.count)
+        case plan.Chain(listed=True):
+            return list(part.parts)
+        case plan.Chain(parts=[only]):
+            return rounds_of(only)
+        case plan.Broken():
+            raise EarlierFault
+    return None
+
+
+def rounds(given: Given) -> tuple[plan.Ref, ...]:
+    bound = calls.bind("rounds", given, ["label"], ["label"])
+    ref, span, _ = bound.get("label", Argument(None, given.span))
+    is_label = isinstance(ref, plan.Ref) and not ref.path
+    found = rounds_of(ref.label.item) if is_label else None
+    if found is None:
+        help = "write `stack: Unit^4` in this definition, and then rounds(stack)"
+        wanted = "the label of a repeat or a `for`"
+        raise values.wrong_type("the argument of rounds", wanted, ref, span, help)
+    ref.label.by_rounds = True
+    return tuple(
+        plan.Ref(given.span, ref.label, (str(at),)) for at in range(len(found))
+    )

@@ -9,7 +9,9 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import values
 from archdsl.layers import Layout, Tensor
 from archdsl.layers.arguments import PADDING_RULES, Init
+from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.layers.rearrange import WILDCARD
+from archdsl.layers.registry import Entry
 from archdsl.records import record
 from archdsl.symbols import (
     Kind,
@@ -168,6 +170,10 @@ _FUNCTIONS = [
     Function("ceil", math.ceil, (_number,), result=lambda _: int),
     Function("int", int, (_number,), result=lambda _: int),
     Function("sqrt", math.sqrt, (_number,), result=lambda _: float),
+    *(
+        Function(name, getattr(math, name), (_number,), result=lambda _: float)
+        for name in ("exp", "sin", "cos", "erf")
+    ),
     Function("log", math.log, (_number, _number), result=lambda *_: float),
     Function(
         "normal",
@@ -184,6 +190,7 @@ _FUNCTIONS = [
         most=_ANY,
         keywords=("length", "features"),
     ),
+    Function("Map", lambda *sizes: Tensor(sizes), (_size,), most=_ANY),
     Function(
         "Ids",
         Tensor.ids,
@@ -208,6 +215,9 @@ class Form:
 
 
 BUILT_INS: dict[str, Any] = {
+    **{name: Entry(layer) for name, layer in FUNCTIONS.items()},
+    "pi": math.pi,
+    "inf": math.inf,
     "true": True,
     "false": False,
     "none": None,
@@ -218,6 +228,12 @@ BUILT_INS: dict[str, Any] = {
         for name in ("kaiming", "xavier", "orthogonal", "zeros", "ones")
     },
     **{function.name: function for function in _FUNCTIONS},
-    **{name: Form(name) for name in ("Inputs", "Outputs", "Reuse")},
+    **{name: Form(name) for name in ("Inputs", "Outputs", "Reuse", "Each", "rounds")},
 }
-BY_LOWER_NAME = {name.lower(): value for name, value in BUILT_INS.items()}
+# In another letter case, the names of equations are left to layers: a plug-in may be called Mean.
+_ONLY_AS_SPELLED = ("exp", "sin", "cos", "erf", "pi", "inf", "Map", "Each", "rounds")
+BY_LOWER_NAME = {
+    name.lower(): value
+    for name, value in BUILT_INS.items()
+    if not (isinstance(value, Entry) or name in _ONLY_AS_SPELLED)
+}

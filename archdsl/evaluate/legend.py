@@ -79,7 +79,13 @@ def hand_out(legend: plan.Legend, body: plan.Part) -> plan.Part:
             and part.entry in uses
         )
 
+    seen_sources: set[plan.Label] = set()
+
     def give(part: plan.Part) -> plan.Part:
+        # A tensor with a name is computed once, so its layers count where it is first used.
+        if isinstance(part, plan.Ref) and part.label not in seen_sources:
+            seen_sources.add(part.label)
+            part.label.source = part.label.source and give(part.label.source)
         if isinstance(part, plan.LayerCall) and is_use(part):
             entries, seen = legend.listed[part.entry], uses[part.entry]
             seen.append(part.name)

@@ -1,5 +1,6 @@
 """Check a file's names without evaluating it, so that no branch or unused block hides a slip."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import field
 from typing import Any
@@ -25,17 +26,25 @@ class NameUsage:
     )
     """Uses that nothing in the file explains, each with the names in scope there."""
     labels: dict[tree.Definition, set[str]] = field(default_factory=dict)
+    inputs: dict[tree.Definition, list[str]] = field(default_factory=dict)
+    """The names in each definition's `Inputs`."""
     mentioned: dict[tree.Definition, set[str]] = field(default_factory=dict)
     """The built-ins that each definition names outside its legend."""
     unused_parameters: list[tuple[tree.Definition, tree.Word]] = field(
         default_factory=list
     )
+    deferred: dict[tree.LocalName, set[str]] = field(default_factory=dict)
+    """The `where` entries that need `x` or a label, each with the labels that are written in it."""
+    uses: Counter[tree.Word] = field(default_factory=Counter)
+    """How often each parameter and local name is mentioned."""
     faults: list[Diagnostic] = field(default_factory=list)
 
     def built_in(self, name: str) -> Any:
         """A layer's `Entry`, a function, a constant, or `UNKNOWN`."""
         if name in self.declared and not _is_exact(name):
             return UNKNOWN
+        if name in BUILT_INS and name not in registry.NAMES:
+            return BUILT_INS[name]
         if name.lower() in BY_LOWER_NAME and name not in registry.NAMES:
             return BY_LOWER_NAME[name.lower()]
         return registry.find(name) or UNKNOWN
@@ -80,8 +89,11 @@ class _Scanner:
     def __init__(self, result: NameUsage, members: set[str]) -> None:
         self._result, self._members = result, members
         self._labels: set[str] = set()
-        self._used: set[tree.Word] = set()
+        self._used = result.uses
+        self._needs: set[str | tree.Word] = set()
+        """The labels, free names and local names that the present `where` entry mentions."""
         self._mentioned: set[str] = set()
+        self._inputs: list[str] = []
         self._depth = 0
 
     def definition(self, node: tree.Definition) -> None:
@@ -94,30 +106,53 @@ class _Scanner:
                 message = f"the parameter `{name.text}` of a net needs a default"
                 self._error("call", message, parameter.span, f"write {name.text} = …")
             self._declare(parameter.name, scope)
-        local_names = [
-            entry.name for entry in node.where if isinstance(entry, tree.Keyword)
-        ]
-        for entry in node.where:
-            if isinstance(entry, tree.Keyword):
-                self.scan(entry.value, scope)
-                self._declare(entry.name, scope)
-            else:
-                mentioned = set(self._mentioned)
-                self.scan(entry, scope)
-                self._mentioned = mentioned
+        start = len(self._result.free)
+        entries = {entry: self._entry(entry, scope) for entry in node.where}
+        middle = len(self._result.free)
         self.scan(node.body, scope)
 
-        for name in local_names:
-            if name not in self._used:
-                message = f"`{name.text}` is never used"
-                self._error("unused", message, name.span, "use it, or remove it")
+        # An entry may use any label, since it is evaluated where the body needs it.
+        has_input = node.keyword != "let" and "x" not in self._labels | self._members
+        self._result.free[start:] = [
+            use
+            for at, use in enumerate(self._result.free[start:], start)
+            if not (has_input and use[0].name == "x")
+            and not (at < middle and use[0].name in self._labels)
+        ]
+        late: set[str | tree.Word] = {*self._labels, *["x"] * has_input}
+        for entry, (needs, labels) in entries.items():
+            if not isinstance(entry, tree.LocalName):
+                continue
+            if needs & late:
+                self._result.deferred[entry] = labels
+                late.update(entry.names())
+            for name in entry.names():
+                if name not in self._used and name.text != "_":
+                    message = f"`{name.text}` is never used"
+                    self._error("unused", message, name.span, "use it, or remove it")
         self._result.labels[node] = self._labels
+        self._result.inputs[node] = self._inputs
         self._result.mentioned[node] = self._mentioned
         self._result.unused_parameters += [
             (node, parameter.name)
             for parameter in node.parameters or ()
             if parameter.name not in self._used
         ]
+
+    def _entry(
+        self, entry: tree.SyntaxNode, scope: dict[str, tree.Word]
+    ) -> tuple[set[str | tree.Word], set[str]]:
+        """Scan an entry of `where`. Gives what it mentions, and the labels that it writes."""
+        self._needs, before, mentioned = set(), set(self._labels), set(self._mentioned)
+        if isinstance(entry, tree.LocalName):
+            self.scan(entry.value, scope)
+            for name in entry.names():
+                if name.text != "_" or name is entry.target:
+                    self._declare(name, scope)
+        else:
+            self.scan(entry, scope)
+            self._mentioned = mentioned
+        return set(self._needs), self._labels - before
 
     def _error(self, code: str, message: str, span: Span, help: str) -> None:
         self._result.faults.append(Diagnostic(code, message, span, help=help))
@@ -162,6 +197,7 @@ class _Scanner:
             for argument in node.arguments:
                 if isinstance(argument, tree.Keyword):
                     self._label(argument.name)
+                    self._inputs.append(argument.name.text)
         self._depth -= 1
 
     def _comprehension(
@@ -180,8 +216,11 @@ class _Scanner:
 
     def _use(self, node: tree.NameExpr, scope: dict[str, tree.Word]) -> None:
         if node.name in scope:
-            self._used.add(scope[node.name])
-        elif node.name not in self._labels and node.name not in self._members:
+            self._used[scope[node.name]] += 1
+            self._needs.add(scope[node.name])
+            return
+        self._needs.add(node.name)
+        if node.name not in self._labels and node.name not in self._members:
             self._mentioned.add(node.name)
             if not _is_exact(node.name):
                 self._result.free.append((node, (scope, self._labels, self._members)))

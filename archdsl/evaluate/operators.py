@@ -17,6 +17,7 @@ from archdsl.evaluate.values import (
     is_list,
     is_number,
 )
+from archdsl.layers.functions.indexing import Range
 from archdsl.symbols import (
     Sym,
     Unwritable,
@@ -60,7 +61,7 @@ def binary(node: tree.BinaryExpr, left: Any, right: Any) -> Any:
             return Crossed((left, right))
         if isinstance(left, Crossed) and values.is_size(right):
             return Crossed((*left, right))
-    elif is_number(left) and is_number(right):
+    elif symbol != "@" and is_number(left) and is_number(right):
         return _arithmetic(symbol, left, right, node.span)
     elif symbol == "+" and _is_plain_list(left) and _is_plain_list(right):
         return _joined(left, right, node.span)
@@ -70,6 +71,8 @@ def binary(node: tree.BinaryExpr, left: Any, right: Any) -> Any:
         return _multiplied(right, left, node.left.span, node.span)
 
     if is_layers(left) or is_layers(right):
+        values.require_decided(left)
+        values.require_decided(right)
         advice = _FOR_LAYERS.get(symbol, "repeat with A^n, and join with A → B")
         between = Span(span.source, node.left.span.end, node.right.span.start)
         arrow = between.text.replace("-", "→") if " " in between.text else " → "
@@ -81,11 +84,11 @@ def binary(node: tree.BinaryExpr, left: Any, right: Any) -> Any:
             help=advice,
             fixes=[Fix.replacing(between, arrow, "write →")] if may_be_arrow else [],
         )
-    help = (
-        "put the arithmetic in parentheses: 3×(2 * h)×w"
-        if Crossed in (type(left), type(right))
-        else None
-    )
+    help = None
+    if symbol == "@":
+        help = "@ multiplies tensors; write a shape with its channels first, as in 96×55×55"
+    elif Crossed in (type(left), type(right)):
+        help = "put the arithmetic in parentheses: 3×(2 * h)×w"
     raise Fault(
         "type",
         f"`{symbol}` cannot combine {describe(left)} and {describe(right)}",
@@ -111,7 +114,9 @@ def _arithmetic(symbol: str, left: Any, right: Any, span: Span) -> Any:
         raise Fault("arithmetic", f"`{span.brief}` divides by zero", span) from None
     if isinstance(result, complex):
         raise Fault("arithmetic", f"`{span.brief}` is not a real number", span)
-    if abs(result) > limits.NUMBER:
+    if math.isnan(result):
+        raise Fault("arithmetic", f"`{span.brief}` has no value", span)
+    if abs(result) > limits.NUMBER and math.inf not in (abs(left), abs(right)):
         raise _too_large(span)
     return result
 
@@ -196,25 +201,34 @@ def negated(condition: Any) -> Any:
 
 
 def index(node: tree.IndexExpr, items: Any, position: Any) -> Any:
+    """An item or a slice of a list."""
     if isinstance(items, plan.Call):
         help = "arguments go in round brackets, and a shape needs a → before it"
         raise values.wrong_type(
             "what is indexed", "a list", items, node.items.span, help
         )
     values.items(items, "what is indexed", node.items.span)
-    position = values.integer(position, "an index", node.index.span)
+    first, *others = node.subscripts
+    if others or position is Ellipsis:
+        message = f"`{node.items.span.brief}` is a list, which takes one index"
+        raise Fault("index", message, node.span, help="for nested lists write xs[i][j]")
+    if isinstance(position, Range):
+        return _sliced(items, position, first.span)
+    position = values.integer(position, "an index", first.span)
     if (
         isinstance(items, tuple)
         and known(position)
         and not -len(items) <= position < len(items)
     ):
         message = f"index {position} is outside `{node.items.span.brief}`, which has {len(items)} items"
-        raise Fault("index", message, node.index.span, help="indices count from 0")
+        raise Fault("index", message, first.span, help="indices count from 0")
     return element(items, position)
 
 
-def sliced(items: Any, start: Any, stop: Any) -> Any:
-    if isinstance(items, tuple) and known(start, stop):
-        return (ForList if isinstance(items, ForList) else tuple)(items[start:stop])
-    bounds = apply(slice, start, stop, kind=slice)
-    return apply(operator.getitem, items, bounds, kind=_any_length(items))
+def _sliced(items: Any, bounds: Range, span: Span) -> Any:
+    if known(bounds.step) and bounds.step == 0:
+        raise Fault("index", "the step of a slice cannot be 0", span)
+    if isinstance(items, tuple) and known(bounds):
+        return (ForList if isinstance(items, ForList) else tuple)(items[slice(*bounds)])
+    part = apply(slice, *bounds, kind=slice)
+    return apply(operator.getitem, items, part, kind=_any_length(items))

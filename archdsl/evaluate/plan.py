@@ -56,7 +56,21 @@ class Part:
 
     @cached_property
     def uses_labels(self) -> bool:
-        return any(isinstance(part, Ref | Reuse) for part in self.walk())
+        return any(child.uses_labels for child in self.children())
+
+    @cached_property
+    def free_labels(self) -> list["Label"]:
+        """The labels that it uses and does not give itself, from left to right."""
+        parts = list(self.walk()) if self.uses_labels else []
+        own = {part.label for part in parts if isinstance(part, Labelled)}
+        refs = (part.ref if isinstance(part, Reuse) else part for part in parts)
+        used = dict.fromkeys(ref.label for ref in refs if isinstance(ref, Ref))
+        return [label for label in used if label not in own]
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it stands for a tensor, and so does not take the current one."""
+        return False
 
 
 def rewrite_value(value: Any, rewrite: Rewrite) -> Any:
@@ -162,6 +176,17 @@ class BlockCall(Call):
 
 
 @record
+class Wrapper(Part):
+    """A part that is made around one other."""
+
+    part: Part
+
+    def rewritten(self, rewrite: Rewrite) -> Self:
+        part = rewrite(self.part)
+        return self if part is self.part else replace(self, part=part)
+
+
+@record
 class Series(Part):
     """Parts that run in order."""
 
@@ -176,6 +201,12 @@ class Chain(Series):
     """Whether a `for` or a repeat made the parts, so that their number depends on values."""
     loop: "Loop | None" = None
     """The same parts as a loop, if a `for` made them and code is being generated."""
+    for_span: Span | None = None
+    """The `for` that made them."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return bool(self.parts) and self.parts[0].is_tensor
 
     def children(self) -> list[Part]:
         return list(self.parts)
@@ -229,11 +260,35 @@ class Choice(Part):
 
 
 @record
+class Upstream:
+    """The items that the current tensor has been through, the last first."""
+
+    part: Part | None
+    """None where that is not known, as among the arguments of a block."""
+    before: "Upstream | None"
+
+
+@record
 class Label:
-    """One written label. Two labels of the same name in different groups are different."""
+    """One name for a tensor. Two labels of the same name in different groups are different.
+
+    A written label has the `item` that follows it. Any other tensor that is computed once and used
+    by name has a `source`, which is placed where it is first needed.
+    """
 
     name: str
     span: Span
+    item: Part | None = None
+    upstream: Upstream | None = None
+    owner: "Label | None" = None
+    """The `where` tensor that it is written in."""
+    by_rounds: bool = False
+    """Whether `rounds` is asked of it."""
+    source: Part | None = None
+    for_span: Span | None = None
+    """The innermost `for` that made it. Each round has its own."""
+    is_input: bool = False
+    """Whether it is `x`."""
 
 
 @record
@@ -241,9 +296,22 @@ class Labelled(Part):
     label: Label
     part: Part
 
+    @property
+    def is_tensor(self) -> bool:
+        return self.part.is_tensor
+
     def rewritten(self, rewrite: Rewrite) -> Self:
         part = rewrite(self.part)
         return self if part is self.part else replace(self, part=part)
+
+
+def label_for(source: Part, name: str, for_span: Span | None) -> Label:
+    """The label of a tensor that is computed where it is first needed."""
+    label = Label(name, source.span, source=source, for_span=for_span)
+    for part in source.walk():
+        if isinstance(part, Labelled):
+            part.label.owner = label
+    return label
 
 
 @record
@@ -255,11 +323,15 @@ class Ref(Part):
 
     # A block takes each such tensor as an input, so which one it is makes no difference.
     key = "tensor"
+    uses_labels = True
+    is_tensor = True
 
 
 @record
 class Reuse(Part):
     ref: Ref
+
+    uses_labels = True
 
 
 @record
@@ -279,6 +351,49 @@ class MergeCall(Fork):
     call: LayerCall
     when: Any = True
     """If false, there is only the first branch."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return all(branch.is_tensor for branch in self.branches)
+
+
+@record
+class Apply(Part):
+    """An operator or a function, with the tensors that it takes."""
+
+    call: LayerCall
+    operands: tuple[Part, ...]
+
+    is_tensor = True
+
+    def rewritten(self, rewrite: Rewrite) -> Self:
+        operands, call = (
+            tuple(map(rewrite, self.operands)),
+            self.call.rewritten(rewrite),
+        )
+        changed = any(new is not old for new, old in zip(operands, self.operands))
+        if changed or call is not self.call:
+            return replace(self, call=call, operands=operands)
+        return self
+
+
+@record
+class Pieces(Wrapper):
+    """The source of a list of tensors, as `split` gives: one call on `part` for each."""
+
+    calls: tuple[LayerCall, ...]
+
+
+@record
+class Each(Wrapper):
+    """`Each(part)`."""
+
+
+@record
+class Mixture(Wrapper):
+    """`MoE(part, …)`."""
+
+    call: LayerCall
 
 
 @record

@@ -15,6 +15,11 @@ class Labels:
 
     def __init__(self) -> None:
         self.count = 0
+        """How many have been written, apart from those of `where` tensors."""
+        self.names: set[str] = set()
+        self.upstream: plan.Upstream | None = None
+        self.unread: dict[str, Deferred] = {}
+        """The labels in `where` entries that have not been evaluated yet."""
         self._levels: list[dict[str, list[plan.Label]]] = [{}]
         self._own: list[set[str]] = [set()]
 
@@ -31,6 +36,7 @@ class Labels:
 
     def add(self, label: plan.Label) -> None:
         self.count += 1
+        self.names.add(label.name)
         self._levels[-1][label.name] = [label]
         self._own[-1].add(label.name)
 
@@ -58,6 +64,23 @@ class Scope:
     names: dict[str, Any] = field(default_factory=dict)
     labels: Labels = field(default_factory=Labels)
     legend: plan.Legend = field(default_factory=plan.Legend)
+    input: plan.Label | None = None
+    """What `x` stands for. A `let` has none."""
+    measured: list[plan.Label] = field(default_factory=list)
+    """The computed tensors whose `shape` it reads."""
+    reads_sizes: bool = False
 
     def nested(self) -> "Scope":
-        return Scope(self.namespace, dict(self.names), self.labels, self.legend)
+        names = dict(self.names)
+        return Scope(self.namespace, names, self.labels, self.legend, self.input)
+
+
+@record
+class Deferred:
+    """A `where` entry that needs `x` or a label, and so is evaluated where it is first used."""
+
+    entry: tree.LocalName
+    visible: Scope
+    """The scope with the names that stand before the entry."""
+    home: Scope
+    values: dict[str, Any] | None = None

@@ -19,6 +19,7 @@ _ELSEWHERE = {
     "sequential": "join layers with →; a labelled group, name: (A → B), is an nn.Sequential",
     "nn": "layers have no prefix, and no input size: write Conv(out, k) or Linear(out)",
     "cin": "`cin`, the number of features arriving, exists only in a block",
+    "x": "`x`, the tensor that enters, exists only in a net or a block, and only if no label has that name",
     "null": "write none",
 }
 _SYNONYMS = {

@@ -10,7 +10,7 @@ from archdsl.layers.arguments import Init, as_integer
 from archdsl.layers.base import spec_text
 from archdsl.layers.rearrange import WILDCARD
 from archdsl.layers.tensor import shape_text
-from archdsl.symbols import Sym, ValueNeeded, kind_of
+from archdsl.symbols import EarlierFault, Sym, ValueNeeded, kind_of
 
 
 class Crossed(tuple[Any, ...]):
@@ -22,6 +22,7 @@ class ForList(tuple[Any, ...]):
 
     stem: str | None = None
     loop: plan.Loop | None = None
+    span: Span | None = None
 
 
 def is_number(value: Any) -> bool:
@@ -51,6 +52,15 @@ def is_layers(value: Any) -> bool:
     return isinstance(value, plan.Part)
 
 
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, plan.Part) and value.is_tensor
+
+
+def has_tensor(value: Any) -> bool:
+    """Whether a value is a tensor, or a list with one in it."""
+    return any(map(has_tensor, value)) if isinstance(value, tuple) else is_tensor(value)
+
+
 def weight(items: tuple[Any, ...]) -> int:
     """The number of items at every depth, counted up to the limit on a list's length.
 
@@ -68,7 +78,7 @@ def describe(value: Any) -> str:
     """A value, for the end of a sentence such as "… must be a number, not …"."""
     if isinstance(value, plan.Nothing):
         return "an `if` without an `else`"
-    if isinstance(value, plan.Ref):
+    if is_tensor(value):
         return f"the tensor `{value.span.brief}`"
     if isinstance(value, plan.LayerCall):
         return f"the layer {value.entry.name}"
@@ -77,7 +87,9 @@ def describe(value: Any) -> str:
     if isinstance(value, plan.Part):
         return "layers"
     if isinstance(value, Tensor):
-        return "token ids" if value.layout is Layout.IDS else "tokens"
+        return {Layout.IDS: "token ids", Layout.LAST: "tokens"}.get(
+            value.layout, "a map"
+        )
     if is_list(value) and not (
         kind_of(value) and len(value) <= 8 and all(map(is_number, value))
     ):
@@ -95,6 +107,10 @@ def require_decided(value: Any) -> None:
         raise ValueNeeded(
             value.condition if isinstance(value, plan.Choice) else value.items
         )
+    # A faulty first item hides whether a chain is a tensor.
+    match value:
+        case plan.Chain(parts=(plan.Broken(), *_)) | plan.Labelled(part=plan.Broken()):
+            raise EarlierFault
 
 
 def wrong_type(

@@ -119,6 +119,7 @@ def attend(
     kv_heads = max(shape[-3] for shape in shapes[1:])
 
     def folded(t: Tensor, heads: int = -1) -> Tensor:
+        t = t[(None,) * (q.dim() - t.dim())]
         return t[:, None].expand(*outer, heads, -1, -1).flatten(0, -4)
 
     attention = F.scaled_dot_product_attention

@@ -16,6 +16,7 @@ from archdsl.graph import Node, Region, Value
 from archdsl.importing.errors import ImportRefused
 from archdsl.importing.spelling import Name, arguments_of
 from archdsl.layers import registry
+from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.records import record
 from archdsl.runtime.examples import storage_of
 from archdsl.runtime.tracing import Trace
@@ -167,7 +168,7 @@ def _usable(name: str) -> str:
     reserved = (
         name in naming.MODULE_ATTRIBUTES | naming.SEQUENTIAL_ATTRIBUTES
         or name in registry.NAMES
-        or name in BUILT_INS
+        or (name in BUILT_INS and name not in FUNCTIONS)
     )
     plain = (
         name.isascii()

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from archdsl.layers.arguments import Flag, Number, Positive
 from archdsl.layers.base import Layer, Misfit, Pointwise
+from archdsl.layers.functions.base import Axis, axis_position
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor
 from archdsl.symbols import known
@@ -228,17 +229,29 @@ class GLU(Layer):
 
 
 class Softmax(Layer):
-    """Turns the features of each position into probabilities."""
+    """Turns the features of each position into probabilities, or the values along another `axis`."""
 
     reads_plain_as = Layout.PLAIN
     function: ClassVar[str] = "F.softmax"
     keeps = "output"
 
+    axis: Axis = None
+
+    def check(self, x: Tensor) -> None:
+        axis_position(self.kind, x, self.axis)
+
+    def size(self, x: Tensor) -> int:
+        """How many values share one total."""
+        return x.shape[axis_position(self.kind, x, self.axis)]
+
+    def _dim(self, x: Tensor) -> int:
+        return x.feature_axis if self.axis is None else self.axis + (self.axis >= 0)
+
     def module(self, x: Tensor) -> Module:
-        return Module(f"nn.{self.kind}", dim=x.feature_axis)
+        return Module(f"nn.{self.kind}", dim=self._dim(x))
 
     def formula(self, x: Tensor) -> Formula:
-        return Formula.call(self.function, dim=x.feature_axis)
+        return Formula.call(self.function, dim=self._dim(x))
 
 
 class LogSoftmax(Softmax):

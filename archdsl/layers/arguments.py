@@ -5,7 +5,7 @@ if its kind is right; the checker has already seen its actual value.
 """
 
 from collections.abc import Callable
-from math import isclose
+from math import isclose, isfinite
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PlainValidator
@@ -56,8 +56,10 @@ def as_integer(value: Any) -> Any:
         return value
     if isinstance(value, Sym) and value.kind in (int, float):
         return value if value.kind is int else apply(round, value)
-    if isinstance(value, float) and isclose(
-        value, round(value), rel_tol=1e-12, abs_tol=1e-9
+    if (
+        isinstance(value, float)
+        and isfinite(value)
+        and isclose(value, round(value), rel_tol=1e-12, abs_tol=1e-9)
     ):
         return round(value)
     return None

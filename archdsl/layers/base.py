@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from archdsl.diagnostics.words import counted, listed
+from archdsl.layers.arguments import PADDING_RULES
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float, shape_text
 from archdsl.symbols import known, same
@@ -56,6 +57,14 @@ class Layer(BaseModel):
     """Its further inputs, which a spec gives as `name=label`."""
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     """Those of `named_inputs` that a spec may leave out."""
+    unexpanded_inputs: ClassVar[tuple[str, ...]] = ()
+    """Those of `named_inputs` that get no batch axis if they have none."""
+    leading_arguments: ClassVar[tuple[str, ...]] = ()
+    """The arguments that come before all others, such as the pattern of `einsum`."""
+    internal_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that the evaluator fills in, and no spec gives."""
+    takes_any_name: ClassVar[bool] = False
+    """Whether the spec chooses the names of further arguments."""
     aliases: ClassVar[tuple[str, ...]] = ()
     with_relu: ClassVar[str | None] = None
     """The name of this layer followed by a ReLU."""
@@ -81,48 +90,54 @@ class Layer(BaseModel):
         has_weights = type(self).weights is not Layer.weights
         return [DType.FLOAT if has_weights else common_float(tensors)] * len(tensors)
 
-    def check(self, x: Tensor, /, *others: Any, **named: Any) -> None:
+    def check(self, *inputs: Any, **named: Any) -> None:
         """Raise `Misfit` if PyTorch would fail on these inputs."""
 
-    def output(self, x: Tensor, /, *others: Any, **named: Any) -> Tensor:
+    def output(self, *inputs: Any, **named: Any) -> Tensor:
+        x: Tensor = inputs[0]
         return x
 
-    def weights(self, x: Tensor, /, *others: Any, **named: Any) -> dict[str, Shape]:
+    def weights(self, *inputs: Any, **named: Any) -> dict[str, Shape]:
         return {}
 
-    def buffers(self, x: Tensor, /, *others: Any, **named: Any) -> dict[str, Shape]:
+    def buffers(self, *inputs: Any, **named: Any) -> dict[str, Shape]:
         return {}
 
-    def macs(self, x: Tensor, /, *others: Any, **named: Any) -> int:
+    def macs(self, *inputs: Any, **named: Any) -> int:
         return 0
 
-    def also_keeps(self, x: Tensor, /, *others: Any, **named: Any) -> int:
+    def also_keeps(self, *inputs: Any, **named: Any) -> int:
         """How many more values it holds for the backward pass, for one sample."""
         return 0
 
-    def scratch(self, x: Tensor, /, *others: Any, **named: Any) -> int:
+    def scratch(self, *inputs: Any, **named: Any) -> int:
         """How many values it holds for a moment in inference, beside its inputs and output."""
-        return self.also_keeps(x, *others, **named)
+        return self.also_keeps(*inputs, **named)
 
-    def footprint(self, x: Tensor, /, *others: Any, **named: Any) -> Footprint | None:
+    def footprint(self, *inputs: Any, **named: Any) -> Footprint | None:
         """None if each output position can depend on every input position."""
-        y = self.output(x, *others, **named)
+        x, y = inputs[0], self.output(*inputs, **named)
         return [(1, 1)] * x.rank if y.spatial == x.spatial else None
 
-    def module(self, x: Tensor, /, *others: Any, **named: Any) -> Module | None:
+    def module(self, *inputs: Any, **named: Any) -> Module | None:
         return None
 
-    def formula(self, x: Tensor, /, *others: Any, **named: Any) -> Formula | None:
+    def formula(self, *inputs: Any, **named: Any) -> Formula | None:
         return None
 
-    def arithmetic(self, x: Tensor, /, *others: Any, **named: Any) -> str:
+    def arithmetic(self, *inputs: Any, **named: Any) -> str:
         """How the parameter count comes about."""
-        return " + ".join(map(shape_text, self.weights(x, *others, **named).values()))
+        return " + ".join(map(shape_text, self.weights(*inputs, **named).values()))
 
     @classmethod
     def is_built_in(cls) -> bool:
         """Whether it is one of archdsl's own layers, and not a plug-in or a stand-in."""
         return cls.__module__.startswith("archdsl.layers.")
+
+    @classmethod
+    def spelling(cls) -> str:
+        """What a spec calls it."""
+        return cls.__name__
 
     @property
     def kind(self) -> str:
@@ -135,6 +150,7 @@ class Layer(BaseModel):
             if (
                 name in given
                 and field.repr
+                and name not in self.internal_fields
                 and not same(value := getattr(self, name), field.default)
             ):
                 bare = name in self.positional and field.is_required()
@@ -220,7 +236,7 @@ def spec_text(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str):
-        return value if value in ("half", "same", "valid") else f'"{value}"'
+        return value if value in PADDING_RULES else f'"{value}"'
     if type(value) is tuple:
         return f"[{', '.join(map(spec_text, value))}]"
     return str(value)

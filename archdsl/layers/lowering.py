@@ -37,7 +37,7 @@ class Module:
 class Formula:
     """An expression for `forward`: `{0}`, `{1}`… are the input tensors, `{name}` a value.
 
-    Each input may stand in it only once, since it may be replaced by the call that computes it.
+    `{device}`, `{dtype}` and `{training}` are the model's own, unless a value has that name.
     """
 
     def __init__(self, template: str, /, **values: Any) -> None:
@@ -49,8 +49,8 @@ class Formula:
         cls, function: str, arguments: str = "{0}", /, **keywords: Any
     ) -> "Formula":
         given = _given(keywords)
-        named = "".join(f", {name}={{{name}}}" for name in given)
-        return cls(f"{function}({arguments}{named})", **given)
+        written = filter(None, [arguments, *(f"{name}={{{name}}}" for name in given)])
+        return cls(f"{function}({', '.join(written)})", **given)
 
 
 def _given(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,23 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainValidator
 
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import Flag
 from archdsl.layers.base import Kept, Layer, Misfit
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import AXIS_NAMES, Layout, Tensor, differ
-from archdsl.symbols import apply, known, opaque, same
+from archdsl.layers.tensor import (
+    AXIS_NAMES,
+    DType,
+    Layout,
+    Tensor,
+    common_dtype,
+    differ,
+)
+from archdsl.symbols import ValueNeeded, apply, known, opaque, same
 
 Branches = Sequence[Tensor]
 
@@ -34,7 +43,7 @@ class Merge(Layer):
         )
 
     def _require_one_layout(self, branches: Branches, aligned: Branches) -> None:
-        if len({(branch.layout, branch.rank) for branch in aligned}) > 1:
+        if len({(branch.layout, len(branch.shape)) for branch in aligned}) > 1:
             raise self._mismatch(branches)
 
 
@@ -137,29 +146,55 @@ class Mul(Arithmetic):
     keeps = "input"
 
 
-class Concat(Merge):
-    """Its branches side by side, along the features unless `axis` names another axis."""
+def _concat_axis(value: Any) -> Any:
+    if not known(value):
+        raise ValueNeeded(value, reason="chooses an axis")
+    if type(value) is not int and value not in ("features", *AXIS_NAMES[3], "length"):
+        raise ValueError('a number, "features", "height", "width", "depth" or "length"')
+    return value
 
-    axis: Literal["features", "height", "width", "depth", "length"] = "features"
+
+class Concat(Merge):
+    """Its branches side by side, along the features unless `axis` gives another axis.
+
+    `axis` is a number, `"height"`, `"width"`, `"depth"` or `"length"`.
+    """
+
+    takes_ids = True
+    reads_plain_as = Layout.PLAIN
+
+    axis: Annotated[int | str, PlainValidator(_concat_axis)] = "features"
+
+    def input_dtypes(self, tensors: Branches) -> list[DType]:
+        return [common_dtype(tensors)] * len(tensors)
 
     def _position(self, x: Tensor) -> int:
-        last = x.layout is Layout.LAST
+        if isinstance(self.axis, int):
+            return self.axis % len(x.shape)
         if self.axis == "features":
-            return x.rank if last else 0
-        return AXIS_NAMES[x.rank].index(self.axis) + (not last)
+            return 0 if x.layout is Layout.FIRST else len(x.shape) - 1
+        return AXIS_NAMES[x.rank].index(self.axis) + (x.layout is Layout.FIRST)
+
+    def _check_axis(self, x: Tensor) -> None:
+        count = len(x.shape)
+        if isinstance(self.axis, int) or not count:
+            if not (count and -count <= int(self.axis) < count):
+                message = f"Concat has no axis {self.axis} to work on in {x.describe()}"
+                raise Misfit("index", message, "to join along a new axis, use stack")
+            return
+        has_layout = x.layout in (Layout.FIRST, Layout.LAST)
+        names = ("features", *(AXIS_NAMES.get(x.rank, ()) if has_layout else ()))
+        if self.axis not in names:
+            choices = listed((f'"{name}"' for name in names), "or")
+            message = f"{x.describe()} has no {self.axis} axis"
+            raise Misfit("value", message, f"use {choices}")
 
     def check(self, *branches: Tensor) -> None:
         self._require_one_layout(branches, branches)
         x, *others = branches
-        if self.axis != "features" and self.axis not in AXIS_NAMES.get(x.rank, ()):
-            names = listed(
-                (f'"{name}"' for name in ("features", *AXIS_NAMES.get(x.rank, ()))),
-                "or",
-            )
-            raise Misfit(
-                "value", f"{x.describe()} has no {self.axis} axis", f"use {names}"
-            )
+        self._check_axis(x)
         position = self._position(x)
+        joined = f"axis {self.axis}" if isinstance(self.axis, int) else self.axis
         for other in others:
             if any(
                 differ(a, b)
@@ -169,7 +204,7 @@ class Concat(Merge):
                 raise self._mismatch(
                     branches,
                     self.output(*branches),
-                    f", but only their {self.axis} may differ",
+                    f", but only their {joined} may differ",
                 )
 
     def output(self, *branches: Tensor) -> Tensor:
@@ -186,7 +221,8 @@ class Concat(Merge):
     def formula(self, *branches: Tensor) -> Formula:
         x = branches[0]
         operands = ", ".join(f"{{{number}}}" for number in range(len(branches)))
-        dim = x.feature_axis if self.axis == "features" else self._position(x) + 1
+        is_last = self.axis in ("features", -1) and self._position(x) > 0
+        dim = -1 if is_last else self._position(x) + 1
         return Formula.call("torch.cat", f"[{operands}]", dim=dim)
 
 

@@ -8,6 +8,8 @@ from typing import Literal, get_args, get_origin
 from archdsl.diagnostics.words import as_call, listed
 from archdsl.layers import merge, registry
 from archdsl.layers.base import Layer, spec_text
+from archdsl.layers.functions import table
+from archdsl.layers.functions.base import TensorFunction
 
 _PREAMBLE = """# Layers
 
@@ -44,12 +46,18 @@ def signature(layer: type[Layer]) -> str:
     shown = {
         name: name if field.is_required() else f"{name}={spec_text(field.default)}"
         for name, field in layer.model_fields.items()
+        if name not in layer.internal_fields
     }
     shown |= {
         name: f"{name}={'none' if name in layer.optional_inputs else 'label'}"
         for name in layer.named_inputs
     }
-    leading = [shown.pop(name) for name in layer.positional]
+    leading = [shown.pop(name, name) for name in layer.leading_arguments]
+    if issubclass(layer, TensorFunction):
+        leading += ["a", "b", "…"] if layer.takes_list else layer.operands
+    leading += [shown.pop(name) for name in layer.positional]
+    if layer.takes_any_name:
+        shown["…"] = "name=size, …"
     if layer is merge.Res:
         leading, shown = (
             ["body"],
@@ -58,7 +66,7 @@ def signature(layer: type[Layer]) -> str:
     elif issubclass(layer, merge.Merge):
         leading = ["A", "B"] if layer.most_branches else ["A", "B", "…"]
     arguments = ", ".join(leading) + (f"; {', '.join(shown.values())}" if shown else "")
-    return as_call(layer.__name__, arguments)
+    return as_call(layer.spelling(), arguments)
 
 
 def description(layer: type[Layer]) -> str:
@@ -87,6 +95,10 @@ def _sections() -> Iterator[str]:
         yield f"## {title}"
         for layer in family.LAYERS:
             yield f"### {layer.__name__}\n\n`{signature(layer)}`\n\n{description(layer)}"
+    for title, group in table.GROUPS.items():
+        yield f"## Functions: {title.lower()}"
+        for function in group.FUNCTIONS:
+            yield f"### {function.name}\n\n`{signature(function)}`\n\n{description(function)}"
 
 
 def manual_page() -> str:

@@ -9,6 +9,7 @@ from archdsl.layers import (
     attention,
     convolution,
     embedding,
+    experts,
     linear,
     merge,
     noise,
@@ -19,6 +20,7 @@ from archdsl.layers import (
     resize,
 )
 from archdsl.layers.base import Layer
+from archdsl.layers.functions import rearranging
 
 AnyLayer = TypeVar("AnyLayer", bound=type[Layer])
 
@@ -30,10 +32,12 @@ FAMILIES = {
     "Activations": activation,
     "Noise": noise,
     "Rearranging": rearrange,
+    "Patterns": rearranging,
     "Resizing": resize,
     "Tokens and positions": embedding,
     "Attention": attention,
     "Recurrent layers": recurrent,
+    "Mixtures": experts,
     "Merges": merge,
 }
 
@@ -46,7 +50,7 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.relu and self.layer.with_relu or self.layer.__name__
+        return self.relu and self.layer.with_relu or self.layer.spelling()
 
 
 NAMES: set[str] = set()
@@ -117,7 +121,7 @@ def revision() -> int:
 
 def find(name: str) -> Entry | None:
     """The layer of this name, in any letter case."""
-    if name.lower() not in _BY_LOWER_NAME:
+    if name.lower() not in _CORE_NAMES:
         _load_installed_layers()
     return _BY_LOWER_NAME.get(name.lower())
 

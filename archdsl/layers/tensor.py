@@ -1,6 +1,6 @@
 """What the checker knows about a tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from math import prod
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class Tensor(NamedTuple):
     """Tokens cut from a map, whose number fixes what each position means."""
     dtype: DType = DType.FLOAT
     batch: Shape | None = ()
-    """The sizes that `Each` has folded into the batch axis. None if it has no batch axis, as a weight has none."""
+    """The sizes that `Each` has folded into the batch axis. None if it has no batch axis, like a weight."""
 
     @classmethod
     def ids(cls, *sizes: int) -> "Tensor":
@@ -158,3 +158,11 @@ def common_float(tensors: Iterable[Tensor]) -> DType:
     """The float that these tensors are computed in together."""
     in_models = any(x.dtype is DType.FLOAT for x in tensors)
     return DType.FLOAT if in_models else DType.FLOAT32
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> DType:
+    """The dtype that holds the values of all these tensors."""
+    if any(x.dtype.is_float for x in tensors):
+        return common_float(tensors)
+    has_integers = any(x.dtype is DType.INTEGER for x in tensors)
+    return DType.INTEGER if has_integers else DType.BOOLEAN

@@ -6,17 +6,19 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
+from archdsl.layers.functions.sources import Stored
 from archdsl.lower import dataflow, python
 from archdsl.lower.members import Members, member, name_of
 from archdsl.lower.numbering import lineage, slots_of
-from archdsl.lower.staging import located
+from archdsl.lower.staging import located, symbols_in
 from archdsl.lower.steps import Arm, IfStep, LoopStep, variables_in
 from archdsl.lower.translator import StoredFlag
-from archdsl.symbols import Sym, Variable, known, same
+from archdsl.symbols import Sym, Unwritable, Variable, known, same
 from archdsl.wiring.circuit import (
     BlockStep,
     GroupStep,
     LayerStep,
+    MixtureStep,
     ReuseStep,
     Step,
     all_steps,
@@ -82,6 +84,8 @@ class Constructor:
     def _statements(self, step: Step) -> list[ast.stmt]:
         if self._members.is_inline(step):
             return []
+        if isinstance(step, LayerStep) and isinstance(step.layer, Stored):
+            return [self._stored(step, step.layer)]
         if isinstance(step, IfStep):
             return self._branch(step)
         if isinstance(step, LoopStep):
@@ -92,6 +96,41 @@ class Constructor:
         first = list(map(self._module, takewhile(_is_argument, entries)))
         start = self._assignment(step, python.call("nn.Sequential", *first))
         return [start, *self.statements(entries[len(first) :])]
+
+    def _stored(self, step: LayerStep, layer: Stored) -> ast.stmt:
+        holder, name = (
+            self._members.holder(step, self._translate),
+            self._slots[step].name,
+        )
+        value = self._translate.formula(layer.first_value(), [], {})
+        if layer.is_learned:
+            return python.assign(
+                ast.Attribute(holder, name), python.call("nn.Parameter", value)
+            )
+        if holder is python.SELF:
+            self._members.declaration.buffers.append(name)
+        return _method(holder, "register_buffer", ast.Constant(name), value)
+
+    def _mixture(self, step: MixtureStep) -> ast.expr:
+        members, translate = self._members.of_expert(step), self._translate
+        (expert,) = step.expert
+        if not (
+            _is_expression(expert) and dataflow.is_plain_call(expert, [expert.output])
+        ):
+            given = (
+                step.output.tensor.shape,
+                *members.set_by_loops,
+                *symbols_in(step.call),
+            )
+            raise Unwritable(given, *dataflow.arguments_read(expert))
+        count = python.call("range", translate(step.layer.experts))
+        each = ast.comprehension(ast.Name("_"), count, [], 0)
+        made = translate.construction(step.layer.module(step.x))
+        made.args = [
+            translate.construction(step.layer.gate(step.x)),
+            ast.ListComp(Constructor(members)._module(expert), [each]),
+        ]
+        return made
 
     def _assignment(self, step: Step, module: ast.expr) -> ast.stmt:
         holder, slot = self._members.holder(step, self._translate), self._slots[step]
@@ -113,6 +152,8 @@ class Constructor:
             if isinstance(step, IfStep):
                 arms = self._each_arm(step, self._module_of_arm)
                 return ast.IfExp(self._translate(step.condition), arms[0], arms[1])
+            if isinstance(step, MixtureStep):
+                return self._mixture(step)
             if submodule := self._members.submodule(step):
                 return submodule.construct(self._translate)
             if not isinstance(step, LayerStep):
@@ -216,7 +257,7 @@ def _placed(steps: list[Step]) -> list[Step]:
     return [
         step
         for step in steps
-        if not (isinstance(step, ReuseStep) or dataflow.is_unnamed_flatten(step))
+        if not (isinstance(step, ReuseStep) or dataflow.is_unnamed(step))
     ]
 
 

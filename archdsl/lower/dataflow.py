@@ -1,8 +1,13 @@
 """Dataflow analysis: which wires a step reads and writes, and which are live after it."""
 
 from collections.abc import Collection, Iterable
+from typing import Any, TypeGuard
 
 from archdsl.layers.base import Pointwise
+from archdsl.layers.functions.conversions import ReadAs
+from archdsl.layers.functions.sources import Stored
+from archdsl.layers.rearrange import Flatten
+from archdsl.lower.run_time import MeasuredSize, RunTimeVariable, run_time_variables
 from archdsl.lower.steps import IfStep, LoopStep
 from archdsl.wiring.circuit import (
     BlockStep,
@@ -31,13 +36,17 @@ def writes(step: Step) -> list[Wire]:
 def reads(step: Step) -> list[Wire]:
     """The wires from outside that a step needs, its main input first."""
     if isinstance(step, LayerStep):
-        return step.inputs
+        return [*step.inputs, *(step.sizes or {}).values()]
     wires: list[Wire] = []
     for inner in all_steps([step]):
         if isinstance(inner, GroupStep | ReuseStep):
             wires.append(inner.output)
         else:
-            wires += inner.inputs[1:] + inner.consumed()
+            wires += [
+                *inner.inputs[1:],
+                *inner.consumed(),
+                *(inner.sizes or {}).values(),
+            ]
         if isinstance(inner, IfStep):
             wires += [arm.output for arm in inner.arms]
         if isinstance(inner, LoopStep):
@@ -92,7 +101,10 @@ def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
     ):
         return False
     if isinstance(step, BlockStep):
-        return not step.taps and len(step.inputs) == 1
+        given = tuple(each.value for each in step.call.arguments.values())
+        return not step.taps and len(step.inputs) == 1 and not run_time_variables(given)
+    if isinstance(step, LayerStep) and step.stem is None:
+        return step.implied and isinstance(step.layer, Flatten | ReadAs)
     if isinstance(step, IfStep):
         return all(
             _is_chain(arm.steps, step.inputs[0], arm.output) for arm in step.arms
@@ -104,13 +116,14 @@ def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
     return (
         not isinstance(step, ReuseStep)
         and not reused_from_outside(step)
+        and not arguments_read(step)
         and len(step.inputs) == 1
     )
 
 
 def _is_chain(steps: list[Step], x: Wire, y: Wire) -> bool:
     for step, live in zip(steps, _live_after(steps, [y])):
-        if step.inputs[0] is not x or not is_plain_call(step, live):
+        if step.inputs[:1] != [x] or not is_plain_call(step, live):
             return False
         x = step.output
     return x is y
@@ -122,7 +135,31 @@ def is_sequential(step: Step) -> bool:
 
 def is_unnamed_flatten(step: Step) -> bool:
     """The flatten before a `Linear` in a `Sequential`, where it takes no place."""
-    return isinstance(step, LayerStep) and step.stem is None
+    return is_unnamed(step) and step.implied and isinstance(step.layer, Flatten)
+
+
+def is_unnamed(step: Step) -> TypeGuard[LayerStep]:
+    """Whether a step has no module: an operator, a function, a conversion, or such a flatten."""
+    return isinstance(step, LayerStep) and step.stem is None and not is_stored(step)
+
+
+def is_stored(step: Step) -> bool:
+    return isinstance(step, LayerStep) and isinstance(step.layer, Stored)
+
+
+def arguments_read(step: Step) -> list[RunTimeVariable]:
+    """The numbers that a step needs from among the arguments of `forward`."""
+    given: list[Any] = []
+    for inner in all_steps([step]):
+        if isinstance(inner, LayerStep):
+            given += vars(inner.layer).values()
+        elif isinstance(inner, BlockStep):
+            given += (each.value for each in inner.call.arguments.values())
+    found = run_time_variables(tuple(given))
+    return sorted(
+        (each for each in found if not isinstance(each, MeasuredSize)),
+        key=lambda each: each.name,
+    )
 
 
 def leading_flatten(group: Step, in_sequence: bool) -> Step | None:

@@ -50,6 +50,8 @@ class Declaration:
     parameters: list[FormalParameter] = field(default_factory=list)
     body: list[ast.stmt] = field(default_factory=list)
     """The statements of the function, or of `__init__`."""
+    buffers: list[str] = field(default_factory=list)
+    """Declared in the class, so that type checkers take them for tensors."""
     returns: str = ""
     """The type of what the function, or `forward`, returns."""
     forward_parameters: list[str] = field(default_factory=list)

@@ -9,6 +9,7 @@ from typing import Any
 
 from archdsl import limits
 from archdsl.analysis.report import Report
+from archdsl.diagnostics import Span
 from archdsl.diagnostics.words import numbered
 from archdsl.evaluate import plan
 from archdsl.evaluate.plan import Argument, Path
@@ -21,6 +22,7 @@ from archdsl.lower.forward import Forward
 from archdsl.lower.members import Members, Submodule
 from archdsl.lower.numbering import slots_of
 from archdsl.lower.rounds import form_of
+from archdsl.lower.run_time import ArgumentOrigin, RunTimeVariable, run_time_variables
 from archdsl.lower.staged_evaluator import LetFunction, StagedEvaluator
 from archdsl.lower.staged_wiring import StagedWirer
 from archdsl.lower.staging import Decisions, ParameterOrigin
@@ -52,6 +54,8 @@ class _BlockClass:
     uses_input: list[bool] = field(default_factory=list)
     defaults: dict[Variable, Any] = field(default_factory=dict)
     is_recursive: bool = False
+    numbers: dict[str, Variable] = field(default_factory=dict)
+    """The parameters that `forward` takes, since they come from the sizes of tensors."""
 
     def construction(
         self, given: dict[str, Any], named: Collection[str], translate: Translator
@@ -122,7 +126,13 @@ class Generator:
         declaration.body = parameters.preamble(
             found.defaults, evaluator.ruled_out, members.translate
         )
-        _write_class(members, instance.inputs, instance, local_names)
+        _write_class(
+            members,
+            instance.inputs,
+            instance,
+            local_names,
+            sized_by=evaluator.built_in_size,
+        )
         return declaration, found
 
     def block(self, use: BlockStep, caller: Members) -> Submodule:
@@ -144,14 +154,16 @@ class Generator:
             self._decisions.require_known(
                 size.origin, tuple(x.spatial for x in tensors)
             )
-        wants_output = use.output in caller.live[use] or not use.taps
+        wants_output = use.output in caller.live[use] or not (use.taps and call.keep)
         paths = [()] * wants_output + list(use.taps)
         key = (
             defined,
             call.keep,
             *paths,
             *(
-                value.kind if isinstance(value, Variable) else ("fixed", key_of(value))
+                (type(value), value.kind)
+                if isinstance(value, Variable)
+                else ("fixed", key_of(value))
                 for value in staged.values()
             ),
             *((form_of(x), x.spatial if is_sized else None) for x in tensors),
@@ -165,7 +177,7 @@ class Generator:
                 x.resized(
                     staged[name],
                     None if is_sized else (opaque(size) for _ in x.spatial),
-                )
+                )._replace(batch=x.batch and tuple(opaque(size) for _ in x.batch))
                 for name, x in zip(names, tensors)
             ]
             graph = caller.graph if is_base else None
@@ -181,11 +193,21 @@ class Generator:
             partial(block.construction, given, named),
             [wire for wire, used in zip(use.inputs, block.uses_input) if used],
             [use.taps[path].outside if path else use.output for path in paths],
+            numbers=[given[name] for name in block.numbers],
         )
 
     def _staged(self, origin: ParameterOrigin, value: Any) -> Any:
         """A variable for a block's parameter, or its value if the class is made for that value."""
-        variable = self._decisions.variable(origin, kind_of(value))
+        late, kind = ArgumentOrigin(*origin), kind_of(value)
+        is_parameter = origin.name in origin.owner.parameters
+        if (
+            is_parameter
+            and kind
+            and run_time_variables(value)
+            and not self._decisions.is_fixed(late)
+        ):
+            return RunTimeVariable(origin.name, kind, late)
+        variable = self._decisions.variable(origin, kind)
         if variable is None or same(value, self._switches.get(origin)):
             self._decisions.require_known(origin, value)
             return value
@@ -204,22 +226,29 @@ class Generator:
         variables = {
             name: value for name, value in staged.items() if isinstance(value, Variable)
         }
+        numbers = {
+            name: variables.pop(name)
+            for name, value in staged.items()
+            if isinstance(value, RunTimeVariable)
+        }
         declaration = self._declare(defined.name)
         declaration.traits = [_trait(name, staged[name]) for name in defined.parameters]
         declaration.traits.append(f"{inputs[0].rank}d")
-        block = self._blocks[key] = _BlockClass(declaration, variables)
+        block = self._blocks[key] = _BlockClass(declaration, variables, numbers=numbers)
         self._unfinished.add(block)
 
         span = defined.node.name.span
         arguments = {name: Argument(staged[name], span) for name in defined.parameters}
         scope = evaluator.bind(defined, arguments, span, inputs[0].features)
         local_names = evaluator.name_locals(scope)
-        with evaluator.assuming(opaque(*variables.values())):
-            body = self._wirer.plan_of(defined, scope)
+        with evaluator.assuming(opaque(*variables.values(), *numbers.values())):
             passed = list(zip(use.passed, inputs[1:]))
+            body = self._wirer.plan_of(use.call, scope, inputs[0], passed)
             instance = self._wirer.open(use.call, scope, inputs[0], passed, body)
             outputs = [_output_at(path, instance, use) for path in paths]
         block.uses_input = [wire.used or wire in outputs for wire in instance.inputs]
+        # A tensor made from a size needs an input's device.
+        block.uses_input[0] |= bool(numbers) and not any(block.uses_input)
 
         members = Members(
             self, declaration, instance.steps, slots_of(instance), outputs, graph=graph
@@ -229,7 +258,7 @@ class Generator:
             variables.values(), block.defaults, members.translate
         )
         wires = [wire for wire, used in zip(instance.inputs, block.uses_input) if used]
-        _write_class(members, wires, instance, local_names)
+        _write_class(members, wires, instance, local_names, numbers=numbers.values())
 
         for name, parameter in list(zip(variables, declaration.parameters)):
             if not (variables[name] in members.translate.used or block.is_recursive):
@@ -254,7 +283,8 @@ class Generator:
             raise Unwritable(*hidden, reason="has a size that only its own loop knows")
         inputs = list(dict.fromkeys(dataflow.reads(step)))
         reused = dataflow.reused_from_outside(step)
-        _write_class(members, inputs, None, [], reused)
+        numbers = dataflow.arguments_read(step)
+        _write_class(members, inputs, None, [], reused, numbers)
         free = [
             each for each in members.translate.used if each not in members.set_by_loops
         ]
@@ -266,6 +296,7 @@ class Generator:
             inputs,
             outputs,
             reused,
+            numbers,
         )
 
     def function(self, function: LetFunction) -> ast.expr:
@@ -291,9 +322,12 @@ def _write_class(
     instance: Instance | None,
     local_names: list[Variable],
     reused: Collection[Step] = (),
+    numbers: Collection[Variable] = (),
+    sized_by: Span | None = None,
 ) -> None:
     """Add the statements of `__init__`, and write `forward`. `instance` is None for an anonymous class."""
     declaration, translate = members.declaration, members.translate
+    local_names = [each for each in local_names if not run_time_variables(each)]
     for variable in local_names:
         translate.declare(variable)
     base = members.submodule(instance.alias) if instance and instance.alias else None
@@ -302,11 +336,19 @@ def _write_class(
     constructor = Constructor(members)
     statements = [] if base else constructor.statements(members.steps)
     statements += constructor.ties(members.steps) if instance else []
+    statements += members.constants.statements()
 
     is_inherited = base and (base.inputs, base.outputs) == (inputs, members.outputs)
-    if not is_inherited or any(wire.name for wire in inputs):
+    has_own_arguments = (
+        numbers or (base and base.numbers) or any(wire.name for wire in inputs)
+    )
+    if not is_inherited or has_own_arguments or sized_by:
         keys = list(filter(None, instance.outputs)) if instance else []
-        Forward(members).write(inputs, reused, keys)
+        forward = Forward(members)
+        forward.begin(inputs, reused, numbers)
+        if sized_by:
+            forward.require_sizes(inputs, sized_by)
+        forward.write(keys)
 
     stored = [
         python.assign(ast.Attribute(python.SELF, name), translate(variable))

@@ -3,14 +3,16 @@
 import ast
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import cached_property
 from string import digits
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from archdsl.graph import Graph
 from archdsl.lower import dataflow, python
+from archdsl.lower.constants import Constants
 from archdsl.lower.declarations import Declaration
 from archdsl.lower.naming import identifier
-from archdsl.lower.numbering import Slot, Slots
+from archdsl.lower.numbering import Slot, Slots, slots_in
 from archdsl.lower.steps import IfStep, LoopStep, variables_in
 from archdsl.lower.translator import StoredFlag, Translator
 from archdsl.symbols import Unwritable, Variable, known, same
@@ -18,6 +20,7 @@ from archdsl.wiring.circuit import (
     BlockStep,
     GroupStep,
     LayerStep,
+    MixtureStep,
     ReuseStep,
     Step,
     Wire,
@@ -38,6 +41,8 @@ class Submodule(NamedTuple):
     outputs: list[Wire]
     reused: Collection[Step] = ()
     """The modules from outside that its `forward` takes after the tensors."""
+    numbers: Collection[Any] = ()
+    """What its `forward` takes last: values that come from the sizes of tensors."""
 
 
 class Members:
@@ -87,11 +92,23 @@ class Members:
             )
         }
 
+    @cached_property
+    def constants(self) -> Constants:
+        return Constants(self)
+
+    def of_expert(self, step: MixtureStep) -> "Members":
+        """The steps of a mixture's expert, which this class's constructor makes."""
+        slots = slots_in(step.expert, ())
+        outputs = [step.expert[0].output]
+        inner = Members(self.generator, self.declaration, step.expert, slots, outputs)
+        inner.translate = self.translate
+        return inner
+
     def is_inline(self, step: Step) -> bool:
         """Whether a step is only an expression in `forward`."""
-        if not isinstance(step, LayerStep):
+        if not isinstance(step, LayerStep) or dataflow.is_stored(step):
             return False
-        if step is self.root or dataflow.is_unnamed_flatten(step):
+        if step is self.root or dataflow.is_unnamed(step):
             return True
         needs_module = step.label or self.slots[step].in_sequence
         return not needs_module and step.ask(step.layer.formula) is not None
@@ -137,7 +154,7 @@ class Members:
         )
         are_modules = all(
             isinstance(each, LayerStep | BlockStep | GroupStep)
-            and not self.is_inline(each)
+            and not (self.is_inline(each) or dataflow.is_stored(each))
             and not dataflow.leading_flatten(each, in_sequence=False)
             for each in steps
         )

@@ -23,8 +23,12 @@ Slots = dict[Step, Slot]
 
 
 def slots_of(instance: Instance) -> Slots:
+    return slots_in(instance.steps, instance.reserved_names)
+
+
+def slots_in(steps: list[Step], reserved: Collection[str]) -> Slots:
     slots: Slots = {}
-    _Numberer(slots, instance.reserved_names).number(instance.steps, {})
+    _Numberer(slots, reserved).number(steps, {})
     return slots
 
 

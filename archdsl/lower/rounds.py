@@ -15,11 +15,12 @@ from archdsl.symbols import (
     same,
     variables_of,
 )
+from archdsl.wiring.converting import depth
 
 
 def form_of(x: Tensor) -> tuple[object, ...]:
     """All that the choice of PyTorch classes depends on."""
-    return x.layout, x.rank, x.patches
+    return x.layout, len(x.shape), x.patches, x.dtype, depth(x)
 
 
 def counter_of(target: Any, items: Any) -> Variable | None:

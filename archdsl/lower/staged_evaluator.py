@@ -15,11 +15,12 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Argument, Arguments
 from archdsl.evaluate.scope import Scope
 from archdsl.evaluate.stems import loop_stem
-from archdsl.layers import Module, Tensor
+from archdsl.layers import Layout, Module, Shape, Tensor
 from archdsl.layers.activation import Activation
 from archdsl.layers.base import Pointwise
 from archdsl.layers.registry import Entry
 from archdsl.lower.rounds import counter_of
+from archdsl.lower.run_time import MeasuredSize, SizeOrigin
 from archdsl.lower.staging import Decisions, LoopOrigin, ParameterOrigin, located
 from archdsl.lower.steps import variables_in
 from archdsl.records import record
@@ -86,6 +87,8 @@ class StagedEvaluator(Evaluator):
         self._functions: dict[Hashable, LetFunction] = {}
         self._open_functions: list[Defined] = []
         self._spent = 0
+        self.built_in_size: Span | None = None
+        """A `shape` of which the constructor needs a size, so that the net takes only its own input."""
         self.ruled_out: dict[Variable, list[str | None]] = {}
         """The strings, or `none`, that a comparison has taken each variable not to be."""
 
@@ -120,7 +123,7 @@ class StagedEvaluator(Evaluator):
         if (
             scope not in self._locals
             or not isinstance(value, Sym)
-            or isinstance(value, Variable)
+            or (isinstance(value, Variable) and not isinstance(value, MeasuredSize))
         ):
             return value
         self._locals[scope].append(Variable(name.text, value.kind, value=value))
@@ -134,11 +137,28 @@ class StagedEvaluator(Evaluator):
             )
         return super().as_part(value, span)
 
-    def _binary(self, node: tree.BinaryExpr, scope: Scope) -> Any:
+    def sizes(self, node: tree.MemberExpr, ref: plan.Ref, tensor: Tensor) -> Shape:
+        """Each size is read in `forward`, unless the constructor has turned out to need it."""
+        sizes: list[Any] = []
+        features = 0 if tensor.layout is Layout.FIRST else len(tensor.shape) - 1
+        for axis, size in enumerate(tensor.shape):
+            origin = SizeOrigin(node.span, axis)
+            if not tensor.is_batched and not isinstance(size, Sym):
+                sizes.append(size)
+            elif not self.decisions.is_fixed(origin):
+                sizes.append(MeasuredSize(origin, ref, axis + tensor.is_batched))
+            else:
+                sizes.append(size)
+                if tensor.is_batched and (
+                    axis != features or tensor.layout is Layout.IDS
+                ):
+                    self.built_in_size = self.built_in_size or node.span
+        return tuple(sizes)
+
+    def arithmetic(self, node: tree.BinaryExpr, left: Any, right: Any) -> Any:
         """`//` rounds too, so `16 * m // 8` must not become `2 * m`."""
         if node.operator.text != "//":
-            return super()._binary(node, scope)
-        left, right = self.value(node.left, scope), self.value(node.right, scope)
+            return super().arithmetic(node, left, right)
         result = operators.binary(node, left, right)
         # A name bound to an expression is a parameter of a block that is opened only for its sizes.
         only_sizes = isinstance(node.left, tree.NameExpr) and not isinstance(
@@ -159,18 +179,19 @@ class StagedEvaluator(Evaluator):
                 self.ruled_out.setdefault(variable, []).append(other)
         return super()._comparison(node, scope)
 
-    def conditional(self, node: tree.ConditionalExpr, scope: Scope) -> Any:
-        condition = self.condition(node.condition, scope)
+    def conditional(
+        self, node: tree.ConditionalExpr, condition: Any, scope: Scope
+    ) -> Any:
         if known(condition):
             return self.arm(node, condition, scope)
         with self.assuming(condition):
             arms = self.arm(node, True, scope), self.arm(node, False, scope)
-            if not any(map(values.is_layers, arms)):
-                return choose(condition, *arms)
-            if any(isinstance(arm, plan.Ref) for arm in arms):
+            if any(map(values.has_tensor, arms)):
                 raise ValueNeeded(
                     condition, reason="chooses between tensors", span=node.span
                 )
+            if not any(map(values.is_layers, arms)):
+                return choose(condition, *arms)
             return plan.Choice(
                 node.span, condition, *(self.as_part(arm, node.span) for arm in arms)
             )
@@ -184,14 +205,15 @@ class StagedEvaluator(Evaluator):
                 self.decisions.require_known(origin, tuple(error.variables))
                 raise
             return self._loop(node, scope)
-        if values.is_layers(unrolled) and not self.decisions.is_fixed(origin):
+        is_chain = values.is_layers(unrolled) and not values.has_tensor(unrolled)
+        if is_chain and not self.decisions.is_fixed(origin):
             unrolled.loop = self._loop(node, scope)
         return unrolled
 
     def _loop(self, node: tree.ComprehensionExpr, scope: Scope) -> Any:
         origin, inner = LoopOrigin(node.span), scope.nested()
         clauses = []
-        with self.assuming(Variable("", origin=origin)):
+        with self.assuming(Variable("", origin=origin)), self.in_for(node.span):
             for loop in node.loops:
                 items = self._iterable(loop.items, inner)
                 target = _variables(
@@ -204,6 +226,9 @@ class StagedEvaluator(Evaluator):
                 )
                 clauses.append((target, items, condition))
             element = self.value(node.element, inner)
+            if values.has_tensor(element):
+                needed = Variable("", origin=origin)
+                raise ValueNeeded(needed, reason="decides how many tensors there are")
             if not values.is_layers(element):
                 return Comprehension(element, clauses).bounded()
             part = self.as_part(element, node.element.span)

@@ -1,6 +1,7 @@
 """The wirer for symbolic values: it keeps each `if` as a branch and each repeat as a loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,9 +10,11 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
+from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
 from archdsl.lower.rounds import Rounds, counter_of, form_of, length_of
+from archdsl.lower.run_time import MeasuredSize, run_time_variables
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
 from archdsl.lower.staging import LoopOrigin, located
 from archdsl.lower.steps import Accumulator, Arm, IfStep, LoopCounter, LoopStep
@@ -30,7 +33,16 @@ from archdsl.symbols import (
 )
 from archdsl.wiring import claims
 from archdsl.wiring.builder import Builder
-from archdsl.wiring.circuit import Binding, Instance, LayerStep, Step, Wire, all_steps
+from archdsl.wiring.circuit import (
+    Binding,
+    BlockStep,
+    Instance,
+    LayerStep,
+    Step,
+    Wire,
+    all_steps,
+)
+from archdsl.wiring.measuring import Start
 from archdsl.wiring.wirer import Input, Wirer
 
 # Up to this many layers read better written out than as a loop. Outside a Sequential
@@ -47,9 +59,13 @@ class StagedBuilder(Builder):
     wirer: "StagedWirer"
 
     def __init__(
-        self, wirer: Wirer, inputs: list[Input], cuts: dict[plan.Label, frozenset[Path]]
+        self,
+        wirer: Wirer,
+        inputs: list[Input],
+        cuts: dict[plan.Label, frozenset[Path]],
+        scope: Scope,
     ) -> None:
-        super().__init__(wirer, inputs, cuts)
+        super().__init__(wirer, inputs, cuts, scope)
         self._evaluator = self.wirer.evaluator
         self._guards_outside = len(self._evaluator.guards)
         self._accumulator: Any = None
@@ -90,7 +106,39 @@ class StagedBuilder(Builder):
                 and step.layer.factory.kind is Pointwise
             ):
                 raise ValueNeeded(step.layer.factory)
+        if not self.wirer.inline:
+            step.sizes = self._sizes_read_by(step)
         return super().add(step)
+
+    def _sizes_read_by(self, step: Step) -> dict[Any, Wire]:
+        if isinstance(step, LayerStep):
+            given = tuple(vars(step.layer).values())
+        elif isinstance(step, BlockStep):
+            given = tuple(each.value for each in step.call.arguments.values())
+        else:
+            return {}
+        sizes = {}
+        for size in run_time_variables(given):
+            if isinstance(size, MeasuredSize):
+                if size.ref.label not in self.bindings:
+                    raise ValueNeeded(size)
+                sizes[size] = self.tensor(size.ref)
+                sizes[size].used = True
+        return sizes
+
+    def prepare(self, part: plan.Part) -> None:
+        # Where a tensor is placed decides its keys, so that must not depend on a variable.
+        for inner in part.walk() if part.uses_labels else ():
+            if isinstance(inner, plan.Choice) and any(
+                (label.source or label.owner)
+                and label not in self.bindings
+                and label.for_span in (None, *self.tensors.open_loops)
+                for label in inner.free_labels
+            ):
+                raise ValueNeeded(
+                    inner.condition, reason="decides whether a tensor is computed"
+                )
+        super().prepare(part)
 
     def tensor(self, ref: plan.Ref) -> Wire:
         binding = self.bindings.get(ref.label)
@@ -136,7 +184,16 @@ class StagedBuilder(Builder):
     def _branch(
         self, condition: Sym, span: Span, x: Wire, *fills: Callable[[], Wire]
     ) -> Wire:
-        first, second = (self._arm(condition, x, fill) for fill in fills)
+        _require_no_sizes(condition)
+        first = self._arm(condition, x, fills[0])
+        # The second arm computes for itself the named tensors that only the first has.
+        of_first = {
+            label: self.bindings.pop(label)
+            for label, binding in list(self.bindings.items())
+            if binding.only_if is condition and (label.source or label.owner)
+        }
+        second = self._arm(condition, x, fills[1])
+        self.bindings |= of_first
         if form_of(first.output.tensor) != form_of(second.output.tensor):
             raise ValueNeeded(condition, reason="chooses between kinds of tensor")
         if first.output is x and second.output is x:
@@ -219,13 +276,13 @@ class StagedBuilder(Builder):
     def _dry(self, part: plan.Part, x: Tensor) -> Tensor:
         """What a part makes of a tensor, without adding its steps."""
         size, accumulator, self._accumulator = self.size, self._accumulator, None
-        self.wirer.inline += 1
+        bindings = dict(self.bindings)
         try:
-            with self.collecting():
+            with self.wirer.trying(), self.collecting():
                 return self.place(part, Wire(x, part.span)).tensor
         finally:
-            self.wirer.inline -= 1
             self.size, self._accumulator = size, accumulator
+            self.bindings = bindings
 
     def _loop(
         self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None
@@ -236,6 +293,7 @@ class StagedBuilder(Builder):
         else:
             target, items = part.target, part.items
             length = len(unrolled.parts) if unrolled else length_of(items)
+        _require_no_sizes((length, items))
         start, index = 0, counter_of(target, items)
         if index is None:
             # Outside a Sequential it numbers the layers, and those count from 1.
@@ -282,6 +340,12 @@ class StagedBuilder(Builder):
         return self.add(step)
 
 
+def _require_no_sizes(value: Any) -> None:
+    """Which layers there are is settled in the constructor."""
+    if sizes := run_time_variables(value):
+        raise ValueNeeded(*sizes)
+
+
 class StagedWirer(Wirer):
     """Opens each block call with the caller's own expressions, only to learn its output's size.
 
@@ -296,6 +360,26 @@ class StagedWirer(Wirer):
         self.inline = 0
         self._open: dict[Defined, int] = {}
         self._assumed: set[Defined] = set()
+        self._guards_outside = 0
+
+    def _plan_of(self, defined: Defined, scope: Scope, start: Start) -> plan.Part:
+        outer, self._guards_outside = self._guards_outside, len(self.evaluator.guards)
+        try:
+            return super()._plan_of(defined, scope, start)
+        finally:
+            self._guards_outside = outer
+
+    def measuring(self, ref: plan.Ref) -> None:
+        if guards := self.evaluator.guards[self._guards_outside :]:
+            raise ValueNeeded(*guards, reason="decides whether a tensor is computed")
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        self.inline += 1
+        try:
+            yield
+        finally:
+            self.inline -= 1
 
     def block(
         self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
@@ -305,11 +389,10 @@ class StagedWirer(Wirer):
             return self._endless(call, x, passed, guards[self._open[defined] :])
         outer = dict(self._open)
         self._open[defined] = len(guards)
-        self.inline += 1
         try:
-            instance = super().block(call, x, passed)
+            with self.trying():
+                instance = super().block(call, x, passed)
         finally:
-            self.inline -= 1
             self._open = outer
         if defined in self._assumed and form_of(instance.output.tensor) != form_of(x):
             raise ValueNeeded(

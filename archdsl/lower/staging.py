@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from archdsl.diagnostics import Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
+from archdsl.lower.run_time import ArgumentOrigin, SizeOrigin
 from archdsl.symbols import Kind, Sym, Undecided, ValueNeeded, Variable, kind_of
 
 # Each failed attempt starts again from the top, so their number must not grow with the net.
@@ -63,7 +64,7 @@ class Decisions:
             raise ValueNeeded(*symbols, reason=cause.reason, span=cause.span)
 
     def settle(self, error: Undecided) -> None:
-        """Fix as little as may get past the error: loops before parameters.
+        """Fix as little as may get past the error: loops, then sizes that are read, then parameters.
 
         Once many flags are fixed, all are; once many more things are, everything is.
         """
@@ -71,7 +72,12 @@ class Decisions:
             raise error
         origins = {each.origin for each in error.variables} - {None, *self._fixed}
         loops = {origin for origin in origins if isinstance(origin, LoopOrigin)}
-        self._fixed |= dict.fromkeys(loops or origins, error.with_traceback(None))
+        sizes = {
+            each for each in origins if isinstance(each, SizeOrigin | ArgumentOrigin)
+        }
+        self._fixed |= dict.fromkeys(
+            loops or sizes or origins, error.with_traceback(None)
+        )
         flags = {each.origin for each in error.variables if each.kind is bool}
         self._flags |= flags.intersection(self._fixed)
         others = len(self._fixed) - len(self._flags)

@@ -1,16 +1,18 @@
 """Translate values and symbolic expressions to Python's syntax trees."""
 
 import ast
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
 from archdsl.evaluate import operators, plan
-from archdsl.layers import Module, Tensor
+from archdsl.layers import Formula, Module, Tensor
 from archdsl.lower import python
 from archdsl.lower.naming import identifier
+from archdsl.lower.run_time import run_time_variables
 from archdsl.lower.staged_evaluator import Comprehension, LetFunction
 from archdsl.lower.steps import LoopCounter, variables_in
 from archdsl.memo import Memos
@@ -91,8 +93,28 @@ class Translator:
         self._facts.pop()
 
     def variable(self, variable: Variable) -> ast.expr:
+        if sizes := run_time_variables(variable):
+            raise Unwritable(*sizes)
         self.used[variable] = None
         return self.declare(variable)
+
+    def formula(
+        self,
+        formula: Formula,
+        operands: list[ast.expr],
+        own: Mapping[str, Callable[[], ast.expr]],
+    ) -> ast.expr:
+        """`own` gives the model's device and the like. Without a device, tensors go to the default one."""
+
+        def fill(slot: int | str) -> ast.expr:
+            if isinstance(slot, int):
+                return operands[slot]
+            return self(formula.values[slot]) if slot in formula.values else own[slot]()
+
+        template = formula.template
+        if "device" not in own:
+            template = template.replace(", device={device}", "")
+        return python.filled(template, fill)
 
     def target(self, target: Any) -> ast.expr:
         """The target of a `for`, once its body has shown which variables are used."""
@@ -129,7 +151,9 @@ class Translator:
             value = given(value, condition, holds)
         match value:
             case int() | float() if value < 0:
-                return ast.UnaryOp(ast.USub(), ast.Constant(-value))
+                return ast.UnaryOp(ast.USub(), self(-value))
+            case float() if value in (math.inf, math.pi):
+                return ast.Name("math.inf" if value == math.inf else "math.pi")
             case int() | float() | str() | None:
                 return ast.Constant(value)
             case tuple():

@@ -1,24 +1,24 @@
 """A module that computes one node of a graph."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
-from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archdsl import helpers
 from archdsl.graph import Node
-from archdsl.helpers.sequences import add_sinusoids, encode_time_step
-from archdsl.helpers.simple import center_crop
 from archdsl.runtime.deferring import DeferredDraws
 
-_FORMULA_NAMES = {"torch": torch, "F": F} | {
-    f.__name__: f for f in (add_sinusoids, center_crop, encode_time_step)
+_OWN = {
+    "device": "self.like.device",
+    "dtype": "self.like.dtype",
+    "training": "self.training",
 }
 
 
@@ -36,32 +36,53 @@ def module_for(node: Node, weights: Mapping[str, Tensor]) -> nn.Module:
 
 
 def _class_named(target: str) -> Any:
-    homes = [nn] if target.startswith("nn.") else _helper_modules()
-    name = target.removeprefix("nn.")
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    if target.startswith("nn."):
+        return getattr(nn, target.removeprefix("nn."))
+    return _helper_names()[target]
 
 
-def _helper_modules() -> list[ModuleType]:
+@cache
+def _helper_names() -> dict[str, Any]:
+    """What generated source can refer to."""
     found = iter_modules(helpers.__path__, f"{helpers.__name__}.")
-    return [import_module(each.name) for each in found]
+    homes = [import_module(each.name) for each in found]
+    return {name: value for home in homes for name, value in vars(home).items()}
+
+
+class Held(nn.Module):
+    """A tensor that depends on no input."""
+
+    value: Tensor
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("value", value.detach())
+
+    def forward(self) -> Tensor:
+        return self.value
 
 
 class FormulaLayer(nn.Module):
     """A layer that the generated source writes as an expression."""
 
-    def __init__(self, node: Node) -> None:
+    like: Tensor
+
+    def __init__(self, node: Node, like: Tensor | None = None) -> None:
+        """`like` gives the model's device and dtype."""
         super().__init__()
         formula = node.ask(node.layer.formula)
         assert formula is not None
         self.arity = len(node.inputs)
+        empty = torch.empty(0) if like is None else like.new_empty(0)
+        self.register_buffer("like", empty, persistent=False)
         values = {name: f"({value!a})" for name, value in formula.values.items()}
         self.text = formula.template.format(
-            *(f"x{number}" for number in range(self.arity)), **values
+            *(f"x{number}" for number in range(self.arity)), **_OWN | values
         )
         self.function = _function(self.text, self.arity)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
+        return self.function(self, *inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "function": None}
@@ -75,8 +96,8 @@ class FormulaLayer(nn.Module):
 
 def _function(text: str, arity: int) -> Callable[..., Tensor]:
     # The text is a layer's own template, filled with validated numbers.
-    parameters = ", ".join(f"x{number}" for number in range(arity))
+    parameters = ", ".join(["self", *(f"x{number}" for number in range(arity))])
     function: Callable[..., Tensor] = eval(
-        f"lambda {parameters}: {text}", _FORMULA_NAMES
+        f"lambda {parameters}: {text}", {**_helper_names(), "inf": math.inf}
     )
     return function

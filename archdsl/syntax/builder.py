@@ -76,7 +76,16 @@ class TreeBuilder(Transformer[Token, tree.File]):
         return tree.Parameter(name.span.to((default or name).span), name, default)
 
     def where(self, children: Children) -> Children:
-        return children[1:]
+        return [
+            tree.LocalName(entry.span, entry.name, entry.value)
+            if isinstance(entry, tree.Keyword)
+            else entry
+            for entry in children[1:]
+        ]
+
+    def unpacking(self, children: Children) -> tree.LocalName:
+        names, value = children
+        return tree.LocalName(names.span.to(value.span), _target(names), value)
 
     def expect(self, children: Children) -> tree.Expectation:
         keyword, quantity, *values = map(self._word, children)
@@ -155,14 +164,19 @@ class TreeBuilder(Transformer[Token, tree.File]):
         )
 
     def index(self, children: Children) -> tree.IndexExpr:
-        items, opening, index, closing = children
+        items, opening, *subscripts, closing = children
         self._on_same_line(items, opening)
-        return tree.IndexExpr(items.span.to(self._span(closing)), items, index)
+        span = items.span.to(self._span(closing))
+        return tree.IndexExpr(span, items, tuple(subscripts))
 
     def slice(self, children: Children) -> tree.SliceExpr:
-        items, opening, start, stop, closing = children
-        self._on_same_line(items, opening)
-        return tree.SliceExpr(items.span.to(self._span(closing)), items, start, stop)
+        start, colon, stop, step = children
+        middle, last = self._span(colon), step or stop
+        span = (start.span if start else middle).to(last.span if last else middle)
+        return tree.SliceExpr(span, start, stop, step)
+
+    def ellipsis(self, children: Children) -> tree.EllipsisExpr:
+        return tree.EllipsisExpr(self._span(children[0]))
 
     def member(self, children: Children) -> tree.MemberExpr:
         owner, name = children[0], self._identifier(children[1])
@@ -228,6 +242,15 @@ def _definition(
     last = max((body, *where, *expectations), key=lambda node: node.span.end)
     span = start.to(last.span)
     return tree.Definition(span, keyword, name, parameters, where, body, expectations)
+
+
+def _target(node: tree.SyntaxNode) -> tree.Target:
+    if isinstance(node, tree.ListExpr):
+        return list(map(_target, node.items))
+    if not isinstance(node, tree.NameExpr):
+        message = f"only names can stand before `=`, not `{node.span.brief}`"
+        raise Fault("syntax", message, node.span)
+    return tree.Word(node.name, node.span)
 
 
 def _number(text: str, span: Span) -> tree.ConstantExpr:

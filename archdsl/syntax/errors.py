@@ -30,7 +30,6 @@ _ADVICE = {
     **dict.fromkeys("|⊕", "layers side by side are Add(A, B) or Concat(A, B)"),
     **dict.fromkeys("&!", "the logical operators are `and`, `or` and `not`"),
     ";": "separate arguments with commas, and layers with →",
-    "@": "write a shape with its channels first, as in 96×55×55",
     "/": "comments start with #",
     "…": "write the layers out, or repeat them with ^n",
     "\0": "this looks like UTF-16: save the file as UTF-8",

@@ -87,7 +87,8 @@ def _space(tokens: list[_Token], ascii: bool) -> None:
             applies
             or is_prefix
             or before in _OPENERS
-            or token.kind in (*_CLOSERS, "COMMA", "COLON", "SUPERSCRIPT")
+            or token.kind in (*_CLOSERS, "COMMA", "SUPERSCRIPT")
+            or (token.kind == "COLON" and before != "COMMA")
             or "CARET" in kinds
             or "DOT" in kinds
             or ("EQUAL" in kinds and inside == "call")

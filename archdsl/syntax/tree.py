@@ -85,7 +85,7 @@ class ComparisonExpr(SyntaxNode):
 
 @record
 class Keyword(SyntaxNode):
-    """`name = value`, in a call or a `where` clause."""
+    """`name = value`, in a call."""
 
     name: Word
     value: SyntaxNode
@@ -105,14 +105,21 @@ class CallExpr(SyntaxNode):
 @record
 class IndexExpr(SyntaxNode):
     items: SyntaxNode
-    index: SyntaxNode
+    subscripts: tuple[SyntaxNode, ...]
 
 
 @record
 class SliceExpr(SyntaxNode):
-    items: SyntaxNode
+    """`start:stop:step`, among the subscripts of an index."""
+
     start: SyntaxNode | None
     stop: SyntaxNode | None
+    step: SyntaxNode | None
+
+
+@record
+class EllipsisExpr(SyntaxNode):
+    """`...`, among the subscripts of an index."""
 
 
 @record
@@ -134,6 +141,16 @@ class ListExpr(SyntaxNode):
 Target = Word | list["Target"]
 
 
+def target_names(target: Target) -> Iterator[Word]:
+    pending = [target]
+    while pending:
+        target = pending.pop()
+        if isinstance(target, Word):
+            yield target
+        else:
+            pending.extend(reversed(target))
+
+
 @record
 class ForClause(SyntaxNode):
     """One `for target in items if condition` of a comprehension."""
@@ -143,13 +160,18 @@ class ForClause(SyntaxNode):
     condition: SyntaxNode | None
 
     def names(self) -> Iterator[Word]:
-        pending = [self.target]
-        while pending:
-            target = pending.pop()
-            if isinstance(target, Word):
-                yield target
-            else:
-                pending.extend(reversed(target))
+        return target_names(self.target)
+
+
+@record
+class LocalName(SyntaxNode):
+    """`name = value` or `(a, b) = value`, in a `where` clause."""
+
+    target: Target
+    value: SyntaxNode
+
+    def names(self) -> Iterator[Word]:
+        return target_names(self.target)
 
 
 @record

@@ -11,11 +11,24 @@ from archdsl.evaluate import forms, plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.names import duplicate
 from archdsl.evaluate.plan import Path
+from archdsl.evaluate.scope import Scope
 from archdsl.layers import Layout, Tensor, merge
+from archdsl.layers.experts import MoE
+from archdsl.layers.functions.axes import Several
+from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.rearrange import Id
 from archdsl.symbols import EarlierFault, Undecided, ValueNeeded, known
 from archdsl.syntax import tree
-from archdsl.wiring import applying, claims, labels, naming, sharing, validation
+from archdsl.wiring import (
+    applying,
+    batching,
+    claims,
+    converting,
+    labels,
+    naming,
+    sharing,
+    validation,
+)
 from archdsl.wiring.circuit import (
     Binding,
     BlockStep,
@@ -29,6 +42,8 @@ from archdsl.wiring.circuit import (
     Wire,
     all_steps,
 )
+from archdsl.wiring.converting import Converter, is_ordinary
+from archdsl.wiring.tensors import Tensors
 
 if TYPE_CHECKING:
     from archdsl.wiring.wirer import Input, Wirer
@@ -44,6 +59,7 @@ class Builder:
         wirer: "Wirer",
         inputs: list["Input"],
         cuts: dict[plan.Label, frozenset[Path]],
+        scope: Scope,
     ) -> None:
         self.wirer = wirer
         self.steps: list[Step] = []
@@ -52,6 +68,15 @@ class Builder:
         self._cuts = cuts
         self._root = self._holder = Binding(self._inputs[0])
         self.bindings = {label: Binding(wire) for label, wire in inputs if label}
+        if scope.input:
+            self.bindings[scope.input] = Binding(self._inputs[0])
+        self.tensors = Tensors(self, scope.measured)
+        self.batch_of = max(
+            self._inputs, key=lambda wire: converting.depth(wire.tensor)
+        )
+        """A tensor with the batch axis that layers have here."""
+        self._reads_sizes = scope.reads_sizes
+        self._top = self.steps
         self.tapped: dict[plan.Label, set[Path]] = {}
         self._names: dict[str, Span] = {}
         self.size = 0
@@ -59,9 +84,13 @@ class Builder:
         for label, wire in inputs:
             wire.name = label.name if label else None
 
-    def run(self, body: plan.Part, is_net: bool) -> dict[str, Wire]:
-        *parts, last = _flattened(body) or [plan.Nothing(body.span)]
-        if not (is_net and isinstance(last, plan.Outputs)):
+    def run(
+        self, body: plan.Part, is_net: bool, takes_outputs: bool
+    ) -> dict[str, Wire]:
+        """A net that is used as a block gives its first output. The others are labels inside it."""
+        *parts, last = labels.flattened(body) or [plan.Nothing(body.span)]
+        self.tensors.compute_measured()
+        if not (takes_outputs and isinstance(last, plan.Outputs)):
             outputs = {"": self.place(body, self._inputs[0])}
         else:
             x = self.place(plan.Chain(body.span, tuple(parts)), self._inputs[0])
@@ -69,20 +98,27 @@ class Builder:
                 name: self.place(branch, x)
                 for name, branch in zip(last.names, last.branches)
             }
-        for wire in outputs.values():
+        self.tensors.compute_measured(at_end=True)
+        for name, wire in outputs.items():
+            if is_net and not wire.tensor.is_batched:
+                wire = outputs[name] = Converter(self, wire.span).expanded(
+                    wire, self.batch_of
+                )
+            if name and not is_net:
+                self._root.inner[name] = Binding(wire)
             wire.used = True
-        return outputs
+        return outputs if is_net else {"": next(iter(outputs.values()))}
 
     def place(self, part: plan.Part, x: Wire, label: plan.Label | None = None) -> Wire:
         """`label` names the step that the part becomes."""
         try:
             match part:
                 case plan.LayerCall():
-                    return self._layer(part, x, label)
+                    return self.layer(part, [x], label)
                 case plan.Series() if label or (part.stem and not self.in_sequence):
                     return self._group(part, x, label)
                 case plan.Series():
-                    return self.series(part, x)
+                    return self._series(part, x)
                 case plan.BlockCall():
                     return self._block(part, x, label)
                 case plan.MergeCall() if label or self.in_sequence:
@@ -98,7 +134,13 @@ class Builder:
                 case plan.Reuse():
                     return self._reuse(part, x)
                 case plan.Claim():
-                    return self.claim(part, x)
+                    return self.claim(part, self._told(part, x))
+                case plan.Apply():
+                    return self.tensors.apply(part, x, label)
+                case plan.Each():
+                    return batching.each(self, part, x, label)
+                case plan.Mixture():
+                    return batching.mixture(self, part, x, label)
                 case plan.Choice():
                     return self.choice(part, x, label)
                 case plan.Nothing():
@@ -128,6 +170,7 @@ class Builder:
     def add(self, step: Step) -> Wire:
         for wire in step.consumed():
             wire.used = True
+        step.equation = self.tensors.equation
         self.steps.append(step)
         self.wirer.evaluator.spend(_STEPS_A_LAYER, step.span)
         self.grow(
@@ -154,12 +197,51 @@ class Builder:
         finally:
             self.steps, self.in_sequence, self._names = outer
 
+    @contextmanager
+    def at_top(self) -> Iterator[Wire]:
+        """Labels that are placed meanwhile belong to the definition itself. Gives its input."""
+        outer, self._holder = self._holder, self._root
+        try:
+            yield self._inputs[0]
+        finally:
+            self._holder = outer
+
+    def prepare(self, part: plan.Part) -> None:
+        if part.uses_labels:
+            self.tensors.prepare(part)
+
+    def _series(self, part: plan.Series, x: Wire) -> Wire:
+        if isinstance(part, plan.Chain) and not part.listed:
+            return self.series(part, x)
+        self.prepare(part)
+        self.tensors.open_loops.append(getattr(part, "for_span", part.span))
+        try:
+            return self.series(part, x)
+        finally:
+            self.tensors.open_loops.pop()
+
     def series(self, part: plan.Series, x: Wire) -> Wire:
         if isinstance(part, plan.Repeat):
             self.wirer.evaluator.spend(int(part.count), part.span)
             return self.repeat(part, x)
         for item in part.children():
             x = self.place(item, x)
+            if self.tensors.has_unmeasured and self.steps is self._top:
+                self.tensors.compute_measured()
+        return x
+
+    def _rounds(self, part: plan.Series, x: Wire) -> Wire:
+        """Place a repeat round by round, each as a label inside the item that holds them."""
+        for number, item in enumerate(forms.rounds_of(part) or ()):
+            start = len(self.steps)
+            x = self.place(item, x)
+            blocks = [
+                step
+                for step in all_steps(self.steps[start:])
+                if isinstance(step, BlockStep)
+            ]
+            self._holder.inner[str(number)] = Binding(x, blocks=blocks)
+        x.used = True
         return x
 
     def repeat(self, part: plan.Repeat, x: Wire) -> Wire:
@@ -182,6 +264,12 @@ class Builder:
     def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
         raise ValueNeeded(part.condition)
 
+    def _told(self, claim: plan.Claim, x: Wire) -> Wire:
+        """`Seq(…)` and `Map(…)` say where the features of a plain tensor are."""
+        if x.tensor.layout is Layout.PLAIN and claim.layout:
+            return Converter(self, claim.span).read_as(x, claim.layout)
+        return x
+
     def claim(self, part: plan.Claim, x: Wire) -> Wire:
         try:
             claims.check_claim(part, x)
@@ -198,9 +286,11 @@ class Builder:
     ) -> Wire:
         """Place a part as a module of its own."""
         sequential = isinstance(part, plan.Series)
+        self.prepare(part)
         with self.collecting(sequential) as steps:
             if isinstance(part, plan.Series):
-                y, stem = self.series(part, x), naming.block_stem(part.stem or "")
+                place = self._rounds if label and label.by_rounds else self._series
+                y, stem = place(part, x), naming.block_stem(part.stem or "")
             else:
                 y, stem = self.merge(part, x), naming.layer_stem(part.call.entry.layer)
         self.steps.append(
@@ -208,27 +298,45 @@ class Builder:
         )
         return y
 
-    def _layer(self, call: plan.LayerCall, x: Wire, label: plan.Label | None) -> Wire:
-        if issubclass(call.entry.layer, merge.Merge):
-            raise forms.too_few_branches(call)
+    def layer(
+        self,
+        call: plan.LayerCall,
+        operands: list[Wire],
+        label: plan.Label | None,
+        as_function: bool = False,
+    ) -> Wire:
+        """`as_function` says that it was called on its operands, and does not stand in a chain."""
         if call.entry.layer is Id:
-            return x
+            return operands[0]
+        _require_whole_call(call, as_function)
         refs = applying.label_arguments(call)
         tie = refs.pop("tie", None)
-        sides = {name: self.tensor(ref) for name, ref in refs.items()}
+        inputs = [*operands, *map(self.tensor, refs.values())]
         layer = validation.validated(call, self.wirer.memos)
-        if layer.flattens and x.tensor.is_map:
-            x = self._apply(applying.implied_flatten(call, x, self.in_sequence))
-        step = applying.step_of(layer, call, [x, *sides.values()], tuple(sides))
-        step.label = label
+        converter = None
+        if as_function or refs or not is_ordinary(inputs[0].tensor) or layer.takes_ids:
+            converter = Converter(self, call.span)
+            if as_function and not layer.takes_ids:
+                inputs[0] = converter.as_values(inputs[0])
+            inputs = converter.inputs(layer, inputs, tuple(refs))
+        if layer.flattens and inputs[0].tensor.is_map:
+            inputs[0] = self.apply(
+                applying.implied_flatten(call, inputs[0], self.in_sequence)
+            )
+        step = applying.step_of(layer, call, inputs, tuple(refs))
+        if step.stem or as_function:
+            step.label = label
         if tie:
             step.tie = sharing.tied(
                 step, *labels.route_to(self._binding(tie), tie.path, tie.span), tie.span
             )
-        y = self._apply(step)
-        return self._apply(applying.implied_relu(call, y)) if call.entry.relu else y
+        y = self.apply(step)
+        if as_function and step.stem and y.tensor.layout is not Layout.UNKNOWN:
+            _as_function(step)
+        y = self.apply(applying.implied_relu(call, y)) if call.entry.relu else y
+        return converter.restored(y) if converter else y
 
-    def _apply(self, step: LayerStep) -> Wire:
+    def apply(self, step: LayerStep) -> Wire:
         try:
             applying.infer(step, self.wirer.memos)
         except (Fault, Undecided) as error:
@@ -242,12 +350,18 @@ class Builder:
     def join(self, part: plan.MergeCall, x: Wire, first: Wire) -> Wire:
         others = [self.place(branch, x) for branch in part.branches[1:]]
         layer = validation.validated(part.call, self.wirer.memos)
-        step = applying.step_of(layer, part.call, [first, *others])
+        converter, inputs = Converter(self, part.call.span), [first, *others]
+        if not all(is_ordinary(wire.tensor) for wire in inputs):
+            inputs = converter.inputs(layer, inputs, ())
+        step = applying.step_of(layer, part.call, inputs)
         step.fork = part, x
-        return self._apply(step)
+        return converter.restored(self.apply(step))
 
     def _block(self, call: plan.BlockCall, x: Wire, label: plan.Label | None) -> Wire:
         call, passed = self._lift_tensors(call) if call.uses_labels else (call, {})
+        if x.tensor.layout is Layout.PLAIN:
+            reading = converting.plain_reading(call.block)
+            x = Converter(self, call.span).read_as(x, reading)
         instance = self.wirer.block(
             call, x.tensor, [(name, wire.tensor) for name, wire in passed.items()]
         )
@@ -265,29 +379,35 @@ class Builder:
         passed: dict[plan.Label, Wire] = {}
 
         def lift(part: plan.Part) -> plan.Part:
-            if not (isinstance(part, plan.Ref) and part.label in self.bindings):
+            if not (isinstance(part, plan.Ref) and self._is_at_hand(part.label)):
                 return part.rewritten(lift)
             label = plan.Label(parameter, part.span)
             passed[label] = self.tensor(part)
             return plan.Ref(part.span, label)
 
         arguments = {}
-        for parameter in call.block.parameters:
+        for parameter in [*call.block.parameters, *call.block.further_inputs]:
             if argument := call.arguments.get(parameter):
                 arguments[parameter] = argument._replace(
                     value=plan.rewrite_value(argument.value, lift)
                 )
         return replace(call, arguments=arguments) if passed else call, passed
 
+    def _is_at_hand(self, label: plan.Label) -> bool:
+        return label in self.bindings or self.tensors.is_ready(label)
+
+    def take_name(self, label: plan.Label) -> None:
+        naming.check_label(label, self.in_sequence)
+        if label.name in self._names:
+            raise duplicate(tree.Word(label.name, label.span), self._names[label.name])
+        self._names[label.name] = label.span
+
     def _labelled(self, part: plan.Labelled, x: Wire) -> Wire:
         label, item = part.label, part.part
         binding = self.bindings[label] = Binding(
             Wire(Tensor.unknown(), part.span), label, item, parent=self._holder
         )
-        naming.check_label(label, self.in_sequence)
-        if label.name in self._names:
-            raise duplicate(tree.Word(label.name, label.span), self._names[label.name])
-        self._names[label.name] = label.span
+        self.take_name(label)
         if label in self._cuts:
             item = labels.truncated(item, self._cuts[label])
         outer, self._holder, start = self._holder, binding, len(self.steps)
@@ -302,6 +422,9 @@ class Builder:
         return binding.wire
 
     def _binding(self, ref: plan.Ref) -> Binding:
+        owner = ref.label if ref.label.source else ref.label.owner
+        if owner and ref.label not in self.bindings and owner not in self.bindings:
+            self.tensors.compute(owner)
         if ref.label not in self.bindings:
             if self.failed:
                 raise EarlierFault
@@ -322,7 +445,7 @@ class Builder:
         binding = self._binding(ref)
         if ref.path and binding.wire.tensor.layout is Layout.UNKNOWN:
             raise EarlierFault
-        if ref.path and binding.part is None:
+        if ref.path and binding.part is None and not ref.label.source:
             message = f"`{ref.span.brief}` looks inside a tensor that was passed in"
             raise Fault(
                 "label",
@@ -331,7 +454,11 @@ class Builder:
                 help="pass the inner label itself, as in Head(body.layer2)",
             )
         wire = labels.tensor_at(binding, ref.path, ref.span)
-        wire.name = wire.name or (ref.path or (ref.label.name,))[-1]
+        name = (ref.path or (ref.label.name,))[-1]
+        if name.isidentifier() and not ref.label.is_input:
+            wire.name = wire.name or name
+        if wire.tensor.batch:
+            labels.require_same_batch(wire.tensor, self.batch_of.tensor, ref.span)
         for label, path in labels.opened_by(binding, ref):
             self.tapped.setdefault(label, set()).add(path)
         return wire
@@ -346,6 +473,13 @@ class Builder:
         binding.reused = part.span
         bindings, holder = dict(self.bindings), self._holder
         self._holder = Binding(x)
+        # What was computed inside the labelled layers is computed again.
+        inside = {step.output for step in all_steps([original])}
+        self.bindings = {
+            label: each
+            for label, each in bindings.items()
+            if not (label.source and each.wire in inside)
+        }
         with self.collecting(sequential=False) as steps:
             y = self.place(item, x, original.label)
         self.bindings, self._holder = bindings, holder
@@ -384,7 +518,11 @@ class Builder:
             for fault in faults:
                 span = fault.diagnostic.span
                 self.fail(fault, FailedStep(span, [], Wire(Tensor.unknown(), span)))
-        if alias and isinstance(use := self.steps[0], BlockStep):
+        if (
+            alias
+            and len(self.steps) == 1
+            and isinstance(use := self.steps[0], BlockStep)
+        ):
             use.stem, self._root.step = None, use
         return Instance(
             defined,
@@ -395,6 +533,7 @@ class Builder:
             self._root,
             self.size,
             self.failed,
+            self._reads_sizes,
         )
 
     def unused(self, inputs: list[Wire]) -> list[Fault]:
@@ -417,8 +556,27 @@ class Builder:
                 step.problem = merged
 
 
-def _flattened(part: plan.Part) -> list[plan.Part]:
-    """The items of a chain, with a bracketed end opened up."""
-    if not isinstance(part, plan.Chain) or part.listed or not part.parts:
-        return [part]
-    return [*part.parts[:-1], *_flattened(part.parts[-1])]
+def _require_whole_call(call: plan.LayerCall, as_function: bool) -> None:
+    """Refuse a name that needs layers or tensors as arguments, and stands without them."""
+    layer = call.entry.layer
+    if issubclass(layer, merge.Merge):
+        raise forms.too_few_branches(call)
+    if layer is MoE:
+        help = "write MoE(Expert, experts=8, top_k=2)"
+        raise Fault("call", "MoE needs the layers of an expert", call.name, help=help)
+    if as_function or not issubclass(layer, TensorFunction):
+        return
+    if len(layer.operands) != 1 or layer.takes_list or issubclass(layer, Several):
+        message = f"{call.entry.name} cannot take its input from a chain"
+        help = f"give it its arguments: {call.entry.name}(…)"
+        raise Fault("call", message, call.name, help=help)
+
+
+def _as_function(step: LayerStep) -> None:
+    """A layer that is called on a tensor has no weights, and no name unless it needs a module."""
+    name = step.call.entry.name
+    if step.cost and step.cost.weights:
+        message = f"{name} has weights, so it takes its input from the left"
+        raise Fault("call", message, step.span, help=f"write (t → {name}(…))")
+    if step.ask(step.layer.formula):
+        step.stem = None

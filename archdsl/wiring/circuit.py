@@ -12,6 +12,7 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
 from archdsl.layers import Layer, Shape, Tensor
 from archdsl.layers.base import Result, called_with
+from archdsl.layers.experts import MoE
 from archdsl.records import record
 from archdsl.symbols import Sym, opaque
 
@@ -37,6 +38,10 @@ class Step:
     """The start of its automatic name, as `conv` in conv1. With no stem and no label it has no name."""
     label: plan.Label | None = field(default=None, kw_only=True)
     problem: Diagnostic | None = field(default=None, kw_only=True)
+    equation: plan.Label | None = field(default=None, kw_only=True)
+    """The name, if any, and the text of the equation that it is part of."""
+    sizes: dict[Any, Wire] | None = field(default=None, kw_only=True)
+    """In generated code, the sizes that it reads at run time, each with its tensor."""
 
     def named(self, number: Any, in_sequence: bool) -> str:
         """Its name in the module that holds it; empty if it has none."""
@@ -60,6 +65,11 @@ class Step:
     @property
     def macs(self) -> int:
         return sum(step.macs for step in self.nested())
+
+    @property
+    def idle_params(self) -> int:
+        """Those of `params` that one position does not use, since it goes to other experts."""
+        return sum(step.idle_params for step in self.nested())
 
 
 def all_steps(steps: list[Step]) -> Iterator[Step]:
@@ -90,7 +100,7 @@ class LayerStep(Step):
     cost: Cost | None = None
     """None while a size that it depends on is unknown."""
     implied: bool = False
-    """Whether it is the flatten before a `Linear`, or the ReLU of a `CNN` or `FC`."""
+    """Whether it is the flatten before a `Linear`, the ReLU of a `CNN` or `FC`, or a conversion."""
 
     @property
     def x(self) -> Tensor:
@@ -110,6 +120,35 @@ class LayerStep(Step):
     @property
     def macs(self) -> int:
         return self.cost.macs if self.cost else opaque()
+
+
+@record
+class MixtureStep(LayerStep):
+    """A `MoE`. Its cost is the gate's, and one expert stands for all."""
+
+    layer: MoE
+    token: Wire = field(kw_only=True)
+    """What an expert gets."""
+    expert: list[Step] = field(kw_only=True)
+    """One step, unless it has a fault."""
+
+    def _of_expert(self, quantity: str) -> int:
+        return sum(getattr(step, quantity) for step in self.expert)
+
+    @property
+    def params(self) -> int:
+        return super().params + self.layer.experts * self._of_expert("params")
+
+    @property
+    def macs(self) -> int:
+        runs = self.layer.top_k * self.x.positions * self.x.copies
+        return super().macs + runs * self._of_expert("macs")
+
+    @property
+    def idle_params(self) -> int:
+        experts, top_k = self.layer.experts, self.layer.top_k
+        unchosen = (experts - top_k) * self._of_expert("params")
+        return unchosen + top_k * self._of_expert("idle_params")
 
 
 class Tap(NamedTuple):
@@ -144,6 +183,10 @@ class BlockStep(Step):
     def macs(self) -> int:
         return self.instance.macs
 
+    @property
+    def idle_params(self) -> int:
+        return self.instance.idle_params
+
 
 @record
 class CompoundStep(Step):
@@ -174,6 +217,10 @@ class RepeatStep(CompoundStep):
     def macs(self) -> int:
         return self.times * super().macs
 
+    @property
+    def idle_params(self) -> int:
+        return self.times * super().idle_params
+
 
 @record
 class ReuseStep(CompoundStep):
@@ -184,6 +231,10 @@ class ReuseStep(CompoundStep):
 
     @property
     def params(self) -> int:
+        return 0
+
+    @property
+    def idle_params(self) -> int:
         return 0
 
 
@@ -205,6 +256,8 @@ class Binding:
     step: Step | None = None
     inner: dict[str, "Binding"] = field(default_factory=dict)
     parent: "Binding | None" = None
+    blocks: list[BlockStep] = field(default_factory=list)
+    """For one round of a repeat, the blocks that it calls."""
     reused: Span | None = None
     opened: Span | None = None
     """Where a label inside it is first used from outside."""
@@ -225,6 +278,8 @@ class Instance:
     labels: Binding
     size: int
     failed: bool
+    reads_sizes: bool = False
+    """Whether it has numbers that come from a tensor's `shape`."""
 
     @cached_property
     def reserved_names(self) -> frozenset[str]:
@@ -250,13 +305,20 @@ class Instance:
     def macs(self) -> int:
         return sum(step.macs for step in self.steps)
 
+    @cached_property
+    def idle_params(self) -> int:
+        return sum(step.idle_params for step in self.steps)
+
 
 def all_instances(nets: Iterable[Instance | None]) -> list[Instance]:
     """These nets and every block that they call, each once, outermost first."""
     found = [net for net in nets if net]
     seen = set(found)
     for instance in found:
-        for step in all_steps(instance.steps):
+        steps = list(all_steps(instance.steps))
+        for step in steps:
+            if isinstance(step, MixtureStep):
+                steps += all_steps(step.expert)
             if isinstance(step, BlockStep) and step.instance not in seen:
                 seen.add(step.instance)
                 found.append(step.instance)

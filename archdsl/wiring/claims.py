@@ -68,7 +68,8 @@ def check_claim(claim: plan.Claim, wire: Wire) -> None:
         claimed is not WILDCARD and differ(claimed, size)
         for claimed, size in zip(claim.shape, x.shape)
     )
-    if fits and claim.layout in (None, x.layout):
+    is_told = x.layout is Layout.PLAIN and claim.layout is not Layout.IDS
+    if fits and (is_told or claim.layout in (None, x.layout)):
         return
     if fits:
         claimed = Tensor(claim.shape, claim.layout or x.layout).describe()

@@ -9,6 +9,9 @@ from archdsl.diagnostics import Diagnostic, Fault, Span
 from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan, values
 from archdsl.layers import Layer
+from archdsl.layers.experts import MoE
+from archdsl.layers.functions.base import TensorFunction
+from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.registry import Entry
 from archdsl.memo import Memos
 from archdsl.symbols import ValueNeeded, known
@@ -39,7 +42,12 @@ def validated(call: plan.LayerCall, memos: Memos) -> Layer:
         detail = error.errors(include_url=False)[0]
     name = str(detail["loc"][0]) if detail["loc"] else ""
     if detail["type"] == "missing":
-        raise Fault("missing-size", f"{call.entry.name} needs `{name}`", call.name)
+        from archdsl.layers.reference import signature
+
+        has_legend = not issubclass(call.entry.layer, TensorFunction | Rearrange | MoE)
+        code = "missing-size" if has_legend else "call"
+        help = None if has_legend else f"write {signature(call.entry.layer)}"
+        raise Fault(code, f"{call.entry.name} needs `{name}`", call.name, help=help)
     if name not in given:
         raise Fault(
             "value",

@@ -1,7 +1,9 @@
 """Open nets and blocks, each once for every set of arguments and inputs."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from archdsl.diagnostics import Fault
@@ -16,6 +18,7 @@ from archdsl.symbols import EarlierFault, Undecided, ValueNeeded, key_of, known
 from archdsl.wiring import claims, labels
 from archdsl.wiring.builder import Builder
 from archdsl.wiring.circuit import Instance, Wire
+from archdsl.wiring.measuring import Measurer, Start
 
 Input = tuple[plan.Label | None, Wire]
 Result = TypeVar("Result")
@@ -36,7 +39,18 @@ class Wirer:
         self, net: Defined, scope: Scope, given: plan.Part | None = None
     ) -> Instance:
         """Wire a net, on its own input unless another is `given`."""
-        head, body = _split_head(self.plan_of(net, scope))
+
+        def start(first: plan.Part | None) -> tuple[list[Input], plan.Part | None]:
+            if first is None:
+                raise Fault(
+                    "input",
+                    "a shape can be read only after the input",
+                    net.node.body.span,
+                )
+            head, rest = _split_head(first)
+            return self._inputs(net, head, given), rest
+
+        head, body = _split_head(self._plan_of(net, scope, start))
         try:
             inputs = self._inputs(net, head, given)
         except (Fault, Undecided) as error:
@@ -122,22 +136,27 @@ class Wirer:
     ) -> Instance:
         self.evaluator.spend(_STEPS_A_BLOCK, call.name)
         with self.evaluator.calling(call.block, call.name):
-            scope, body = self._planned(call, x.features)
+            scope, body = self._planned(call, x, passed)
             return self.open(call, scope, x, passed, body)
 
-    def _planned(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
-        """A block's plan serves for every input size."""
+    def _planned(
+        self, call: plan.BlockCall, x: Tensor, passed: list[tuple[plan.Label, Tensor]]
+    ) -> tuple[Scope, plan.Part]:
+        """A block's plan serves for every input size, unless it reads one."""
+
+        def new_plan() -> tuple[Scope, plan.Part]:
+            scope = self.evaluator.bind(
+                call.block, call.arguments, call.span, x.features
+            )
+            return scope, self.plan_of(call, scope, x, passed)
+
         # A tensor that is passed in gets a new label at each use, which the plan holds.
         if call.uses_labels:
-            return self._new_plan(call, cin)
-        key = call.final_key, key_of(cin), call.passed_spans
+            return new_plan()
+        key = call.final_key, key_of(x.features), call.passed_spans
         return self._kept(
-            self.memos.plans, key, call, lambda: self._new_plan(call, cin)
+            self.memos.plans, key, call, new_plan, lambda made: not made[0].reads_sizes
         )
-
-    def _new_plan(self, call: plan.BlockCall, cin: int) -> tuple[Scope, plan.Part]:
-        scope = self.evaluator.bind(call.block, call.arguments, call.span, cin)
-        return scope, self.plan_of(call.block, scope)
 
     def open(
         self,
@@ -147,26 +166,57 @@ class Wirer:
         passed: list[tuple[plan.Label, Tensor]],
         body: plan.Part,
     ) -> Instance:
+        inputs, rest = self._start_of(call, x, passed, body)
+        return self._wire(call.block, scope, rest or body, inputs, keep=call.keep)
+
+    def _start_of(
+        self,
+        call: plan.BlockCall,
+        x: Tensor,
+        passed: list[tuple[plan.Label, Tensor]],
+        first: plan.Part | None,
+    ) -> tuple[list[Input], plan.Part | None]:
+        """The inputs of a block, and its first item without the input that a net starts with."""
         defined = call.block
-        if defined.node.keyword == "net":
-            head, body = _split_head(body)
-            if not isinstance(head, plan.Claim):
-                self._inputs(defined, head, None)
-                raise Fault(
-                    "input",
-                    f"{defined.name} has several inputs, so it cannot be a block",
-                    call.name,
-                )
         inputs: list[Input] = [(None, Wire(x, defined.node.name.span))]
         inputs += [(label, Wire(tensor, label.span)) for label, tensor in passed]
-        return self._wire(defined, scope, body, inputs, keep=call.keep)
+        if defined.node.keyword != "net" or first is None:
+            return inputs, first
+        head, rest = _split_head(first)
+        if isinstance(head, plan.Inputs):
+            return _named_inputs(call, head, inputs), rest
+        if not isinstance(head, plan.Claim):
+            self._inputs(defined, head, None)
+        return inputs, rest
 
-    def plan_of(self, defined: Defined, scope: Scope) -> plan.Part:
+    def plan_of(
+        self,
+        call: plan.BlockCall,
+        scope: Scope,
+        x: Tensor,
+        passed: list[tuple[plan.Label, Tensor]],
+    ) -> plan.Part:
+        return self._plan_of(
+            call.block, scope, partial(self._start_of, call, x, passed)
+        )
+
+    def _plan_of(self, defined: Defined, scope: Scope, start: Start) -> plan.Part:
+        evaluator = self.evaluator
+        outer, evaluator.measure = evaluator.measure, Measurer(self, scope, start)
         try:
-            body: plan.Part = self.evaluator.result(defined, scope)
+            body: plan.Part = evaluator.result(defined, scope)
         except (Fault, Undecided) as error:
-            return self.evaluator.recover(error, defined.node.body.span)
+            return evaluator.recover(error, defined.node.body.span)
+        finally:
+            evaluator.measure = outer
         return body
+
+    def measuring(self, ref: plan.Ref) -> None:
+        """Called when the shape of a computed tensor is first read, which makes the net compute it."""
+
+    def trying(self) -> AbstractContextManager[None]:
+        """The context in which steps are placed only to learn their sizes."""
+        return nullcontext()
 
     def _wire(
         self,
@@ -179,12 +229,12 @@ class Wirer:
     ) -> Instance:
         alias = _is_one_call(body)
         if keep:
-            body = labels.truncated(body, keep)
+            body = labels.truncated_net(body, keep)
         cuts: dict[plan.Label, frozenset[Path]] = {}
         while True:
             fresh = [(label, Wire(wire.tensor, wire.span)) for label, wire in inputs]
-            builder = self.builder(self, fresh, cuts)
-            outputs = builder.run(body, is_net)
+            builder = self.builder(self, fresh, cuts, scope)
+            outputs = builder.run(body, is_net, defined.node.keyword == "net")
             # Only now is it known which labelled items are needed only in part.
             if not (more := builder.needless_ends()):
                 break
@@ -201,7 +251,7 @@ class Wirer:
 
 
 def _key_of(x: Tensor) -> Hashable:
-    return x if known(*x.shape) else key_of(x)
+    return x if known(*x.shape, x.batch) else key_of(x)
 
 
 def _split_head(body: plan.Part) -> tuple[plan.Part, plan.Part]:
@@ -211,6 +261,25 @@ def _split_head(body: plan.Part) -> tuple[plan.Part, plan.Part]:
     head, rest = _split_head(body.parts[0])
     leftover = rest.children()
     return head, plan.Chain(body.span, (*leftover, *body.parts[1:]))
+
+
+def _named_inputs(
+    call: plan.BlockCall, head: plan.Inputs, inputs: list[Input]
+) -> list[Input]:
+    """The inputs of a net that is used as a block: the current tensor, and the others by name."""
+    first, *others = (label for label, _ in head.inputs)
+    own: dict[plan.Label | None, plan.Label] = {None: first}
+    for label in others:
+        given = call.arguments.get(label.name)
+        if not (given and isinstance(given.value, plan.Ref)):
+            raise Fault(
+                "input",
+                f"{call.block.name} needs a tensor for its input `{label.name}`",
+                given.span if given else call.name,
+                help=f"give it as {label.name}=…, or have an input or a label of that name",
+            )
+        own[given.value.label] = label
+    return [(own.get(label, label), wire) for label, wire in inputs]
 
 
 def _is_one_call(body: plan.Part) -> bool:

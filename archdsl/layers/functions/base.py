@@ -10,7 +10,7 @@ from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import one_or_several, whole
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float
-from archdsl.symbols import ValueNeeded, apply, known, opaque, same
+from archdsl.symbols import ValueNeeded, apply, known, same
 
 
 def _axis(value: Any) -> Any:
@@ -47,25 +47,35 @@ class TensorFunction(Layer):
     takes_ids = True
     reads_plain_as = Layout.PLAIN
 
+    @classmethod
+    def spelling(cls) -> str:
+        return getattr(cls, "name", cls.__name__)
+
     @property
     def kind(self) -> str:
         return self.name
 
-    def footprint(self, x: Tensor, /, *others: Any, **named: Any) -> Any:
+    @property
+    def title(self) -> str:
+        """What a message calls it."""
+        return self.kind if self.kind.isidentifier() else f"`{self.kind}`"
+
+    def footprint(self, *inputs: Any, **named: Any) -> Any:
         return None
 
+    def misfit(self, code: str, predicate: str, help: str | None = None) -> Misfit:
+        return Misfit(code, f"{self.title} {predicate}", help)
+
+    def require_integers(self, x: Tensor) -> None:
+        if x.dtype is DType.BOOLEAN:
+            help = "a size cannot depend on values: write t * mask, or t if mask else 0"
+            raise self.misfit("type", f"needs integers, but {x} holds booleans", help)
+        if x.dtype is not DType.INTEGER:
+            help = "round them with int(t)"
+            raise self.misfit("type", f"needs integers, but {x} holds floats", help)
+
     def position(self, x: Tensor, axis: int | None) -> int:
-        """An axis of `x`, counted from 0. None stands for the feature axis."""
-        count = len(x.shape)
-        if axis is None:
-            axis = -1 if x.layout is not Layout.FIRST else 0
-        if not -count <= axis < count:
-            raise Misfit(
-                "index",
-                f"{self.kind} has no axis {axis} to work on: {x} has {counted(count, 'axis', 'axes')}",
-                "axes count from 0, without the batch axis",
-            )
-        return axis % count
+        return axis_position(self.title, x, axis)
 
     def positions(self, x: Tensor, axes: int | Shape | None) -> list[int]:
         found = [self.position(x, axis) for axis in as_tuple(axes)]
@@ -84,8 +94,8 @@ class TensorFunction(Layer):
     def mismatch(
         self, tensors: Sequence[Tensor], rule: str, help: str | None = None
     ) -> Misfit:
-        return Misfit(
-            "shape-mismatch", f"{self.kind} gets {listed(tensors)}, but {rule}", help
+        return self.misfit(
+            "shape-mismatch", f"gets {listed(tensors)}, but {rule}", help
         )
 
 
@@ -94,6 +104,20 @@ class FloatFunction(TensorFunction):
 
     def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
         return [common_float(tensors)] * len(tensors)
+
+
+def axis_position(user: str, x: Tensor, axis: int | None) -> int:
+    """An axis of `x`, counted from 0. None stands for the feature axis."""
+    count = len(x.shape)
+    if axis is None:
+        axis = 0 if x.layout is Layout.FIRST else -1
+    if not -count <= axis < count:
+        raise Misfit(
+            "index",
+            f"{user} has no axis {axis} to work on: {x} has {counted(count, 'axis', 'axes')}",
+            "axes count from 0, without the batch axis",
+        )
+    return axis % count
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -131,5 +155,9 @@ def lined_up(slot: str, x: Tensor, axes: int) -> str:
     return f"{slot}[:{', None' * missing}]" if missing and x.is_batched else slot
 
 
-def unknown_sizes(count: int) -> Shape:
-    return tuple(opaque() for _ in range(count))
+def permutation(order: list[int]) -> str:
+    """The plainest call that puts a tensor's axes in this order; empty if they are in it."""
+    moved = [at for at, axis in enumerate(order) if at != axis]
+    if len(moved) == 2:
+        return f".transpose({moved[0]}, {moved[1]})"
+    return f".permute({', '.join(map(str, order))})" if moved else ""

@@ -34,7 +34,7 @@ class Attend(FloatFunction):
 
     name = "attend"
     operands = ("q", "k", "v")
-    named_inputs = optional_inputs = ("mask", "bias")
+    named_inputs = optional_inputs = unexpanded_inputs = ("mask", "bias")
 
     causal: Flag = False
     scale: MaybePositive = None

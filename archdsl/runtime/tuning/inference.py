@@ -63,8 +63,8 @@ def for_inference(
             else None
         )
         _lay_out(program, snapshot, dtype, may_make_nan)
-        # A trace holds for one shape of input. Other calls must run the model's own Python.
-        is_traced = isinstance(origin, Graph)
+        # Such a graph holds for one shape of input. Other calls must run the model's own Python.
+        is_traced = isinstance(origin, Graph) or program.graph.reads_sizes
         net = snapshot.to(dtype) if is_traced else as_module(program)
         exact = Converting(net, own_dtype, dtype)
         named = {value.name: x for value, x in zip(program.graph.inputs, inputs)}

@@ -1,5 +1,6 @@
 """A model's graph with a module for each node, for rewrites to edit."""
 
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,10 @@ from torch import nn
 
 from archdsl.diagnostics import UsageError
 from archdsl.graph import Graph, Node, Opaque
+from archdsl.layers.functions.sources import Stored
 from archdsl.runtime import examples
 from archdsl.runtime.building import Origin, classes_of
-from archdsl.runtime.modules import FormulaLayer, module_for
+from archdsl.runtime.modules import FormulaLayer, Held, module_for
 from archdsl.runtime.tracing import BATCH, Tracer, tidy
 
 
@@ -24,12 +26,17 @@ def program_of(model: nn.Module, origin: Origin) -> Program:
     program = Program(origin.graph.copy(), {})
     modules = dict(model.named_modules(remove_duplicate=False))
     replaced = _replaced_layers(model, origin)
+    device, dtype = examples.placement(model)
+    like = torch.empty(0, device=device, dtype=dtype)
     for node in program.graph:
         if node.module in replaced:
             node.layer = Opaque()
         is_formula = node.ask(node.layer.formula) and not node.ask(node.layer.module)
-        if is_formula or node.module not in modules:
-            program.modules[node], node.input_names = FormulaLayer(node), ()
+        if isinstance(node.layer, Stored):
+            program.modules[node] = Held(attrgetter(node.module)(model))
+        elif is_formula or node.module not in modules:
+            formula = FormulaLayer(node, like).train(model.training)
+            program.modules[node], node.input_names = formula, ()
         else:
             program.modules[node] = modules[node.module]
     return program

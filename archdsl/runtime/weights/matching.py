@@ -30,7 +30,17 @@ _CANDIDATES = 32
 _RETRIES_PER_MISS = 6
 _LOOKAHEAD = 4
 # Layers and arguments that a model and its spec may spell differently.
-_PASSED_OVER = ("DO", "DropPath", "Pad", "Id", "Flatten", "GAP", "GMP")
+_PASSED_OVER = (
+    "DO",
+    "ChannelDropout",
+    "AlphaDropout",
+    "DropPath",
+    "Pad",
+    "Id",
+    "Flatten",
+    "GAP",
+    "GMP",
+)
 _COMPARED = ("k", "s", "d", "slope", "mul", "add", "start", "mode", "eps", "heads")
 
 

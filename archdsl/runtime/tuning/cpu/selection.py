@@ -64,6 +64,8 @@ def select(
     program: Program, node: Node, batch: int, dtype: torch.dtype, choices: Choices
 ) -> Iterator[str]:
     """Replace a node's module, and yield the name of each way chosen."""
+    if not (node.inputs and node.x.is_batched):
+        return
     modules, shape = program.modules, (batch, *node.x.shape)
     module, native = (
         modules[node],

@@ -1,0 +1,203 @@
+"""Matrix products and Einstein sums."""
+
+from collections.abc import Sequence
+from math import prod
+from string import ascii_letters
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from archdsl.diagnostics.words import counted
+from archdsl.layers.functions.base import (
+    FloatFunction,
+    TensorFunction,
+    broadcast,
+    lined_up,
+)
+from archdsl.layers.functions.patterns import (
+    ELLIPSIS,
+    names_in,
+    parse_pattern,
+    repeated,
+    spare_axes,
+    written_out,
+)
+from archdsl.layers.lowering import Formula
+from archdsl.layers.tensor import Tensor, differ
+from archdsl.symbols import known
+
+
+class SwapLastAxes(TensorFunction):
+    name = ".T"
+    needs_batch = False
+    keeps = "nothing"
+    is_view = True
+
+    def check(self, x: Tensor) -> None:
+        if len(x.shape) < 2:
+            message = f"swaps the last two axes, but gets {x.describe()}"
+            raise self.misfit("layout", message, "to make a column, write v[:, none]")
+
+    def output(self, x: Tensor) -> Tensor:
+        return x.reshaped((*x.shape[:-2], x.shape[-1], x.shape[-2]))
+
+    def formula(self, x: Tensor) -> Formula:
+        return Formula("{0}.mT")
+
+
+class MatMul(FloatFunction):
+    """`a @ b`, as in NumPy."""
+
+    name = "@"
+    needs_batch = False
+
+    def check(self, a: Tensor, b: Tensor) -> None:
+        if not (a.shape and b.shape):
+            raise self.mismatch([a, b], "a scalar has no rows", "to scale, write *")
+        columns, rows = a.shape[-1], b.shape[-2:][0]
+        if differ(columns, rows):
+            fits_swapped = len(b.shape) > 1 and not differ(columns, b.shape[-1])
+            raise self.mismatch(
+                [a, b],
+                f"the {columns} columns of the first must match the {rows} rows of the second",
+                "swap the last two axes of the second with .T"
+                if fits_swapped
+                else None,
+            )
+        if broadcast([a.shape[:-2], b.shape[:-2]]) is None:
+            raise self.mismatch(
+                [a, b], "the axes before the last two must be equal or 1"
+            )
+
+    def output(self, a: Tensor, b: Tensor) -> Tensor:
+        leading = broadcast([a.shape[:-2], b.shape[:-2]]) or ()
+        return a.reshaped((*leading, *a.shape[-2:-1], *b.shape[1:][-1:]))
+
+    def macs(self, a: Tensor, b: Tensor) -> int:
+        return prod(self.output(a, b).shape) * a.shape[-1]
+
+    def formula(self, a: Tensor, b: Tensor) -> Formula:
+        if not b.is_batched and len(b.shape) <= 2:
+            return Formula("{0} @ {1}")
+        # PyTorch would take a batch of vectors for a matrix, so each becomes a row or a column.
+        is_row, is_column = (x.is_batched and len(x.shape) == 1 for x in (a, b))
+        axes = max(len(a.shape), len(b.shape), 2)
+        left = lined_up("{0}", a, axes)
+        right = lined_up("{1}", b, axes - is_column) + "[..., None]" * is_column
+        squeezed = ".squeeze(-2)" * is_row + ".squeeze(-1)" * is_column
+        return Formula(f"({left} @ {right}){squeezed}")
+
+
+def _einsum_pattern(value: Any) -> str:
+    if type(value) is not str:
+        raise ValueError('a pattern in quotes, such as "t d, t e → d e"')
+    inputs, output = parse_pattern(value)
+    for side in (*inputs, output):
+        if any(len(group) != 1 for group in side) or len(names_in(side)) != len(side):
+            raise ValueError("a pattern of names alone, without sizes or groups")
+    named = {name for side in inputs for name in names_in(side)}
+    if twice := repeated(output):
+        raise ValueError(f"a pattern that has `{twice[0]}` once in its result")
+    if new := [name for name in names_in(output) if name not in named]:
+        hint = (
+            "; put spaces between the names"
+            if set(new[0]) <= set("".join(named))
+            else ""
+        )
+        raise ValueError(f"a pattern that has `{new[0]}` on its left too{hint}")
+    return value
+
+
+class Einsum(FloatFunction):
+    """The product of its tensors, summed over each axis that the result leaves out.
+
+    Axis names are words, with spaces between them. Axes of one name must have one size.
+    """
+
+    name = "einsum"
+    leading_arguments = ("pattern",)
+    takes_list = True
+    needs_batch = False
+
+    pattern: Annotated[str, PlainValidator(_einsum_pattern)]
+
+    def _names(self, tensors: Sequence[Tensor]) -> tuple[list[list[str]], list[str]]:
+        """The name of each axis of each tensor, and those of the result."""
+        inputs, output = parse_pattern(self.pattern)
+        if len(inputs) != len(tensors):
+            message = f"has a pattern for {counted(len(inputs), 'tensor')}, but gets {len(tensors)}"
+            raise self.misfit("call", message)
+        spares = []
+        for side, x in zip(inputs, tensors):
+            spare = spare_axes(side, len(x.shape))
+            if spare is None:
+                names = " ".join(names_in(side))
+                raise self.mismatch(
+                    tensors,
+                    f'"{names}" does not name the {counted(len(x.shape), "axis", "axes")} of {x}',
+                    "put spaces between the names, and leave out the batch axis",
+                )
+            spares.append(spare)
+        return (
+            [names_in(written_out(*each)) for each in zip(inputs, spares)],
+            names_in(written_out(output, max(spares))),
+        )
+
+    def _sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for names, x in zip(self._names(tensors)[0], tensors):
+            for name, size in zip(names, x.shape):
+                if differ(sizes.setdefault(name, size), size):
+                    shown = ELLIPSIS if name.startswith(ELLIPSIS) else name
+                    rule = f'`{shown}` in "{self.pattern}" cannot be both {sizes[name]} and {size}'
+                    raise self.mismatch(tensors, rule)
+                if known(size):
+                    sizes[name] = size
+        return sizes
+
+    def check(self, *tensors: Tensor) -> None:
+        if len(self._sizes(tensors)) >= len(ascii_letters):
+            message = f"has too many axes: the limit is {len(ascii_letters) - 1}"
+            raise self.misfit("limit", message)
+
+    def output(self, *tensors: Tensor) -> Tensor:
+        sizes = self._sizes(tensors)
+        return tensors[0].reshaped(sizes[name] for name in self._names(tensors)[1])
+
+    def macs(self, *tensors: Tensor) -> int:
+        """As PyTorch works: from left to right, and a product that sums nothing is not counted."""
+        sizes, (inputs, output) = self._sizes(tensors), self._names(tensors)
+        total, held = 0, set(inputs[0])
+        for at in range(1, len(inputs)):
+            new, later = set(inputs[at]), set(output).union(*inputs[at + 1 :])
+            summed, held = (held & new) - later, (held | new) & later
+            if summed:
+                total += prod(sizes[name] for name in held | summed)
+        return total
+
+    def formula(self, *tensors: Tensor) -> Formula:
+        inputs, output = self._names(tensors)
+        letters: dict[str, str] = {}
+        for name in (*self._sizes(tensors), ""):
+            wishes = (*(name or "b"), *ascii_letters)
+            letters[name] = next(
+                each
+                for each in wishes
+                if each in ascii_letters and each not in letters.values()
+            )
+
+        def spelled(names: list[str], is_batched: bool) -> str:
+            return "".join(letters[name] for name in [""] * is_batched + names)
+
+        left = ",".join(
+            spelled(names, x.is_batched) for names, x in zip(inputs, tensors)
+        )
+        right = spelled(output, any(x.is_batched for x in tensors))
+        operands = ", ".join(f"{{{number}}}" for number in range(len(tensors)))
+        return Formula(f'torch.einsum("{left}->{right}", {operands})')
+
+    def arguments(self) -> str:
+        return f'"{self.pattern}"'
+
+
+FUNCTIONS: tuple[type[TensorFunction], ...] = (Einsum,)

@@ -1,0 +1,176 @@
+"""Tensors that are made from nothing, and so have no batch axis."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainValidator
+
+from archdsl.layers.arguments import Init, Integer, any_number, optional, whole
+from archdsl.layers.functions.base import TensorFunction
+from archdsl.layers.lowering import Formula
+from archdsl.layers.tensor import DType, Shape, Tensor
+from archdsl.symbols import Sym, ValueNeeded, kind_of, known, same
+
+_NOTHING = Tensor((), batch=None)
+
+
+def _shape(value: Any) -> Shape:
+    if isinstance(value, Sym) and isinstance(value.kind, tuple):
+        raise ValueNeeded(value)
+    try:
+        return tuple(map(whole(1), value if isinstance(value, tuple) else [value]))
+    except ValueError:
+        raise ValueError("a list of sizes of 1 or more, such as [4, 64]") from None
+
+
+def _start(value: Any) -> Any:
+    try:
+        return value if isinstance(value, Init) else any_number(value)
+    except ValueError:
+        raise ValueError("a number, or an initialiser such as normal(0.02)") from None
+
+
+class Made(TensorFunction):
+    operands = ()
+    needs_batch = False
+    keeps = "nothing"
+
+
+class Arange(Made):
+    """The integers from 0 up to, but without, `start`; or from `start` to `stop`, as in Python's `range`."""
+
+    name = "arange"
+    positional = ("start", "stop", "step")
+
+    start: Integer
+    stop: Annotated[int | None, optional(whole(None))] = None
+    step: Integer = 1
+
+    def _length(self) -> Any:
+        start, stop = (0, self.start) if self.stop is None else (self.start, self.stop)
+        if self.step < 0:
+            return (start - stop - self.step - 1) // -self.step
+        return (stop - start + self.step - 1) // self.step
+
+    def check(self) -> None:
+        if self.step == 0 or (known(self._length()) and self._length() < 1):
+            raise self.misfit("too-small", f"has no values for ({self.arguments()})")
+
+    def output(self) -> Tensor:
+        return _NOTHING.reshaped([self._length()])._replace(dtype=DType.INTEGER)
+
+    def formula(self) -> Formula:
+        bounds = "{start}" if self.stop is None else "{start}, {stop}"
+        if not same(self.step, 1):
+            bounds = f"{'0, ' * (self.stop is None)}{bounds}, {{step}}"
+        return Formula(f"torch.arange({bounds}, device={{device}})", **vars(self))
+
+
+class ListTensor(Made):
+    """A list of numbers where a tensor is needed."""
+
+    name = "list"
+
+    values: Annotated[tuple[Any, ...], PlainValidator(tuple)]
+
+    def _flattened(self) -> tuple[Shape, list[Any]]:
+        shape: list[int] = []
+        level: list[Any] = [self.values]
+        while any(isinstance(item, tuple) for item in level):
+            lengths = {len(item) if isinstance(item, tuple) else 0 for item in level}
+            if len(lengths) > 1 or 0 in lengths:
+                raise self.misfit("value", "needs rows of one length, and no empty one")
+            shape += lengths
+            level = [inner for item in level for inner in item]
+        return tuple(shape), level
+
+    @property
+    def title(self) -> str:
+        return "a list that is used as a tensor"
+
+    def check(self) -> None:
+        self._flattened()
+
+    def output(self) -> Tensor:
+        shape, numbers = self._flattened()
+        kinds = set(map(kind_of, numbers))
+        dtype = (
+            DType.FLOAT32
+            if float in kinds
+            else DType.INTEGER
+            if int in kinds
+            else DType.BOOLEAN
+        )
+        return _NOTHING.reshaped(shape)._replace(dtype=dtype)
+
+    def formula(self) -> Formula:
+        return Formula("torch.tensor({values}, device={device})", values=self.values)
+
+
+class Stored(Made):
+    """A tensor in the `state_dict`. Its own path is its key, so its one entry has the empty name."""
+
+    positional = ("shape", "init")
+    is_learned: ClassVar[bool]
+
+    shape: Annotated[Shape, PlainValidator(_shape)]
+    init: Annotated[Any, optional(_start)] = None
+
+    def check(self) -> None:
+        if (
+            isinstance(self.init, Init)
+            and self.init.needs_matrix
+            and len(self.shape) < 2
+        ):
+            raise self.misfit(
+                "value",
+                f"cannot start as {self.init}, which needs two axes or more",
+                "use a number or normal(std)",
+            )
+
+    def output(self) -> Tensor:
+        return _NOTHING.reshaped(self.shape)
+
+    def weights(self) -> dict[str, Shape]:
+        return {"": self.shape} if self.is_learned else {}
+
+    def buffers(self) -> dict[str, Shape]:
+        return {} if self.is_learned else {"": self.shape}
+
+    def first_value(self) -> Formula:
+        """The expression for the tensor that the constructor stores."""
+        if isinstance(self.init, Init):
+            template = self.init.fill.replace("{0}", "torch.empty({shape})")
+            return Formula(template, shape=self.shape, std=self.init.std)
+        for number, function in enumerate(["zeros", "ones"]):
+            if known(self.init) and self.init == number:
+                return Formula(f"torch.{function}({{shape}})", shape=self.shape)
+        value = "torch.nan" if self.init is None else "{value}"
+        if isinstance(self.init, Sym):
+            value = "float({value})"
+        start = float(self.init) if type(self.init) is int else self.init
+        return Formula(f"torch.full({{shape}}, {value})", shape=self.shape, value=start)
+
+    def arguments(self) -> str:
+        return str(list(self.shape))
+
+
+class Param(Stored):
+    """A learned tensor. Its key is its `where` name or its label. `init` is a number or an initialiser."""
+
+    name = "Param"
+    is_learned = True
+
+    init: Annotated[Any, PlainValidator(_start)]
+
+
+class Buffer(Stored):
+    """A tensor that is stored like a `Param`, but not learned.
+
+    Without `init` it has no values until weights are loaded, and running without them is an error.
+    """
+
+    name = "Buffer"
+    is_learned = False
+
+
+FUNCTIONS: tuple[type[TensorFunction], ...] = (Arange, Param, Buffer)

@@ -1,0 +1,22 @@
+"""The functions of tensors by name."""
+
+from archdsl.layers.functions import (
+    axes,
+    elementwise,
+    products,
+    reductions,
+    sequences,
+    sources,
+)
+
+GROUPS = {
+    "Each value": elementwise,
+    "Reductions": reductions,
+    "Along an axis": axes,
+    "Products": products,
+    "Sequences": sequences,
+    "Made from nothing": sources,
+}
+FUNCTIONS = {
+    function.name: function for group in GROUPS.values() for function in group.FUNCTIONS
+}
