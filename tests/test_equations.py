@@ -171,7 +171,8 @@ WINDOWS = """
 block Windows(heads, w, s) = roll(mixed → proj: Linear(cin), [s, s], axis=[0, 1])
   where (rows, cols) = x.shape[:2],
         (q, k, v) = split(roll(x, [-s, -s], axis=[0, 1]) → qkv: Linear(3 * cin)
-                          → Rearrange("(a i) (b j) (n d) → (a b) n (i j) d", i=w, j=w, n=3 * heads), 3, axis=1),
+                          → Rearrange("(a i) (b j) (n d) → (a b) n (i j) d", i=w, j=w, n=3 * heads),
+                          3, axis=1),
         i = arange(w * w) // w, j = arange(w * w) % w,
         table = Param([(2 * w - 1)^2, heads], normal(0.02)),
         bias = table[(i[:, none] - i[none, :] + w - 1) * (2 * w - 1) + j[:, none] - j[none, :] + w - 1]
@@ -400,7 +401,8 @@ def test_a_size_that_weights_depend_on_is_required():
 def test_a_head_on_a_net_with_several_inputs():
     text = """
     from "bert" import bert_base
-    net Head = Inputs(ids=Ids(16), mask=Ids(16), segments=Ids(16)) → body: bert_base(depth=1) → body.pooled → Linear(2)
+    net Head = Inputs(ids=Ids(16), mask=Ids(16), segments=Ids(16))
+      → body: bert_base(depth=1) → body.pooled → Linear(2)
     """
     body = archdsl.check("bert_base", depth=1)
     assert report(text).params == body.params + 2 * 769
