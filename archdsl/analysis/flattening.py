@@ -6,11 +6,13 @@ from dataclasses import field, replace
 from typing import NamedTuple
 
 from archdsl.diagnostics import Diagnostic
+from archdsl.evaluate import plan
 from archdsl.evaluate.values import block_arguments
 from archdsl.graph import Equation, Graph, Node, Region, Value
 from archdsl.layers import Layer, Shape
 from archdsl.records import record
 from archdsl.symbols import known
+from archdsl.syntax import tree
 from archdsl.wiring.circuit import (
     BlockStep,
     FailedStep,
@@ -75,6 +77,15 @@ class _Holder:
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
+
+
+def _name_of(equation: plan.Label, instance: Instance) -> str:
+    """Its own name, or all those that its list is unpacked into."""
+    for entry in instance.defined.node.where:
+        if isinstance(entry, tree.LocalName) and entry.value.span == equation.span:
+            names = [name.text for name in entry.names()]
+            return f"{names[0]}, …, {names[-1]}" if names[3:] else ", ".join(names)
+    return equation.name
 
 
 class _Flattener:
@@ -159,10 +170,10 @@ class _Flattener:
             node.weights, node.macs = step.cost.weights, step.macs
             node.params = 0 if holder.is_reused else step.params
         if written := step.equation:
-            equation = Equation(written.name, written.span)
-            node.equation = self._equations.setdefault(
-                (holder.region, written), equation
-            )
+            if (key := (holder.region, written)) not in self._equations:
+                name = _name_of(written, holder.instance)
+                self._equations[key] = Equation(name, written.span)
+            node.equation = self._equations[key]
         if isinstance(step, MixtureStep):
             self._mixture(step, node, holder)
         if step.tie:
@@ -175,7 +186,7 @@ class _Flattener:
         if step not in self._experts:
             token = Value(step.token.tensor, None, "token")
             inner, values = _Flattener(Graph([token])), {step.token: token}
-            inner.places = self.places
+            inner.places, inner._numbers = self.places, self._numbers
             twins = dict.fromkeys(step.expert, "")
             own = _Holder(
                 holder.instance, node.module, values, Numbering(()), twins=twins

@@ -7,7 +7,7 @@ from archdsl.diagnostics import Diagnostic, Span
 from archdsl.evaluate.files import Defined
 from archdsl.graph import Graph, Node
 from archdsl.layers.activation import Activation, Softmax
-from archdsl.layers.noise import DO, DropPath
+from archdsl.layers.noise import DO, ChannelDropout, DropPath
 
 _ALLOW = re.compile(r"(?m)^([^#\r\n]*)#[ \t]*allow:?[ \t]+([\w, \t-]+)")
 _WITHOUT_RELU = {"FC": "Linear", "CNN": "Conv"}
@@ -72,7 +72,7 @@ def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
                 node.span,
                 "for one probability use Sigmoid; for Softmax, give each class a unit",
             )
-        elif isinstance(layer, DO | DropPath) and layer.p == 1:
+        elif isinstance(layer, DO | ChannelDropout | DropPath) and layer.p == 1:
             help = "p is the chance of dropping, not of keeping; for no dropout write 0"
             yield _warning(
                 "full-dropout",
@@ -86,7 +86,7 @@ def _relu(node: Node, graph: Graph) -> Iterator[Diagnostic]:
     # The consumer is the next layer that is not dropout or a flatten.
     last = node
     user = consumer = graph.only_user(node.output)
-    while consumer and consumer.kind in ("DO", "Flatten"):
+    while consumer and consumer.kind in ("DO", "ChannelDropout", "Flatten"):
         last, consumer = consumer, graph.only_user(consumer.output)
     before = node.inputs[0].producer
     plain = _WITHOUT_RELU.get(node.written)

@@ -1,33 +1,80 @@
 """How much of the input one cell of each value can see."""
 
 from math import ceil
+from typing import Final, Literal
 
-from archdsl.graph import Graph, Value
-from archdsl.layers import Shape
+from archdsl.analysis.outline import is_operation
+from archdsl.graph import Graph, Node, Value
+from archdsl.layers import Layout, Shape, Tensor
 from archdsl.layers.base import Footprint
+from archdsl.layers.functions.axes import CumulativeSum, Flip, Several
+from archdsl.layers.functions.base import TensorFunction
+from archdsl.layers.functions.conversions import Conversion
+from archdsl.layers.functions.elementwise import Elementwise
+from archdsl.layers.functions.rearranging import Rearrange
+from archdsl.layers.functions.reductions import Reduction
+from archdsl.layers.merge import Arithmetic
+
+ALL: Final = "all"
+UNKNOWN: Final = "unknown"
+Vague = Literal["all", "unknown"]
 
 
-def receptive_fields(graph: Graph) -> dict[Value, Shape | None]:
-    """In input cells for each spatial axis, padding included; None where it is the whole input.
+def receptive_fields(graph: Graph) -> dict[Value, Shape | Vague]:
+    """In input cells for each spatial axis, padding included. Values that depend on no input are left out.
 
-    The statistics that norms gather over positions are left out, as is usual.
+    So are the statistics that norms gather over positions, as is usual.
     """
-    seen: dict[Value, Footprint | None] = {
-        source: [(1, 1)] * source.tensor.rank or None for source in graph.inputs
+    seen: dict[Value, Footprint | Vague] = {
+        source: [(1, 1)] * source.tensor.rank or ALL for source in graph.inputs
     }
     for node in graph:
-        branches = node.inputs[: len(node.inputs) - len(node.input_names)]
-        before = [seen[source] for source in branches]
-        own = node.ask(node.layer.footprint)
-        if not own or any(each is None or len(each) != len(own) for each in before):
-            seen[node.output] = None
-            continue
-        widest = [max(axis) for axis in zip(*filter(None, before))]
-        seen[node.output] = [
-            (field + (cells - 1) * jump, jump * step)
-            for (field, jump), (cells, step) in zip(widest, own)
-        ]
+        # A conversion takes only a size or a dtype from its further inputs.
+        count = len(node.inputs) - len(node.input_names)
+        branches = node.inputs[: 1 if isinstance(node.layer, Conversion) else count]
+        if before := [seen[source] for source in branches if source in seen]:
+            seen[node.output] = _after(node, before)
+        elif any(source in seen for source in node.inputs[count:]):
+            seen[node.output] = UNKNOWN
     return {
-        value: tuple(ceil(field) for field, _ in axes) if axes else None
+        value: axes if isinstance(axes, str) else tuple(ceil(each) for each, _ in axes)
         for value, axes in seen.items()
     }
+
+
+def _after(node: Node, before: list[Footprint | Vague]) -> Footprint | Vague:
+    if all(each == ALL for each in before) or (
+        ALL in before and isinstance(node.layer, Elementwise | Arithmetic)
+    ):
+        return ALL
+    own = _footprint(node)
+    if UNKNOWN in before or own == UNKNOWN:
+        return UNKNOWN
+    fields = [each for each in before if not isinstance(each, str)]
+    if isinstance(own, str) or ALL in before or {*map(len, fields)} != {len(own)}:
+        return UNKNOWN if isinstance(node.layer, Elementwise) else ALL
+    widest = [max(axis) for axis in zip(*fields)]
+    return [
+        (field + (cells - 1) * jump, jump * step)
+        for (field, jump), (cells, step) in zip(widest, own)
+    ]
+
+
+def _footprint(node: Node) -> Footprint | Vague:
+    layer, x = node.layer, node.x
+    if own := node.ask(layer.footprint):
+        return list(own)
+    if isinstance(layer, Reduction | Several | CumulativeSum | Flip):
+        axes, features = set(layer.positions(x, layer.axis)), _feature_axis(x)
+        if axes == features and node.tensor.spatial == x.spatial:
+            if node.tensor.layout is x.layout:
+                return [(1, 1)] * x.rank
+        elif isinstance(layer, Reduction) and len(axes | features) == len(x.shape):
+            return ALL
+    moves = isinstance(layer, TensorFunction | Rearrange) or is_operation(node)
+    return UNKNOWN if moves else ALL
+
+
+def _feature_axis(x: Tensor) -> set[int]:
+    """Empty if the tensor does not say which it is."""
+    return {Layout.FIRST: {0}, Layout.LAST: {len(x.shape) - 1}}.get(x.layout, set())

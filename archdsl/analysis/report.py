@@ -11,7 +11,8 @@ from archdsl.analysis.flattening import Places, Unchecked, flatten
 from archdsl.analysis.lints import warnings_for
 from archdsl.analysis.locate import Target
 from archdsl.analysis.memory import Memory, estimate
-from archdsl.analysis.receptive import receptive_fields
+from archdsl.analysis.outline import equation_text, is_conversion, origin
+from archdsl.analysis.receptive import ALL, UNKNOWN, receptive_fields
 from archdsl.analysis.size_trace import size_trace
 from archdsl.analysis.table import table
 from archdsl.diagnostics import Diagnostic, SpecError, distinct
@@ -122,7 +123,12 @@ class Report:
 
     @cached_property
     def layers(self) -> list[Node]:
-        return [node for node in self.flat if not isinstance(node.layer, Unchecked)]
+        """Each run of a layer, and each operation of an equation."""
+        return [
+            node
+            for node in self.flat
+            if not (isinstance(node.layer, Unchecked) or is_conversion(node))
+        ]
 
     @cached_property
     def graph(self) -> "nx.DiGraph[str]":
@@ -136,7 +142,7 @@ class Report:
             )
             graph.add_edges_from(
                 (source.name, node.name, {"shape": source.shape})
-                for source in node.inputs
+                for source in map(origin, node.inputs)
                 if source.name in graph
             )
         return graph
@@ -159,18 +165,20 @@ class Report:
         return estimate(self.flat, batch)
 
     def to_json(self, batch: int | None = None) -> dict[str, Any]:
-        layers, extra = [node.to_json() for node in self.layers], {}
+        layers, extra = [_layer_json(node) for node in self.layers], {}
         if batch and self.complete:
             extra["memory"] = {"batch": batch, **self.memory(batch)._asdict()}
             fields = receptive_fields(self.flat)
             for layer, node in zip(layers, self.layers):
-                layer["receptive_field"] = fields[node.output]
+                field = fields.get(node.output, UNKNOWN)
+                layer["receptive_field"] = None if field == ALL else field
         return {
             "name": self.name,
             "ok": self.ok,
             "inputs": [source.json_shape for source in self.flat.inputs],
             "outputs": [list(shape) for shape in self.outputs],
             "params": self.params,
+            "active_params": self.active_params,
             "buffers": self.flat.buffers if self.complete else None,
             "macs": self.macs,
             "sizes": self.sizes,
@@ -195,3 +203,10 @@ class Report:
             f"{self.params:,} parameters" if self.ok else f"{len(self.faults)} errors"
         )
         return f"<Report {self.name}: {state}>"
+
+
+def _layer_json(node: Node) -> dict[str, Any]:
+    found = node.to_json() | {"inputs": [origin(each).name for each in node.inputs]}
+    if node.equation:
+        found["equation"] = equation_text(node.equation.span.text)
+    return found

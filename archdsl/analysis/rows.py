@@ -4,7 +4,9 @@ import os.path
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from archdsl.analysis.outline import Expression, Outline
 from archdsl.graph import Graph, Node, Region, Value
+from archdsl.layers.experts import MoE
 from archdsl.repeats import longest_run
 
 
@@ -13,8 +15,8 @@ class Row(NamedTuple):
     name: str
     kind: str
     arguments: str
-    output: Value
-    """That of the last round, if the row is folded."""
+    outputs: list[Value]
+    """Those of the last round, if the row is folded. Only an equation can have several."""
     params: int | None
     """None on the heading of a block whose layers follow."""
     macs: int | None
@@ -35,7 +37,8 @@ def rows(graph: Graph, unfold: bool = False) -> Iterator[Row]:
 
 class _Lister:
     def __init__(self, graph: Graph, unfold: bool) -> None:
-        self._graph, self._contents, self._unfold = graph, graph.contents(), unfold
+        self._graph, self._outline, self._unfold = graph, Outline(graph), unfold
+        self._contents = self._outline.contents
         self._opened: set[int] = set()
 
     def rows(
@@ -66,6 +69,8 @@ class _Lister:
         for item in self._contents[region]:
             name = prefix + item.attribute if item.attribute else ""
             if isinstance(item, Node):
+                # The name of an equation is no part of a path.
+                name = item.attribute if isinstance(item.layer, Expression) else name
                 if self._unfold or not (item.implied and item.kind == "ReLU"):
                     yield _Entry(name, item)
             elif item.kind == "sequence":
@@ -76,19 +81,18 @@ class _Lister:
                 yield _Entry(name, item)
 
     def _costs(self, item: Node | Region) -> tuple[int, int]:
-        if isinstance(item, Node):
-            return item.params or 0, item.macs or 0
-        params, macs = zip(*map(self._costs, self._contents[item]))
-        return sum(params), sum(macs)
+        nodes = list(self._outline.nodes(item))
+        return sum(n.params or 0 for n in nodes), sum(n.macs or 0 for n in nodes)
 
     def _item_rows(
         self, item: Node | Region, name: str, depth: int, times: int
     ) -> Iterator[Row]:
         if isinstance(item, Node):
-            yield self._layer_row(item, name, depth, times)
+            row = self._layer_row(item, name, depth, times)
+            yield from self._mixture_rows(item, row) if item.expert else [row]
             return
-        output = self._graph.region_outputs[item][""]
-        row = Row(depth, name, item.title, item.arguments, output, None, None, times)
+        outputs = [self._graph.region_outputs[item][""]]
+        row = Row(depth, name, item.title, item.arguments, outputs, None, None, times)
         if self._opens(item):
             yield row
             prefix = f"{name}." if self._unfold and name else ""
@@ -107,12 +111,45 @@ class _Lister:
             "implied"
             if node.implied and node.kind == "Flatten"
             else node.layer.arguments(),
-            node.output,
+            node.outputs,
             params * times,
             macs * times,
             times,
             node.ask(node.layer.arithmetic) if shows_arithmetic else "",
         )
+
+    def _mixture_rows(self, node: Node, whole: Row) -> Iterator[Row]:
+        """Its gate, and one expert for all. Every expert has parameters, but only the chosen have MACs."""
+        layer, x, depth = node.layer, node.x, whole.depth + 1
+        assert isinstance(layer, MoE) and node.expert
+        yield whole._replace(params=None, macs=None, arithmetic="")
+
+        prefix = f"{whole.name}." if self._unfold else ""
+        owned = whole.times if node.params else 0
+        runs = whole.times * x.positions * x.copies
+        gate = x.features * layer.experts
+        yield Row(
+            depth,
+            f"{prefix}gate",
+            "Linear",
+            f"{layer.experts}, bias=false",
+            [Value(x.resized(layer.experts))],
+            owned * gate,
+            runs * gate,
+            whole.times,
+        )
+        experts = _name_range("experts.0", f"experts.{layer.experts - 1}")
+        for row in rows(node.expert, self._unfold):
+            first, dot, rest = row.name.partition(".")
+            is_path = first == "expert" and (self._unfold or not row.depth)
+            yield row._replace(
+                depth=depth + row.depth,
+                name=prefix + experts + dot + rest if is_path else row.name,
+                params=row.params and row.params * owned * layer.experts,
+                macs=row.macs and row.macs * runs * layer.top_k,
+                times=row.times * whole.times * layer.experts,
+                arithmetic=row.arithmetic and f"{layer.experts}×({row.arithmetic})",
+            )
 
     def _opens(self, region: Region) -> bool:
         """A block is opened where it first appears, and wherever it holds itself or a row of blocks."""
@@ -137,7 +174,7 @@ def _signature(item: Node | Region) -> Hashable:
     if item.label or (isinstance(item, Region) and item.kind == "reuse"):
         return item
     if isinstance(item, Node):
-        return item.layer, item.x, item.span
+        return item.layer, item.span, *(value.tensor for value in item.inputs)
     return item.parent, item.call, *(value.tensor for _, value in item.inputs)
 
 

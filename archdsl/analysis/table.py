@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from archdsl import limits
 from archdsl.analysis.expectations import trace_text
+from archdsl.analysis.outline import shortened, sizes_text
 from archdsl.analysis.receptive import receptive_fields
 from archdsl.analysis.rows import Row, rows
 from archdsl.diagnostics.render import Paint, plain, printable, width
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from archdsl.analysis.report import Report
 
 _MARKS = {"held": ("✓", "good"), "failed": ("✗", "error"), "skipped": ("-", "warning")}
-_DEEPEST_INDENT = 12
+_DEEPEST_INDENT, _WIDEST_EQUATION = 12, 60
 
 
 def table(
@@ -62,10 +63,8 @@ def cells_of(
         heading.append("Receptive field")
         fields = receptive_fields(report.flat)
         for row, line in zip(listed_rows, cells):
-            field = fields[row.output]
-            line.append(
-                "" if row.params is None else shape_text(field) if field else "all"
-            )
+            field = None if row.params is None else fields.get(row.outputs[0])
+            line.append(shape_text(field) if isinstance(field, tuple) else field or "")
     return [heading, *body, *cells, total]
 
 
@@ -88,11 +87,12 @@ def _cells(row: Row) -> list[str]:
     params = f"{row.params:,}" if row.params else ""
     if row.arithmetic and row.arithmetic != str(row.params):
         params = f"{row.arithmetic} = {params or 0}"
+    is_equation = row.kind == "Equation"
     return [
         "  " * min(row.depth, _DEEPEST_INDENT) + row.name,
         row.kind if row.times == 1 else f"{row.kind} ×{row.times}",
-        row.arguments,
-        str(row.output.tensor),
+        shortened(row.arguments, _WIDEST_EQUATION) if is_equation else row.arguments,
+        sizes_text([value.tensor for value in row.outputs]),
         params,
         f"{row.macs:,}" if row.macs else "",
     ]
@@ -103,6 +103,9 @@ def summary(
 ) -> Iterator[str]:
     if report.sizes:
         yield f"Sizes: {trace_text(report.sizes)}"
+    if report.active_params != report.params:
+        counts = f"{report.active_params:,} of {report.params:,}"
+        yield f"Active parameters: {counts}, with only the chosen experts"
     if buffers := report.flat.buffers:
         yield f"Buffers: {buffers:,} values, not counted as parameters"
     if batch:

@@ -4,30 +4,19 @@ from collections import Counter
 from collections.abc import Callable
 
 from archdsl.analysis.flattening import Unchecked
+from archdsl.analysis.outline import Expression, Outline, origin, shortened
 from archdsl.drawing import canvas
 from archdsl.drawing.folding import folded
 from archdsl.drawing.symbol import OPERATORS, Symbol, call_text
-from archdsl.graph import Graph, Node, Region, Value
+from archdsl.graph import Node, Region, Value
 from archdsl.layers import Layout
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
-from archdsl.layers.noise import DO, DropPath
+from archdsl.layers.noise import DO, ChannelDropout, DropPath
 from archdsl.layers.normalisation import LRN, Norm
 
-_FOLLOWERS = Activation | Norm | LRN | DO | DropPath
-
-
-class Outline:
-    """A graph as a tree of regions."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.contents = graph, graph.contents()
-        self.faulty = {
-            region for node in graph if node.problem for region in node.regions()
-        }
-
-    def size(self, item: Node | Region) -> int:
-        return 1 if isinstance(item, Node) else sum(map(self.size, self.contents[item]))
+_FOLLOWERS = Activation | Norm | LRN | DO | ChannelDropout | DropPath
+_LONGEST_EQUATION = 56
 
 
 class Panel:
@@ -37,17 +26,18 @@ class Panel:
         self, title: str, outline: Outline, block: Region | None, depth: int
     ) -> None:
         self.title, self._outline = title, outline
-        self.closed: list[Region] = []
+        self.closed: list[tuple[Region, Outline]] = []
         graph = outline.graph
         inputs = (
             block.inputs if block else [(value.name, value) for value in graph.inputs]
         )
         outputs = {"out": graph.region_outputs[block][""]} if block else graph.outputs
         self._drawn = {
-            value: Symbol(name or "in", canvas.PLAIN_FILL, value.tensor)
+            origin(value): Symbol(name or "in", canvas.PLAIN_FILL, value.tensor)
             for name, value in inputs
         }
-        self.symbols = list(self._drawn.values())
+        self.inputs = list(self._drawn.values())
+        self.symbols = list(self.inputs)
         self._add(block, depth, "")
         for name, value in outputs.items():
             if value.tensor.layout is not Layout.UNKNOWN:
@@ -57,9 +47,10 @@ class Panel:
         self.symbols, self.repeats = folded(self.symbols)
 
     def _append(self, title: str, inputs: list[Value], output: Value) -> Symbol | None:
-        """None if nothing that is drawn leads to it."""
-        sources = [self._drawn[value] for value in inputs if value in self._drawn]
-        if not sources:
+        """None if it has inputs, and none of them is drawn."""
+        starts = map(origin, inputs)
+        sources = [self._drawn[value] for value in starts if value in self._drawn]
+        if inputs and not sources:
             return None
         self.symbols.append(Symbol(title, canvas.PLAIN_FILL, output.tensor, sources))
         return self.symbols[-1]
@@ -85,38 +76,53 @@ class Panel:
         symbol.name, symbol.fill = name, canvas.BLOCK_FILL
         symbol.faulty = region in self._outline.faulty
         if region.kind == "block":
-            self.closed.append(region)
+            self.closed.append((region, self._outline))
             symbol.signature = region.call, name
         for labels, value in outputs.items():
-            self._drawn[value] = symbol
+            self._drawn[origin(value)] = symbol
             if labels:
                 tap = Symbol(
                     f"{name}.{labels}", canvas.PLAIN_FILL, value.tensor, [symbol]
                 )
                 self.symbols.append(tap)
-                self._drawn[value] = tap
+                self._drawn[origin(value)] = tap
 
     def _add_layer(self, node: Node, name: str) -> None:
         layer = node.layer
         if isinstance(layer, Unchecked) and not node.problem:
-            if node.inputs[0] in self._drawn:
-                self._drawn[node.output] = self._drawn[node.inputs[0]]
+            if before := self._drawn.get(origin(node.inputs[0])):
+                self._drawn[node.output] = before
             return
         if _is_lost(node.inputs) and not node.problem:
             return
-        title = OPERATORS.get(layer.kind) or call_text(
-            layer.kind, layer.arguments().replace(", bias=false", "")
-        )
-        if not (symbol := self._append(title, node.inputs, node.output)):
+        if not (symbol := self._append(_title(node), node.inputs, node.output)):
             return
-        self._drawn[node.output], symbol.faulty = symbol, bool(node.problem)
+        self._drawn |= dict.fromkeys(node.outputs, symbol)
+        symbol.faulty = bool(node.problem)
+        if isinstance(layer, Expression):
+            symbol.name, symbol.fill = node.attribute, canvas.fill_of(layer)
+            symbol.signature, symbol.others = (
+                layer,
+                [y.tensor for y in node.outputs[1:]],
+            )
+            return
+        if node.expert:
+            inside = Outline(node.expert)
+            (expert, *_) = inside.contents[None]
+            if isinstance(expert, Region):
+                self.closed.append((expert, inside))
+            symbol.details.append(
+                title_of(expert) if isinstance(expert, Region) else _title(expert)
+            )
         if isinstance(layer, Unchecked):
             symbol.title, symbol.name = node.span.brief, name
             return
         follows = symbol.follows = isinstance(layer, _FOLLOWERS)
         symbol.fill = canvas.fill_of(layer)
         symbol.signature = None if isinstance(layer, Merge) else (layer, name)
-        symbol.takes_followers = bool(node.weights) and not follows
+        symbol.takes_followers = bool(node.weights and node.inputs) and not (
+            follows or node.expert
+        )
         symbol.name = "" if symbol.is_operator or follows else name
 
     def _join(self, joins: Callable[[Symbol, Symbol], bool]) -> None:
@@ -162,6 +168,19 @@ class Panel:
             return False
         before.times += 1
         return True
+
+
+def _title(node: Node) -> str:
+    layer = node.layer
+    if isinstance(layer, Expression):
+        return shortened(layer.text, _LONGEST_EQUATION)
+    arguments = layer.arguments().replace(", bias=false", "")
+    return OPERATORS.get(layer.kind) or call_text(layer.kind, arguments)
+
+
+def title_of(region: Region) -> str:
+    """An expert that is a chain has no name of its own."""
+    return call_text(region.title or "Expert", region.arguments)
 
 
 def _is_lost(inputs: list[Value]) -> bool:

@@ -3,13 +3,14 @@
 import textwrap
 from typing import NamedTuple
 
+from archdsl.analysis.outline import Expression
 from archdsl.diagnostics.render import printable, width
 from archdsl.layers import Layer, registry
 from archdsl.templating import template
 
 MARGIN = 20
 INK, FAINT, ALARM = "#1f2933", "#52606d", "#c81e1e"
-BLOCK_FILL, PLAIN_FILL = "#dcd6f7", "#f0f2f5"
+BLOCK_FILL, EQUATION_FILL, PLAIN_FILL = "#dcd6f7", "#fdf6e3", "#f0f2f5"
 _FILLS = {
     "Convolutions": "#bcdcff",
     "Linear layers": "#c3ecc9",
@@ -27,6 +28,8 @@ Point = tuple[float, float]
 
 
 def fill_of(layer: Layer) -> str:
+    if isinstance(layer, Expression):
+        return EQUATION_FILL
     for title, family in registry.FAMILIES.items():
         if type(layer) in family.LAYERS:
             return _FILLS.get(title, PLAIN_FILL)

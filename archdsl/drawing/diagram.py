@@ -4,13 +4,15 @@ Boxes stand in rows by their distance from the input. An edge that passes a row 
 its own there, and bends only between rows, so it never crosses a box or a label.
 """
 
+from collections.abc import Hashable
 from dataclasses import field
 from itertools import accumulate, pairwise
 
 from archdsl import limits
+from archdsl.analysis.outline import Outline
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
-from archdsl.drawing.boxes import Outline, Panel
+from archdsl.drawing.boxes import Panel, title_of
 from archdsl.drawing.canvas import (
     ALARM,
     FAINT,
@@ -22,7 +24,7 @@ from archdsl.drawing.canvas import (
     Text,
     text_width,
 )
-from archdsl.drawing.symbol import Symbol, call_text
+from archdsl.drawing.symbol import Symbol
 from archdsl.graph import Region
 from archdsl.layers import Layout
 from archdsl.records import record
@@ -53,13 +55,10 @@ class _Slot:
     @property
     def label(self) -> str:
         """The shape, where it has changed."""
-        tensor, sources = self.symbol.tensor, self.symbol.sources
-        same = sources and all(str(source.tensor) == str(tensor) for source in sources)
-        return (
-            ""
-            if self.is_lane or same or tensor.layout is Layout.UNKNOWN
-            else str(tensor)
-        )
+        symbol, text = self.symbol, self.symbol.sizes
+        same = symbol.sources and all(each.sizes == text for each in symbol.sources)
+        is_known = symbol.tensor.layout is not Layout.UNKNOWN
+        return text if is_known and not (self.is_lane or same) else ""
 
     @property
     def reach(self) -> tuple[float, float]:
@@ -75,23 +74,18 @@ class _Slot:
 
 def draw(canvas: Canvas, report: Report, depth: int) -> None:
     totals = f" · {report.params:,} parameters" if report.complete else ""
-    outline = Outline(report.flat)
-    panels = [Panel(report.name + totals, outline, None, depth)]
-    seen: set[int] = set()
+    panels = [Panel(report.name + totals, Outline(report.flat), None, depth)]
+    seen: set[Hashable] = set()
     for panel in panels:
-        uses: dict[int, list[Region]] = {}
-        for block in panel.closed:
-            if block.definition not in seen:
-                uses.setdefault(block.definition, []).append(block)
+        uses: dict[Hashable, list[tuple[Region, Outline]]] = {}
+        for block, outline in panel.closed:
+            kind = block.definition if block.kind == "block" else (block.call,)
+            if kind not in seen:
+                uses.setdefault(kind, []).append((block, outline))
         seen.update(uses)
         for blocks in uses.values():
-            # The use with the most layers shows the optional ones; one with a fault shows the fault.
-            shown = max(
-                blocks, key=lambda each: (each in outline.faulty, outline.size(each))
-            )
-            panels.append(
-                Panel(call_text(shown.title, shown.arguments), outline, shown, 0)
-            )
+            shown, outline = max(blocks, key=lambda use: _interest(*use))
+            panels.append(Panel(title_of(shown), outline, shown, 0))
     if sum(len(panel.symbols) for panel in panels) > limits.BOXES:
         raise UsageError(
             f"the picture would have over {limits.BOXES:,} boxes; "
@@ -116,10 +110,16 @@ def draw(canvas: Canvas, report: Report, depth: int) -> None:
         y += down + _GAP
 
 
+def _interest(block: Region, outline: Outline) -> tuple[bool, int]:
+    """The use with the most layers shows the optional ones; one with a fault shows the fault."""
+    return block in outline.faulty, len(list(outline.nodes(block)))
+
+
 def _rows(panel: Panel) -> list[list[_Slot]]:
     levels: dict[Symbol, int] = {}
     for symbol in panel.symbols:
         levels[symbol] = max((levels[each] + 1 for each in symbol.sources), default=0)
+    _lower_constants(panel, levels)
     rows: list[list[_Slot]] = [[] for _ in range(max(levels.values()) + 1)]
     slots: dict[tuple[Symbol, int], _Slot] = {}
     for symbol in panel.symbols:
@@ -140,11 +140,28 @@ def _rows(panel: Panel) -> list[list[_Slot]]:
     return rows
 
 
+def _lower_constants(panel: Panel, levels: dict[Symbol, int]) -> None:
+    """Move what depends on no input, such as a `Param`, down to just above its first use."""
+    fed = set(panel.inputs)
+    for symbol in panel.symbols:
+        if not fed.isdisjoint(symbol.sources):
+            fed.add(symbol)
+    first_use: dict[Symbol, int] = {}
+    for symbol in reversed(panel.symbols):
+        if symbol not in fed and symbol in first_use:
+            levels[symbol] = first_use[symbol] - 1
+        for source in symbol.sources:
+            first_use[source] = min(
+                first_use.get(source, levels[symbol]), levels[symbol]
+            )
+
+
 def _place(row: list[_Slot]) -> None:
     """Put each slot below the leftmost one that feeds it, or as near as there is room."""
+    rightmost = max((above.x for slot in row for above in slot.above), default=0)
     for slot in row:
-        slot.x = min((above.x for above in slot.above), default=0)
-    row.sort(key=lambda slot: (slot.x, slot.is_lane))
+        slot.x = min((above.x for above in slot.above), default=rightmost)
+    row.sort(key=lambda slot: (slot.x, not slot.above, slot.is_lane))
     _spread(row)
 
 

@@ -44,12 +44,17 @@ def folded(symbols: list[Symbol]) -> tuple[list[Symbol], list[Bracket]]:
 def _stretches(symbols: list[Symbol]) -> list[list[Symbol]]:
     """The symbols, cut after each one that no edge passes by."""
     places = {symbol: place for place, symbol in enumerate(symbols)}
+    # What has no sources, as a Param, belongs with the symbols that follow it.
     reads = [
-        min(map(places.__getitem__, symbol.sources), default=-1) for symbol in symbols
+        min(map(places.__getitem__, symbol.sources), default=len(symbols))
+        for symbol in symbols
     ]
     earliest_from = list(accumulate(reversed(reads), min))[::-1]
     cuts = [
-        place for place in range(1, len(symbols)) if earliest_from[place] == place - 1
+        place
+        for place in range(1, len(symbols))
+        if earliest_from[place] == place - 1
+        and (place == 1 or symbols[place - 1].sources)
     ]
     return [symbols[start:end] for start, end in pairwise([0, *cuts, len(symbols)])]
 

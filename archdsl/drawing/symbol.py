@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import field
 
+from archdsl.analysis.outline import shortened, sizes_text
 from archdsl.diagnostics.words import as_call
 from archdsl.layers import Tensor
 from archdsl.records import record
@@ -20,6 +21,8 @@ class Symbol:
     details: list[str] = field(default_factory=list)
     """What follows the layer within its box, such as a norm and an activation."""
     name: str = ""
+    others: list[Tensor] = field(default_factory=list)
+    """The further tensors of an equation that gives several."""
     times: int = 1
     faulty: bool = False
     signature: Hashable = None
@@ -31,16 +34,16 @@ class Symbol:
     @property
     def caption(self) -> str:
         text = " · ".join(filter(None, [self.name, " → ".join(self.details)]))
-        return _shortened(text)
+        return shortened(text, _LONGEST_DETAIL)
+
+    @property
+    def sizes(self) -> str:
+        return sizes_text([self.tensor, *self.others])
 
     @property
     def is_operator(self) -> bool:
         return self.title in OPERATORS.values()
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_DETAIL else text[: _LONGEST_DETAIL - 1] + "…"
-
-
 def call_text(name: str, arguments: str) -> str:
-    return _shortened(as_call(name, arguments))
+    return shortened(as_call(name, arguments), _LONGEST_DETAIL)

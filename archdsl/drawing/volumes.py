@@ -1,10 +1,11 @@
 """The classic figure: feature maps as boxes scaled to their size, with kernel and stride between them."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import log2
 from typing import NamedTuple
 
+from archdsl.analysis.outline import Expression, Outline, origin, shortened, sizes_text
 from archdsl.analysis.report import Report
 from archdsl.drawing.canvas import (
     ALARM,
@@ -27,7 +28,14 @@ from archdsl.layers.tensor import shape_text
 from archdsl.symbols import known
 
 _PAGE_WIDTH, _ROW_HEIGHT, _TALLEST = 1400, 250, 130
-_MOST_VOLUMES = 24
+_MOST_VOLUMES, _LONGEST_EQUATION = 24, 28
+
+
+class _Stop(NamedTuple):
+    """A tensor on the way through the net, and the node that makes it."""
+
+    tensor: Tensor
+    node: Node | None
 
 
 class _Volume(NamedTuple):
@@ -48,8 +56,9 @@ def draw(canvas: Canvas, report: Report) -> None:
     x, middle = float(MARGIN), MARGIN + 30 + _ROW_HEIGHT / 2 - 20
     for volume in volumes[: 4 * _MOST_VOLUMES]:
         thick, tall, deep = _dimensions(volume.tensor, largest)
+        sizes = sizes_text([volume.tensor])
         gap = max([text_width(line, 10) + 10 for line in volume.how] or [0])
-        room = max(thick + deep, text_width(str(volume.tensor), 11))
+        room = max(thick + deep, text_width(sizes, 11))
         if x + gap + room > _PAGE_WIDTH:
             x, middle = MARGIN, middle + _ROW_HEIGHT
         if volume.how:
@@ -66,55 +75,60 @@ def draw(canvas: Canvas, report: Report) -> None:
             (thick, tall, deep),
             volume.fill,
         )
-        canvas.write(
-            Text(x + room / 2, middle + (tall + deep) / 2 + 16, str(volume.tensor), 11)
-        )
+        canvas.write(Text(x + room / 2, middle + (tall + deep) / 2 + 16, sizes, 11))
         x += room
     if not report.complete:
         canvas.write(Text(x + 10, middle + 5, "→ ✗", 16, "start", ALARM, bold=True))
 
 
-def _longest_way(graph: Graph) -> list[Value]:
+def _longest_way(graph: Graph) -> list[_Stop]:
     """The way from an input through the most layers whose sizes are known."""
     lengths = {source: 0 for source in graph.inputs if known(source.tensor)}
+    reached_by: dict[Value, tuple[Node, Value]] = {}
 
     def longest(values: Iterable[Value]) -> Value | None:
-        reached = (value for value in values if value in lengths)
+        reached = (value for value in map(origin, values) if value in lengths)
         return max(reached, key=lengths.__getitem__, default=None)
 
-    for node in graph:
-        if known(node.x, node.tensor) and (before := longest(node.inputs)):
-            lengths[node.output] = lengths[before] + 1
+    for node in Outline(graph).nodes():
+        if (before := longest(node.inputs)) and known(node.x, node.tensor):
+            for value in node.outputs:
+                lengths[value], reached_by[value] = lengths[before] + 1, (node, before)
     way, last = [], longest(lengths)
     while last:
-        way.append(last)
-        last = longest(last.producer.inputs if last.producer else ())
+        maker, before = reached_by.get(last, (None, None))
+        way.append(_Stop(last.tensor, maker))
+        last = before
     return way[::-1]
 
 
-def _volumes(way: list[Value], by_stage: bool) -> list[_Volume]:
+def _volumes(way: list[_Stop], by_stage: bool) -> list[_Volume]:
     """One for each run of layers with one shape; `by_stage`, for each run with one spatial size."""
     volumes = [_Volume(source.tensor, PLAIN_FILL, []) for source in way[:1]]
-    nodes = [value.producer for value in way if value.producer]
     shown = [
-        node
-        for node in nodes
-        if node.macs or (node.x.shape != node.shape and node.kind != "Flatten")
+        (y, node)
+        for (x, _), (y, node) in pairwise(way)
+        if node and (node.macs or (x.shape != y.shape and node.kind != "Flatten"))
     ]
     for _, run in groupby(
-        shown,
-        lambda node: node.tensor.spatial or node.shape if by_stage else node.shape,
+        shown, lambda stop: (by_stage and stop[0].spatial) or stop[0].shape
     ):
-        first, *others = run
+        tensors, (first, *others) = zip(*run)
         more = [f"+{len(others)} more"] if others else []
         volumes.append(
             _Volume(
-                (first, *others)[-1].tensor,
+                tensors[-1],
                 fill_of(first.layer),
-                [first.kind, *_window(first), *more],
+                [_title(first), *_window(first), *more],
             )
         )
     return volumes
+
+
+def _title(node: Node) -> str:
+    if isinstance(node.layer, Expression):
+        return shortened(node.layer.text, _LONGEST_EQUATION)
+    return node.kind
 
 
 def _window(node: Node) -> list[str]:
@@ -129,7 +143,7 @@ def _window(node: Node) -> list[str]:
 
 def _dimensions(x: Tensor, largest: int) -> tuple[float, float, float]:
     """Thickness for the features, then height and depth. Roots keep the smallest maps visible."""
-    if x.is_vector:
+    if not x.rank:
         return 10, min(10 * log2(x.features + 1), _TALLEST), 4
     height, width = (*x.spatial, 0)[:2] if x.rank == 1 else x.spatial[-2:]
     return (
