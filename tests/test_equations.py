@@ -414,3 +414,35 @@ def test_other_precisions(name, dtype):
     text, shape, _ = AGREEING[name]
     y = archdsl.load(text=text).to(dtype)(torch.randn(2, *shape, dtype=dtype))
     assert y.dtype == dtype
+
+
+def test_a_block_that_only_measures_its_input_gets_that_input():
+    text = """
+    block Ramp = arange(x.shape[1]) * w where w = Param([1], 1)
+    block Shift(by) = sum(x, axis=1)[:, none] + by
+    net N = Seq(3, 4) → Linear(8) → Shift(ramp) where ramp = x → Ramp
+    """
+
+    def reference(w, x):
+        return w.linear("fc1", x).sum(1)[:, None] + torch.arange(4) * w["ramp1.w"]
+
+    assert_agrees(text, reference, (3, 4))
+
+
+@pytest.mark.parametrize("place", ["{}", "named: {}", "group: (Tanh → {})"])
+@pytest.mark.parametrize(
+    ("layer", "reference"),
+    [
+        ("Pad([[0, -n % 4], 0])", lambda x, n: F.pad(x, (0, 0, 0, -n % 4))),
+        ("Up(size=n + 1)", lambda x, n: F.interpolate(x[None], size=n + 1)[0]),
+        ("AdaptiveAP(n // 2)", lambda x, n: F.adaptive_avg_pool2d(x, n // 2)),
+        (
+            "(ChannelsLast → Pad([0, [n, 0]]))",
+            lambda x, n: F.pad(x, (n, 0)).movedim(0, -1),
+        ),
+    ],
+)
+def test_a_layer_sized_by_its_input_takes_any_size(place, layer, reference):
+    text = f"[2, 6, 6] → {place.format(layer)} where n = x.shape[1]"
+    before = torch.tanh if "Tanh" in place else torch.clone
+    assert_agrees(text, lambda _, x: reference(before(x), 9), (2, 9, 7))

@@ -103,6 +103,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    *,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     is_causal: bool = False,
@@ -113,10 +114,10 @@ def attend(
     The fused kernel takes four axes, so all before the heads are folded into the batch.
     """
     # With one more axis after the batch, even a batch of matrices has heads.
-    shapes = [t[:, None].shape for t in (q, k, v)]
-    outer = torch.broadcast_shapes(*(shape[:-3] for shape in shapes))
-    heads = max(shape[-3] for shape in shapes)
-    kv_heads = max(shape[-3] for shape in shapes[1:])
+    q_shape, k_shape, v_shape = [t[:, None].shape for t in (q, k, v)]
+    outer = torch.broadcast_shapes(q_shape[:-3], k_shape[:-3], v_shape[:-3])
+    kv_heads = max(k_shape[-3], v_shape[-3])
+    heads = max(q_shape[-3], kv_heads)
 
     def folded(t: Tensor, heads: int = -1) -> Tensor:
         t = t[(None,) * (q.dim() - t.dim())]
@@ -175,8 +176,6 @@ class MultiHeadAttention(nn.Module):
         super().__init__()
         self.head_dim = head_size or dim // heads
         self.grouped = kv_heads not in (None, heads)
-        self.q_dim = head_size and heads * head_size
-        self.kv_dim = kv_heads and kv_heads * self.head_dim
         self.causal = causal
         self.window = window
         self.scale = scale
@@ -191,14 +190,12 @@ class MultiHeadAttention(nn.Module):
         self.yarn = yarn
         self.longrope = longrope
         self.dropout = dropout
-        self.q_proj = nn.Linear(dim, self.q_dim or dim, bias=bias)
-        self.k_proj = nn.Linear(
-            context_dim or dim, self.kv_dim or (self.q_dim or dim), bias=bias
-        )
-        self.v_proj = nn.Linear(
-            context_dim or dim, self.kv_dim or (self.q_dim or dim), bias=bias
-        )
-        self.o_proj = nn.Linear(self.q_dim or dim, dim, bias=bias)
+        q_dim = heads * head_size if head_size else dim
+        kv_dim = kv_heads * self.head_dim if kv_heads else q_dim
+        self.q_proj = nn.Linear(dim, q_dim, bias=bias)
+        self.k_proj = nn.Linear(context_dim or dim, kv_dim, bias=bias)
+        self.v_proj = nn.Linear(context_dim or dim, kv_dim, bias=bias)
+        self.o_proj = nn.Linear(q_dim, dim, bias=bias)
         if without_bias:
             for name in without_bias:
                 self.get_submodule(name).register_parameter("bias", None)
@@ -226,7 +223,8 @@ class MultiHeadAttention(nn.Module):
         k = self.split_heads(self.k_proj(context if context is not None else x))
         v = self.split_heads(self.v_proj(context if context is not None else x))
         if self.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q = self.q_norm(q)
+            k = self.k_norm(k)
         if self.rope is not None:
             rates = rotary_rates(
                 q[..., : self.rope_dim] if self.rope_dim else q, self.rope
@@ -242,7 +240,8 @@ class MultiHeadAttention(nn.Module):
             rotation = rotate_interleaved if self.interleaved else rotate
             if self.rope_dim:
                 rotation = partial(rotate_start, rotation, gain=self.rope_gain)
-            q, k = rotation(q, rates), rotation(k, rates)
+            q = rotation(q, rates)
+            k = rotation(k, rates)
         if mask is not None:
             mask = mask.flatten(1).unflatten(1, (1, -1, k.size(2))) != 0
             if self.causal:
@@ -266,5 +265,5 @@ class MultiHeadAttention(nn.Module):
         )
         if mask is not None:
             y = zero_if_no_keys(y, mask)
-        y = y.transpose(1, 2).reshape(*x.shape[:-1], self.q_dim or x.size(-1))
+        y = y.transpose(1, 2).flatten(2).unflatten(1, x.shape[1:-1])
         return self.o_proj(y)

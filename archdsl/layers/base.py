@@ -125,6 +125,10 @@ class Layer(BaseModel):
     def formula(self, *inputs: Any, **named: Any) -> Formula | None:
         return None
 
+    def functional(self, *inputs: Any, **named: Any) -> Formula | None:
+        """The formula for where an argument comes from a tensor's size, which no constructor knows."""
+        return self.formula(*inputs, **named)
+
     def arithmetic(self, *inputs: Any, **named: Any) -> str:
         """How the parameter count comes about."""
         return " + ".join(map(shape_text, self.weights(*inputs, **named).values()))

@@ -127,6 +127,10 @@ class AdaptivePool(Layer):
     def module(self, x: Tensor) -> Module:
         return Module(f"nn.Adaptive{self.reduction}Pool{x.rank}d", self.size)
 
+    def functional(self, x: Tensor) -> Formula:
+        function = f"F.adaptive_{self.reduction.lower()}_pool{x.rank}d"
+        return Formula(f"{function}({{0}}, {{size}})", size=self.size)
+
 
 class AdaptiveAP(AdaptivePool):
     """An average pool whose windows are chosen so that the map comes out as `size`."""

@@ -115,6 +115,12 @@ class Up(Resize):
             "F.interpolate", "{0}, size={1}.shape[2:]", **self._options(x)
         )
 
+    def functional(self, x: Tensor, like: Tensor | None = None) -> Formula | None:
+        module = self.module(x, like)
+        if module is None:
+            return self.formula(x, like)
+        return Formula.call("F.interpolate", **module.keywords)
+
 
 def _scaled(size: int, scale: Any) -> Any:
     product = size * scale
@@ -180,7 +186,7 @@ class Pad(Layer):
     """Adds `n` cells on each side. A list has an item for each axis: a number, or `[before, after]`.
 
     So `Pad([[2, 0]])` pads only the start of a sequence, and `Pad([0, [0, 1]])` only the right of
-    an image.
+    an image. Zeros can also be added to a features-last tensor, along its other axes.
     """
 
     reads_plain_as = Layout.FIRST
@@ -206,8 +212,9 @@ class Pad(Layer):
         return f"give each axis its own [before, after], the first axis first: Pad({pairs})"
 
     def check(self, x: Tensor) -> None:
+        takes_any_layout = self.mode == "zeros" and x.layout is Layout.LAST
         try:
-            self.require_map(x)
+            self.require_map(x._replace(layout=Layout.FIRST) if takes_any_layout else x)
         except Misfit as misfit:
             if misfit.code == "value":
                 misfit.help = self._how_to_give_sides(x)
@@ -223,16 +230,27 @@ class Pad(Layer):
     def footprint(self, x: Tensor) -> Footprint:
         return [(1, 1)] * x.rank
 
-    def module(self, x: Tensor) -> Module:
+    def _last_axis_first(self, x: Tensor) -> Shape:
+        return tuple(cells for sides in reversed(self._sides(x)) for cells in sides)
+
+    def functional(self, x: Tensor) -> Formula:
+        sides = (0, 0) * (not x.is_map) + self._last_axis_first(x)
+        mode = "" if self.mode == "zeros" else ", mode={mode}"
+        return Formula(f"F.pad({{0}}, {{sides}}{mode})", sides=sides, mode=self.mode)
+
+    def formula(self, x: Tensor) -> Formula | None:
+        return None if x.is_map else self.functional(x)
+
+    def module(self, x: Tensor) -> Module | None:
+        if not x.is_map:
+            return None
         names = {
             "zeros": "Zero",
             "reflect": "Reflection",
             "replicate": "Replication",
             "circular": "Circular",
         }
-        last_axis_first = tuple(
-            cells for sides in reversed(self._sides(x)) for cells in sides
-        )
+        last_axis_first = self._last_axis_first(x)
         # PyTorch would read a list passed for an unknown `n` as sides, not as axes.
         sides = compact(last_axis_first) if known(self.n) else last_axis_first
         return Module(f"nn.{names[self.mode]}Pad{x.rank}d", sides)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from archdsl.layers import DType
 from archdsl.layers.functions.conversions import Cast
+from archdsl.layers.functions.indexing import Index
 from archdsl.layers.noise import Noise
 from archdsl.lower import dataflow, python
 from archdsl.lower.run_time import run_time_variables
@@ -39,7 +40,7 @@ class Constants:
             if self._must_stay_float32(wire):
                 del self.steps[wire]
         self.buffers = {
-            wire: members.attribute(wire.name or _name_for(wire))
+            wire: members.attribute(wire.name or self._name_for(wire))
             for wire in self.steps
             if self._late_users(wire) or wire in members.outputs
         }
@@ -57,6 +58,13 @@ class Constants:
             and not run_time_variables(tuple(formula.values.values()))
             and not any(slot in formula.template for slot in ("{training}", "{dtype}"))
         )
+
+    def _name_for(self, wire: Wire) -> str:
+        if wire.tensor.dtype is DType.BOOLEAN:
+            return "mask"
+        layers = (getattr(user, "layer", None) for user in self._users[wire])
+        looks_up = any(isinstance(layer, Index) for layer in layers)
+        return "index" if looks_up and wire.tensor.dtype is DType.INTEGER else "table"
 
     def _late_users(self, wire: Wire) -> list[Step]:
         return [user for user in self._users[wire] if user.output not in self.steps]
@@ -82,11 +90,12 @@ class Constants:
                 value = translate.formula(
                     formula, [values[each] for each in step.inputs], {}
                 )
+            self._members.declaration.note(value, step.layer)
             uses = sum(each.inputs.count(wire) for each in set(self._users[wire]))
             is_used_again = any(user.output in self.steps for user in self._users[wire])
             is_long = len(ast.unparse(value)) > _LONGEST_NESTED
             if (is_used_again and (uses > 1 or wire.name)) or (is_long and uses):
-                name = translate.declare(Variable(wire.name or _name_for(wire)))
+                name = translate.declare(Variable(wire.name or self._name_for(wire)))
                 statements.append(python.assign(name, value))
                 value = name
             values[wire] = value
@@ -100,12 +109,6 @@ class Constants:
                 statements.append(ast.Expr(register))
                 self._members.declaration.buffers.append(self.buffers[wire])
         return statements
-
-
-def _name_for(wire: Wire) -> str:
-    return {DType.INTEGER: "index", DType.BOOLEAN: "mask"}.get(
-        wire.tensor.dtype, "table"
-    )
 
 
 def _always_run(steps: list[Step]) -> Iterator[Step]:

@@ -1,13 +1,13 @@
 """Dataflow analysis: which wires a step reads and writes, and which are live after it."""
 
 from collections.abc import Collection, Iterable
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from archdsl.layers.base import Pointwise
 from archdsl.layers.functions.conversions import ReadAs
 from archdsl.layers.functions.sources import Stored
 from archdsl.layers.rearrange import Flatten
-from archdsl.lower.run_time import MeasuredSize, RunTimeVariable, run_time_variables
+from archdsl.lower.run_time import MeasuredSize, RunTimeVariable, run_time_arguments
 from archdsl.lower.steps import IfStep, LoopStep
 from archdsl.wiring.circuit import (
     BlockStep,
@@ -47,6 +47,9 @@ def reads(step: Step) -> list[Wire]:
                 *inner.consumed(),
                 *(inner.sizes or {}).values(),
             ]
+        if isinstance(inner, BlockStep) and run_time_arguments(inner):
+            # A tensor that it makes from a size needs its input's device.
+            wires.append(inner.inputs[0])
         if isinstance(inner, IfStep):
             wires += [arm.output for arm in inner.arms]
         if isinstance(inner, LoopStep):
@@ -101,8 +104,7 @@ def is_plain_call(step: Step, live: Collection[Wire]) -> bool:
     ):
         return False
     if isinstance(step, BlockStep):
-        given = tuple(each.value for each in step.call.arguments.values())
-        return not step.taps and len(step.inputs) == 1 and not run_time_variables(given)
+        return not step.taps and len(step.inputs) == 1 and not run_time_arguments(step)
     if isinstance(step, LayerStep) and step.stem is None:
         return step.implied and isinstance(step.layer, Flatten | ReadAs)
     if isinstance(step, IfStep):
@@ -149,13 +151,7 @@ def is_stored(step: Step) -> bool:
 
 def arguments_read(step: Step) -> list[RunTimeVariable]:
     """The numbers that a step needs from among the arguments of `forward`."""
-    given: list[Any] = []
-    for inner in all_steps([step]):
-        if isinstance(inner, LayerStep):
-            given += vars(inner.layer).values()
-        elif isinstance(inner, BlockStep):
-            given += (each.value for each in inner.call.arguments.values())
-    found = run_time_variables(tuple(given))
+    found = {each for inner in all_steps([step]) for each in run_time_arguments(inner)}
     return sorted(
         (each for each in found if not isinstance(each, MeasuredSize)),
         key=lambda each: each.name,

@@ -6,6 +6,8 @@ from collections.abc import Collection, Hashable
 from dataclasses import field
 from typing import Any
 
+from archdsl.layers import Layer
+from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.lower import python
 from archdsl.lower.naming import class_name, identifier, with_capitals
 from archdsl.records import record
@@ -57,6 +59,18 @@ class Declaration:
     forward_parameters: list[str] = field(default_factory=list)
     forward: list[ast.stmt] = field(default_factory=list)
     comments: dict[ast.stmt, str] = field(default_factory=dict)
+    patterns: dict[ast.AST, str] = field(default_factory=dict)
+    """The pattern behind each expression that a `Rearrange` became."""
+
+    def note(self, expression: ast.expr, layer: Layer) -> None:
+        """Keep a pattern that says more plainly than its calls what an expression does."""
+        if isinstance(layer, Rearrange):
+            self.patterns[expression] = " ".join(layer.pattern.split())
+
+    def patterns_in(self, statement: ast.stmt) -> list[str]:
+        """In the order that they are applied."""
+        found = [self.patterns.get(node) for node in ast.walk(statement)]
+        return list(filter(None, reversed(found)))
 
     def trees(self) -> list[ast.AST]:
         """All of its code that can use an import or a helper."""

@@ -19,12 +19,12 @@ from archdsl.lower import dataflow, python
 from archdsl.lower.declarations import FormalParameter
 from archdsl.lower.members import Members, Submodule
 from archdsl.lower.naming import identifier
-from archdsl.lower.run_time import MeasuredSize, run_time_variables
+from archdsl.lower.run_time import MeasuredSize, formula_of, run_time_variables
 from archdsl.lower.staged_evaluator import GivenActivation
 from archdsl.lower.staging import located
 from archdsl.lower.steps import IfStep, LoopStep
 from archdsl.lower.translator import Translator
-from archdsl.symbols import Unwritable, Variable
+from archdsl.symbols import Unwritable, Variable, variables_of
 from archdsl.wiring.circuit import (
     BlockStep,
     GroupStep,
@@ -68,8 +68,9 @@ class _ForwardTranslator(Translator):
 class Forward:
     """Turns steps into statements, nesting short calls and giving each tensor a variable."""
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, local_names: list[Variable]) -> None:
         self._members, self._live = members, members.live
+        self._local_names = local_names
         self._translate = _ForwardTranslator(members, self)
         self._variables: dict[Wire, str] = {}
         self._attributes: dict[Wire, ast.expr] = {
@@ -265,7 +266,7 @@ class Forward:
                 stored = python.call("loaded", stored, name)
             self._attributes[step.output] = stored
         elif isinstance(step, LayerStep) and self._members.is_inline(step):
-            formula = step.ask(step.layer.formula)
+            formula = formula_of(step)
             assert formula is not None
             self._formula(step, formula)
         elif not (submodule := self._members.submodule(step)):
@@ -339,7 +340,12 @@ class Forward:
             if formula.template.count(f"{{{slot}}}") > 1
         ]
         operands, depth = self._operands(step, step.inputs, repeated)
+        needed = variables_of(tuple(formula.values.values()))
+        # In the order of the spec, not that of PyTorch's arguments.
+        for variable in filter(needed.__contains__, self._local_names):
+            self.local(variable)
         value = self._translate.formula(formula, operands, self._own)
+        self._members.declaration.note(value, step.layer)
         self._pending.append(_Pending(step, value, depth))
 
     def _block(self, steps: list[Step], result: Wire, variable: str) -> list[ast.stmt]:
@@ -369,8 +375,10 @@ class Forward:
     def _branch(self, step: IfStep) -> None:
         variable = self._continue_in(step, self._live[step])
         first, second = (self._block(*arm, variable) for arm in step.arms)
-        condition = self._members.flags.get(step, step.condition)
-        self._body += self._translate.branch(condition, first, second)
+        if list(map(ast.dump, first)) != list(map(ast.dump, second)):
+            condition = self._members.flags.get(step, step.condition)
+            first = self._translate.branch(condition, first, second)
+        self._body += first
 
     def _loop(self, step: LoopStep) -> None:
         reads = (wire for inner in step.steps for wire in dataflow.reads(inner))

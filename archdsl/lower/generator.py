@@ -327,6 +327,7 @@ def _write_class(
 ) -> None:
     """Add the statements of `__init__`, and write `forward`. `instance` is None for an anonymous class."""
     declaration, translate = members.declaration, members.translate
+    measured = [each for each in local_names if run_time_variables(each)]
     local_names = [each for each in local_names if not run_time_variables(each)]
     for variable in local_names:
         translate.declare(variable)
@@ -344,7 +345,7 @@ def _write_class(
     )
     if not is_inherited or has_own_arguments or sized_by:
         keys = list(filter(None, instance.outputs)) if instance else []
-        forward = Forward(members)
+        forward = Forward(members, measured)
         forward.begin(inputs, reused, numbers)
         if sized_by:
             forward.require_sizes(inputs, sized_by)

@@ -1,6 +1,7 @@
 """Copy from `archdsl.helpers` what a net uses. They are read as text, so that torch is not imported."""
 
 import ast
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,15 +44,17 @@ def needed_by(nodes: list[ast.AST]) -> tuple[list[str], set[str]]:
 
 def _unused_options(name: str, calls: list[ast.Call]) -> frozenset[str]:
     """The keyword-only parameters that no call gives. Any call might be one of `forward`."""
+    helper = sources()[name][1]
+    functions = helper.body if isinstance(helper, ast.ClassDef) else [helper]
     return frozenset(
         option.arg
-        for method in getattr(sources()[name][1], "body", ())
-        if isinstance(method, ast.FunctionDef)
-        for option in method.args.kwonlyargs
+        for function in functions
+        if isinstance(function, ast.FunctionDef)
+        for option in function.args.kwonlyargs
         if not any(
             keyword.arg == option.arg
             for call in calls
-            if method.name == "forward" or getattr(call.func, "id", "") == name
+            if function.name == "forward" or getattr(call.func, "id", "") == name
             for keyword in call.keywords
         )
     )
@@ -62,10 +65,13 @@ def _copy(name: str, unused: frozenset[str]) -> tuple[str, frozenset[str]]:
     text, tree = sources()[name]
     if unused:
         tree = _OptionRemover(set(unused)).visit(ast.parse(text))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                _AliasRemover(node).visit(node)
         text = ast.unparse(tree)
-    return text, frozenset(
-        each.id for each in ast.walk(tree) if isinstance(each, ast.Name)
-    )
+    names = [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
+    own = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    return text, frozenset(each.id for each in names) - own
 
 
 class _OptionRemover(ast.NodeTransformer):
@@ -107,5 +113,30 @@ class _OptionRemover(ast.NodeTransformer):
                 self._unused.add(name)
                 return None
             case ast.keyword(_, value) if self._mentions(value):
+                return None
+        return node
+
+
+class _AliasRemover(ast.NodeTransformer):
+    """Removes each variable of a function that, without the options, is only another name."""
+
+    def __init__(self, function: ast.FunctionDef) -> None:
+        self._assignments = Counter(
+            node.id
+            for node in ast.walk(function)
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        )
+        self._assignments.update(each.arg for each in function.args.args)
+        self._meanings: dict[str, ast.expr] = {}
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self._meanings.get(node.id, node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
+        match self.generic_visit(node):
+            case ast.Assign(
+                [ast.Name(alias)], ast.Name(name) | ast.Attribute(ast.Name(name))
+            ) if self._assignments[alias] == 1 and self._assignments[name] <= 1:
+                self._meanings[alias] = node.value
                 return None
         return node

@@ -13,6 +13,7 @@ from archdsl.lower.constants import Constants
 from archdsl.lower.declarations import Declaration
 from archdsl.lower.naming import identifier
 from archdsl.lower.numbering import Slot, Slots, slots_in
+from archdsl.lower.run_time import formula_of, module_of
 from archdsl.lower.steps import IfStep, LoopStep, variables_in
 from archdsl.lower.translator import StoredFlag, Translator
 from archdsl.symbols import Unwritable, Variable, known, same
@@ -111,13 +112,13 @@ class Members:
         if step is self.root or dataflow.is_unnamed(step):
             return True
         needs_module = step.label or self.slots[step].in_sequence
-        return not needs_module and step.ask(step.layer.formula) is not None
+        return not needs_module and formula_of(step) is not None
 
     def submodule(self, step: Step) -> Submodule | None:
         """The generated class behind a step; None if PyTorch or a helper has one."""
         if step not in self._submodules:
             if dataflow.is_sequential(step) or (
-                isinstance(step, LayerStep) and step.ask(step.layer.module)
+                isinstance(step, LayerStep) and module_of(step)
             ):
                 self._submodules[step] = None
             elif isinstance(step, BlockStep):

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 from archdsl.diagnostics import Span
 from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
+from archdsl.layers import Formula, Module
 from archdsl.symbols import Variable, variables_of
+from archdsl.wiring.circuit import BlockStep, LayerStep, Step
 
 
 class SizeOrigin(NamedTuple):
@@ -36,3 +38,25 @@ class MeasuredSize(RunTimeVariable):
 
 def run_time_variables(value: Any) -> list[RunTimeVariable]:
     return [each for each in variables_of(value) if isinstance(each, RunTimeVariable)]
+
+
+def run_time_arguments(step: Step) -> list[RunTimeVariable]:
+    """Those among the arguments of a layer or a block."""
+    if isinstance(step, LayerStep):
+        return run_time_variables(tuple(vars(step.layer).values()))
+    if isinstance(step, BlockStep):
+        given = step.call.arguments.values()
+        return run_time_variables(tuple(each.value for each in given))
+    return []
+
+
+def formula_of(step: LayerStep) -> Formula | None:
+    layer = step.layer
+    return step.ask(layer.functional if run_time_arguments(step) else layer.formula)
+
+
+def module_of(step: LayerStep) -> Module | None:
+    """None also where a formula spares the constructor a size that it cannot know."""
+    if run_time_arguments(step) and formula_of(step):
+        return None
+    return step.ask(step.layer.module)

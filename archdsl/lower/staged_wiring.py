@@ -14,7 +14,7 @@ from archdsl.evaluate.scope import Scope
 from archdsl.layers import Tensor
 from archdsl.layers.base import Pointwise
 from archdsl.lower.rounds import Rounds, counter_of, form_of, length_of
-from archdsl.lower.run_time import MeasuredSize, run_time_variables
+from archdsl.lower.run_time import MeasuredSize, run_time_arguments, run_time_variables
 from archdsl.lower.staged_evaluator import GivenActivation, StagedEvaluator
 from archdsl.lower.staging import LoopOrigin, located
 from archdsl.lower.steps import Accumulator, Arm, IfStep, LoopCounter, LoopStep
@@ -35,7 +35,6 @@ from archdsl.wiring import claims
 from archdsl.wiring.builder import Builder
 from archdsl.wiring.circuit import (
     Binding,
-    BlockStep,
     Instance,
     LayerStep,
     Step,
@@ -106,24 +105,19 @@ class StagedBuilder(Builder):
                 and step.layer.factory.kind is Pointwise
             ):
                 raise ValueNeeded(step.layer.factory)
-        if not self.wirer.inline:
-            step.sizes = self._sizes_read_by(step)
+        step.sizes = self._sizes_read_by(step)
         return super().add(step)
 
     def _sizes_read_by(self, step: Step) -> dict[Any, Wire]:
-        if isinstance(step, LayerStep):
-            given = tuple(vars(step.layer).values())
-        elif isinstance(step, BlockStep):
-            given = tuple(each.value for each in step.call.arguments.values())
-        else:
-            return {}
         sizes = {}
-        for size in run_time_variables(given):
-            if isinstance(size, MeasuredSize):
-                if size.ref.label not in self.bindings:
-                    raise ValueNeeded(size)
+        for size in run_time_arguments(step):
+            if not isinstance(size, MeasuredSize):
+                continue
+            if size.ref.label in self.bindings:
                 sizes[size] = self.tensor(size.ref)
                 sizes[size].used = True
+            elif not self.wirer.inline:
+                raise ValueNeeded(size)
         return sizes
 
     def prepare(self, part: plan.Part) -> None:

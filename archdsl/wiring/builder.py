@@ -382,7 +382,9 @@ class Builder:
             if not (isinstance(part, plan.Ref) and self._is_at_hand(part.label)):
                 return part.rewritten(lift)
             label = plan.Label(parameter, part.span)
-            passed[label] = self.tensor(part)
+            wire = passed[label] = self.tensor(part)
+            if part.label.source:
+                wire.name = wire.name or parameter
             return plan.Ref(part.span, label)
 
         arguments = {}
