@@ -5,6 +5,7 @@ any spec that takes those tensors.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -15,6 +16,10 @@ from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph, Node
 from archdsl.layers.attention import Attention
 from archdsl.layers.base import spec_text
+from archdsl.layers.functions.conversions import Conversion
+from archdsl.layers.functions.elementwise import Operator
+from archdsl.layers.linear import Affine
+from archdsl.runtime.weights.experts import with_experts
 from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Config
 
@@ -40,6 +45,7 @@ _ACTIVATIONS = {
     "swish": "SiLU",
     "tanh": "Tanh",
 }
+_MOVES = ("ChannelsFirst", "ChannelsLast", "Rearrange", "[]", "split")
 NO_COUNTERPART = "no layer of archdsl does that"
 _LAYER_NUMBER = re.compile(r"(?<![^.])([0-9]+)\.")
 
@@ -52,9 +58,15 @@ class Loaded:
     def __init__(self, graph: Graph, origins: Mapping[str, str]) -> None:
         self.graph, self._origins = graph, origins
         self._first_parts = {origins[name]: name for name in reversed(list(origins))}
+        # A mixture's experts are all written alike, so the first stands for them.
+        self._graphs = {
+            node: each for each in with_experts(graph, first_only=True) for node in each
+        }
 
     def _names(self, node: Node) -> list[str]:
-        return [f"{node.module}.{name}" for name in node.weights]
+        return [
+            node.key(name) for name in node.weights if not name.startswith("experts.")
+        ]
 
     def origins(self, node: Node) -> list[str]:
         return [
@@ -66,8 +78,25 @@ class Loaded:
         patterns = [*patterns, *(f"**.{pattern}" for pattern in patterns)]
         return [
             node
-            for node in self.graph.nodes
+            for node in self._graphs
             if any(is_named(name, patterns) for name in self.origins(node))
+        ]
+
+    def users(self, node: Node) -> list[Node]:
+        """The nodes that take its values, past any that only move them."""
+        found = []
+        for user in self._graphs[node].users(node.output):
+            found += self.users(user) if _only_moves(user) else [user]
+        return found
+
+    def heads(self, embedding: Node) -> list[Node]:
+        """The last layers, if they give a score for each of the embedding's tokens."""
+        return [
+            node
+            for node in self.graph
+            if node.kind == "Linear"
+            and node.shape[-1] == embedding.weights.get("weight", (0,))[0]
+            and not any(each.weights for each in self.graph.downstream([node]) - {node})
         ]
 
     def attention(self) -> dict[Node, Attention]:
@@ -100,6 +129,10 @@ class Loaded:
             if types[number : number + 1] == [layer_type]
         }
         return Loaded(self.graph, kept)
+
+
+def _only_moves(node: Node) -> bool:
+    return node.kind in _MOVES or isinstance(node.layer, Conversion)
 
 
 class Entry(BaseModel):
@@ -213,7 +246,7 @@ class ActivationSetting(Setting):
             and not any(
                 f"{user.kind}({user.layer.arguments()})".removesuffix("()") == wanted
                 or any(region.title == wanted for region in user.regions())
-                for user in net.graph.users(node.output)
+                for user in net.users(node)
             )
         ]
         if wrong:
@@ -230,17 +263,54 @@ class TyingSetting(Setting):
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, is_tied = self.read(config)
         for embedding in net.layers(self.layers):
-            for node in net.graph.nodes:
+            for node in net.graph:
                 if not is_tied and node.tied_to == embedding.module:
                     yield f"{said}: remove tie= from {node.module}"
-                elif (
-                    is_tied
-                    and not node.tied_to
-                    and node.output in net.graph.outputs.values()
-                    and node.weights == embedding.weights
-                    and not net.origins(node)
-                ):
+            for node in net.heads(embedding) if is_tied else ():
+                is_loose = not (node.tied_to or net.origins(node))
+                if is_loose and node.weights == embedding.weights:
                     yield f"{said}: set tie={embedding.module} for {node.module}"
+
+
+class LogitCapSetting(Setting):
+    """The setting is a soft cap on the scores for the tokens of the embedding in `layers`."""
+
+    check: Literal["logit_cap"]
+    layers: list[str]
+
+    def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
+        said, cap = self.read(config)
+        if not isinstance(cap, int | float | None):
+            yield f"{said}: {NO_COUNTERPART}"
+            return
+        for embedding in net.layers(self.layers):
+            for head in net.heads(embedding):
+                tanhs = [n for n in net.graph.downstream([head]) if n.kind == "Tanh"]
+                if cap is None and tanhs:
+                    yield f"{said}: remove the cap after {head.module}"
+                elif cap is not None and not any(_caps(n, cap, net) for n in tanhs):
+                    cap_text = spec_text(cap)
+                    wanted = f"{cap_text} * tanh({head.module} / {cap_text})"
+                    yield f"{said}: end with {wanted}"
+
+
+def _caps(tanh: Node, cap: float, net: Loaded) -> bool:
+    inner = _factor(tanh.inputs[0].producer)
+    return math.isclose(inner * cap, 1) and all(
+        math.isclose(_factor(user), cap) for user in net.users(tanh) or [None]
+    )
+
+
+def _factor(node: Node | None) -> float:
+    """The number that a node multiplies by; 1 if it does something else."""
+    match node and node.layer:
+        case Affine(mul=int(number) | float(number), add=0):
+            return number
+        case Operator(symbol="*", left=left, right=right):
+            return float(left or right or 1)
+        case Operator(symbol="/", right=int(number) | float(number)):
+            return 1 / number
+    return 1
 
 
 class FixedSetting(Setting):

@@ -28,6 +28,7 @@ AnySetting = (
     | config.ParameterSetting
     | config.ActivationSetting
     | config.TyingSetting
+    | config.LogitCapSetting
     | config.FixedSetting
     | attention_config.WindowSetting
     | attention_config.ScaleSetting

@@ -19,7 +19,7 @@ from archdsl.runtime.weights.sources import Checkpoint
 
 _USUAL_KEYS = {"state_dict", "model_state_dict", "model"}
 # Every bundled family has one of these. Other nets are spared the request to the hub.
-_CONFIGURED = {"Attention", "scan"}
+_CONFIGURED = {"Attention", "attend", "scan"}
 # What DataParallel and torch.compile add, around the whole model or around a part.
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 
