@@ -122,7 +122,8 @@ def test_each_parameter_of_each_bundled_family(net):
     with torch.device("meta"):
         assert_classes_work_with_their_defaults(source)
     for name, parameter in inspect.signature(cls).parameters.items():
-        default = parameter.default
+        # One that is worked out from the others has None in the signature.
+        default = 4 if parameter.default is None else parameter.default
         half = default / 2 if isinstance(default, float) else default // 2
         values = {name: half}
         if not archdsl.check(net, **values).ok:
