@@ -162,6 +162,7 @@ class Concat(Merge):
 
     takes_ids = True
     reads_plain_as = Layout.PLAIN
+    needs_batch = False
 
     axis: Annotated[int | str, PlainValidator(_concat_axis)] = "features"
 
@@ -190,8 +191,10 @@ class Concat(Merge):
             raise Misfit("value", message, f"use {choices}")
 
     def check(self, *branches: Tensor) -> None:
-        self._require_one_layout(branches, branches)
         x, *others = branches
+        # A numbered axis means the same in every layout.
+        if isinstance(self.axis, str) or len({len(y.shape) for y in branches}) > 1:
+            self._require_one_layout(branches, branches)
         self._check_axis(x)
         position = self._position(x)
         joined = f"axis {self.axis}" if isinstance(self.axis, int) else self.axis
@@ -211,6 +214,8 @@ class Concat(Merge):
         x = branches[0]
         position = self._position(x)
         axes = enumerate(zip(*(branch.shape for branch in branches)))
+        if any(branch.layout is not x.layout for branch in branches):
+            x = x.reshaped(x.shape)
         return x._replace(
             shape=tuple(
                 sum(sizes) if axis == position else _agreed(sizes)
@@ -222,7 +227,7 @@ class Concat(Merge):
         x = branches[0]
         operands = ", ".join(f"{{{number}}}" for number in range(len(branches)))
         is_last = self.axis in ("features", -1) and self._position(x) > 0
-        dim = -1 if is_last else self._position(x) + 1
+        dim = -1 if is_last else self._position(x) + x.is_batched
         return Formula.call("torch.cat", f"[{operands}]", dim=dim)
 
 

@@ -95,7 +95,6 @@ class Stack(AlongAxis):
 
     name = "stack"
     takes_list = True
-    needs_batch = True
     keeps = "nothing"
 
     def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
@@ -110,7 +109,11 @@ class Stack(AlongAxis):
             if len(other.shape) != len(x.shape) or any(
                 map(differ, other.shape, x.shape)
             ):
-                raise self.mismatch([x, other], "their shapes must be equal")
+                raise self.mismatch(
+                    [x, other],
+                    "their shapes must be equal",
+                    "to join them along an axis that they have, use concat",
+                )
         self._position(x)
 
     def output(self, *tensors: Tensor) -> Tensor:
@@ -118,8 +121,13 @@ class Stack(AlongAxis):
         return x.reshaped((*x.shape[:at], len(tensors), *x.shape[at:]))
 
     def formula(self, *tensors: Tensor) -> Formula:
-        operands = ", ".join(f"{{{number}}}" for number in range(len(tensors)))
-        dim = self._position(tensors[0]) + 1
+        batched = [number for number, x in enumerate(tensors) if x.is_batched]
+        expand = f".expand_as({{{batched[0]}}})" if batched else ""
+        operands = ", ".join(
+            f"{{{number}}}{'' if x.is_batched else expand}"
+            for number, x in enumerate(tensors)
+        )
+        dim = self._position(tensors[0]) + bool(batched)
         return Formula.call("torch.stack", f"[{operands}]", dim=dim)
 
 
@@ -139,13 +147,17 @@ class Gather(AlongAxis):
             help = "add an axis of size 1 with none, as in index[:, none]"
             raise self.mismatch([x, index], "they need as many axes", help)
         if self._shape(x, index) is None:
-            raise self.mismatch([x, index], "their other axes must be equal or 1")
+            help = "to pick whole rows, write t[index]"
+            raise self.mismatch([x, index], "their other axes must be equal or 1", help)
 
     def output(self, x: Tensor, index: Tensor) -> Tensor:
         return x.reshaped(self._shape(x, index) or (), x.layout)
 
     def formula(self, x: Tensor, index: Tensor) -> Formula:
-        return Formula.call("{0}.take_along_dim", "{1}", dim=self.dim(x, self.axis))
+        # `take_along_dim` would wrap a place that is out of range. Looking it up raises an error.
+        places = "torch.arange({0}.size({dim}), device={0}.device)[{1}]"
+        template = f"{{0}}.take_along_dim({places}, dim={{dim}})"
+        return Formula(template, dim=self.dim(x, self.axis))
 
 
 class Several(AlongAxis):

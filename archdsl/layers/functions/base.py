@@ -1,7 +1,6 @@
 """What the operators and functions of equations have in common."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator
@@ -10,7 +9,7 @@ from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import one_or_several, whole
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float
-from archdsl.symbols import ValueNeeded, apply, known, same
+from archdsl.symbols import ValueNeeded, apply, key_of, known, operands_of, same
 
 
 def _axis(value: Any) -> Any:
@@ -133,12 +132,14 @@ def broadcast(shapes: Sequence[Shape]) -> Shape | None:
         numbers = {size for size in others if known(size)}
         if len(numbers) > 1:
             return None
-        result.append(numbers.pop() if numbers else reduce(_larger, others))
+        result.append(numbers.pop() if numbers else _largest(others))
     return tuple(result)
 
 
-def _larger(first: Any, second: Any) -> Any:
-    return first if same(first, second) else apply(max, first, second)
+def _largest(sizes: list[Any]) -> Any:
+    parts = (part for size in sizes for part in operands_of(size, max) or [size])
+    first, *others = {key_of(part): part for part in parts}.values()
+    return apply(max, first, *others) if others else first
 
 
 def fits_into(shape: Shape, whole_shape: Shape) -> bool:

@@ -44,7 +44,8 @@ class Cast(Conversion):
     dtype: DType
 
     def output(self, x: Tensor, *like: Tensor) -> Tensor:
-        return x._replace(dtype=self.dtype)
+        values = x.reshaped(x.shape) if x.layout is Layout.IDS else x
+        return values._replace(dtype=self.dtype)
 
     def formula(self, x: Tensor, *like: Tensor) -> Formula:
         if self.dtype is DType.FLOAT:

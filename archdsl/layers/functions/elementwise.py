@@ -146,7 +146,7 @@ class Operator(Pairwise):
     def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
         if self.symbol in _LOGICAL:
             return [DType.BOOLEAN] * len(tensors)
-        if self.symbol == "^" and not self._has_whole_power():
+        if self.symbol == "^" and not self._has_whole_power(tensors[0]):
             return [common_float(tensors)] * len(tensors)
         # PyTorch promotes the rest itself, except that it has no arithmetic on booleans.
         takes_booleans = self.symbol in COMPARISONS or (
@@ -161,9 +161,12 @@ class Operator(Pairwise):
             for x in tensors
         ]
 
-    def _has_whole_power(self) -> bool:
+    def _has_whole_power(self, x: Tensor) -> bool:
         """Whether integers stay integers. With a negative power, PyTorch would give them 0."""
-        return kind_of(self.right) is int and is_never_negative(self.right)
+        power: Any = self.right
+        if x.dtype.is_float or kind_of(power) is not int:
+            return False
+        return is_never_negative(power) or bool(power >= 0)
 
     def check(self, *tensors: Tensor) -> None:
         if self.symbol in ("/", "//", "%") and known(self.right) and self.right == 0:
@@ -180,6 +183,9 @@ class Operator(Pairwise):
     def formula(self, *tensors: Tensor) -> Formula:
         left, right = self.sides(self.slots(tensors))
         symbol = {"^": "**", **_LOGICAL}.get(self.symbol, self.symbol)
+        if self.symbol in _LOGICAL and len(tensors) == 1:
+            flag = self.right if self.left is None else self.left
+            return Formula(f"{{0}} {symbol} {bool(flag)}")
         return self.written(f"{left} {symbol} {right}")
 
 
@@ -297,27 +303,3 @@ class Clamp(Unary):
     def formula(self, x: Tensor) -> Formula:
         bounds = {"min": unless(None, self.min), "max": unless(None, self.max)}
         return Formula.call("torch.clamp", **bounds)
-
-
-def _unary(name: str, about: str, **traits: Any) -> type[Unary]:
-    namespace = {"__module__": __name__, "__doc__": about, "name": name, **traits}
-    return type(f"{name.capitalize()}Function", (Unary,), namespace)
-
-
-FUNCTIONS: tuple[type[TensorFunction], ...] = (
-    _unary("exp", "The exponential.", keeps="output"),
-    _unary("log", "The natural logarithm."),
-    _unary("sqrt", "The square root.", keeps="output"),
-    _unary("rsqrt", "One over the square root.", keeps="output"),
-    _unary("abs", "The absolute value.", keeps_integers=True),
-    _unary("sin", "The sine."),
-    _unary("cos", "The cosine."),
-    _unary("erf", "The error function."),
-    _unary("floor", "Rounded down.", keeps="nothing", keeps_integers=True),
-    _unary("ceil", "Rounded up.", keeps="nothing", keeps_integers=True),
-    _unary(
-        "round", "Rounded; a half goes to even.", keeps="nothing", keeps_integers=True
-    ),
-    Truncate,
-    Clamp,
-)

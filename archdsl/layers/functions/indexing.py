@@ -120,7 +120,8 @@ class Index(TensorFunction):
         for array in arrays:
             self.require_integers(array)
         if broadcast([array.shape for array in arrays]) is None:
-            raise self.mismatch(arrays, "their sizes must be equal or 1")
+            help = "for every pair of places, write t[i[:, none], j]"
+            raise self.mismatch(arrays, "their sizes must be equal or 1", help)
         for item, size in self._by_axis(x):
             if item is None or _is_array(item) or not known(item, size):
                 continue

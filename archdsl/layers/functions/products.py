@@ -24,7 +24,6 @@ from archdsl.layers.functions.patterns import (
 )
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import Tensor, differ
-from archdsl.symbols import known
 
 
 class SwapLastAxes(TensorFunction):
@@ -62,11 +61,13 @@ class MatMul(FloatFunction):
                 f"the {columns} columns of the first must match the {rows} rows of the second",
                 "swap the last two axes of the second with .T"
                 if fits_swapped
-                else None,
+                else f"bring the first to {rows} columns, as with (t → Linear({rows}))",
             )
         if broadcast([a.shape[:-2], b.shape[:-2]]) is None:
             raise self.mismatch(
-                [a, b], "the axes before the last two must be equal or 1"
+                [a, b],
+                "the axes before the last two must be equal or 1",
+                "for every pair of them, add an axis of size 1, as in t[:, none]",
             )
 
     def output(self, a: Tensor, b: Tensor) -> Tensor:
@@ -111,7 +112,7 @@ def _einsum_pattern(value: Any) -> str:
 class Einsum(FloatFunction):
     """The product of its tensors, summed over each axis that the result leaves out.
 
-    Axis names are words, with spaces between them. Axes of one name must have one size.
+    Axis names are words, with spaces between them. Axes of one name must be equal or 1.
     """
 
     name = "einsum"
@@ -146,13 +147,18 @@ class Einsum(FloatFunction):
     def _sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
         sizes: dict[str, int] = {}
         for names, x in zip(self._names(tensors)[0], tensors):
+            own = dict(zip(names, x.shape))
             for name, size in zip(names, x.shape):
-                if differ(sizes.setdefault(name, size), size):
+                # Only the axes of different tensors broadcast.
+                is_uneven = differ(own[name], size)
+                other = own[name] if is_uneven else sizes.get(name, size)
+                both = broadcast([(other,), (size,)])
+                if is_uneven or both is None:
                     shown = ELLIPSIS if name.startswith(ELLIPSIS) else name
-                    rule = f'`{shown}` in "{self.pattern}" cannot be both {sizes[name]} and {size}'
-                    raise self.mismatch(tensors, rule)
-                if known(size):
-                    sizes[name] = size
+                    rule = f'`{shown}` in "{self.pattern}" cannot be both {other} and {size}'
+                    help = "give axes of different sizes different names"
+                    raise self.mismatch(tensors, rule, help)
+                sizes[name] = both[0]
         return sizes
 
     def check(self, *tensors: Tensor) -> None:

@@ -18,10 +18,13 @@ from archdsl.layers.functions.base import (
     fits_into,
     lined_up,
 )
+from archdsl.layers.functions.elementwise import Elementwise
 from archdsl.layers.lowering import Formula
 from archdsl.layers.rotary import MaybeNumbers, Rotary, Scaling
 from archdsl.layers.tensor import Layout, Shape, Tensor, differ, shape_text
 from archdsl.symbols import known, same
+
+_ORDER = "order the axes of each as heads, positions, features; k takes no .T"
 
 
 class Attend(FloatFunction):
@@ -47,12 +50,13 @@ class Attend(FloatFunction):
             heads, groups = own[-1], shared[-1]
             if known(heads, groups) and heads != 1 and heads % groups:
                 rule = f"{heads} heads of queries cannot share {groups} of keys evenly"
-                raise self.mismatch([q, k, v], rule)
+                help = f"give k and v a number of heads that divides {heads}"
+                raise self.mismatch([q, k, v], rule, help)
             shared = (*shared[:-1], 1)
         leading = None if shared is None else broadcast([own, shared])
         if leading is None:
             rule = "their axes before the last two do not broadcast"
-            raise self.mismatch([q, k, v], rule)
+            raise self.mismatch([q, k, v], rule, _ORDER)
         return leading
 
     def _scores(self, q: Tensor, k: Tensor, v: Tensor) -> Shape:
@@ -60,11 +64,15 @@ class Attend(FloatFunction):
 
     def check(self, q: Tensor, k: Tensor, v: Tensor, **named: Tensor) -> None:
         if min(len(each.shape) for each in (q, k, v)) < 2:
-            raise self.mismatch([q, k, v], "each needs positions and features")
+            raise self.mismatch([q, k, v], "each needs positions and features", _ORDER)
         if differ(q.shape[-1], k.shape[-1]):
-            raise self.mismatch([q, k, v], "queries and keys need as many features")
+            raise self.mismatch(
+                [q, k, v], "queries and keys need as many features", _ORDER
+            )
         if differ(k.shape[-2], v.shape[-2]):
-            raise self.mismatch([q, k, v], "keys and values need as many positions")
+            raise self.mismatch(
+                [q, k, v], "keys and values need as many positions", _ORDER
+            )
         scores = self._scores(q, k, v)
         for name, tensor in named.items():
             if not fits_into(tensor.shape, scores):
@@ -147,7 +155,9 @@ class Rope(FloatFunction):
 
     def check(self, x: Tensor) -> None:
         if len(x.shape) < 2:
-            raise self.mismatch([x], "needs positions and features")
+            raise self.mismatch(
+                [x], "needs positions and features", "add an axis with t[none]"
+            )
         Rotary.of(self, self.base).check(self, x.shape[-1], x, "")
 
     def formula(self, x: Tensor) -> Formula:
@@ -173,48 +183,27 @@ class Rope(FloatFunction):
         return Formula(f"{rotation}({{0}}, {rates})", **values)
 
 
-class Scan(FloatFunction):
+class Scan(FloatFunction, Elementwise):
     """`h[t] = a[t]·h[t-1] + b[t]` along axis 0, starting from zero. `a` and `b` broadcast."""
 
     name = "scan"
     operands = ("a", "b")
+    needs_batch = True
 
-    def _shapes(self, a: Tensor, b: Tensor) -> list[Shape]:
-        """A vector lines up with the features of a map, as it does in any sum."""
-        return [
-            x.shape + (1,) * other.rank if x.is_vector and other.is_map else x.shape
-            for x, other in ((a, b), (b, a))
-        ]
+    def check(self, *tensors: Tensor) -> None:
+        super().check(*tensors)
+        if not any(x.shape for x in tensors):
+            help = "add one with none, as in t[none]"
+            raise self.mismatch(tensors, "needs an axis of steps", help)
 
-    def check(self, a: Tensor, b: Tensor) -> None:
-        shapes = self._shapes(a, b)
-        if broadcast(shapes) is None:
-            raise self.mismatch([a, b], "they do not broadcast")
-        if not any(shapes):
-            raise self.mismatch([a, b], "needs an axis of steps")
-        vector, column = sorted(shapes, key=len)
-        if len(vector) == 1 and same(column, (*vector, 1)) and differ(*column):
-            rule = "a column and a vector would make a square"
-            raise self.mismatch([a, b], rule, "add t[:, none] or t[none] to the vector")
+    def footprint(self, *tensors: Tensor) -> Any:
+        return None
 
-    def output(self, a: Tensor, b: Tensor) -> Tensor:
-        shape = broadcast(self._shapes(a, b))
-        assert shape is not None
-        layouts = {x.layout for x in (a, b) if len(x.shape) == len(shape)}
-        return b.reshaped(shape, layouts.pop() if len(layouts) == 1 else Layout.PLAIN)
+    def also_keeps(self, *tensors: Tensor) -> int:
+        return prod(self.output(*tensors).shape)
 
-    def also_keeps(self, a: Tensor, b: Tensor) -> int:
-        return prod(self.output(a, b).shape)
-
-    def formula(self, a: Tensor, b: Tensor) -> Formula:
-        axes = len(self.output(a, b).shape)
-        operands = (
-            f"{slot}[...{', None' * (axes - 1)}]"
-            if len(shape) > len(x.shape)
-            else lined_up(slot, x, axes)
-            for slot, x, shape in zip(("{0}", "{1}"), (a, b), self._shapes(a, b))
-        )
-        return Formula(f"scan({', '.join(operands)})")
+    def formula(self, *tensors: Tensor) -> Formula:
+        return Formula(f"scan({', '.join(self.slots(tensors))})")
 
 
 FUNCTIONS: tuple[type[TensorFunction], ...] = (Attend, Rope, Scan)

@@ -138,12 +138,14 @@ class Stored(Made):
 
     def first_value(self) -> Formula:
         """The expression for the tensor that the constructor stores."""
+        sizes = {f"size{at}": size for at, size in enumerate(self.shape)}
+        listed = ", ".join(f"{{{name}}}" for name in sizes) or "()"
         if isinstance(self.init, Init):
-            template = self.init.fill.replace("{0}", "torch.empty({shape})")
-            return Formula(template, shape=self.shape, std=self.init.std)
+            template = self.init.fill.replace("{0}", f"torch.empty({listed})")
+            return Formula(template, std=self.init.std, **sizes)
         for number, function in enumerate(["zeros", "ones"]):
             if known(self.init) and self.init == number:
-                return Formula(f"torch.{function}({{shape}})", shape=self.shape)
+                return Formula(f"torch.{function}({listed})", **sizes)
         value = "torch.nan" if self.init is None else "{value}"
         if isinstance(self.init, Sym):
             value = "float({value})"

@@ -2,7 +2,7 @@
 
 from archdsl.layers.functions import (
     axes,
-    elementwise,
+    maths,
     products,
     reductions,
     sequences,
@@ -10,7 +10,7 @@ from archdsl.layers.functions import (
 )
 
 GROUPS = {
-    "Each value": elementwise,
+    "Each value": maths,
     "Reductions": reductions,
     "Along an axis": axes,
     "Products": products,
