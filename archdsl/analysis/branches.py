@@ -3,12 +3,34 @@
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
+from archdsl.analysis.outline import is_conversion
+from archdsl.diagnostics.words import as_call
 from archdsl.graph import Graph, Node, Value
+from archdsl.layers.functions.elementwise import Operator, Where
 from archdsl.layers.merge import Arithmetic
 
 
 def is_commutative(node: Node) -> bool:
+    if isinstance(node.layer, Operator):
+        return node.layer.symbol in ("+", "*")
     return isinstance(node.layer, Arithmetic) and node.layer.operator in ("+", "*")
+
+
+def call_text(node: Node) -> str:
+    """What a node does, with all that tells it from another of its kind."""
+    layer = node.layer
+    if isinstance(layer, Operator):
+        left, right = ("…" if n is None else n for n in (layer.left, layer.right))
+        return f"{left} {layer.symbol} {right}"
+    arguments = layer.arguments()
+    if isinstance(layer, Where):
+        arguments = ", ".join(
+            "…" if n is None else str(n) for n in (layer.left, layer.right)
+        )
+    if node.expert:
+        steps = (call_text(each) for each in node.expert if not is_conversion(each))
+        arguments = f"{' → '.join(steps)}, {arguments}"
+    return as_call(node.kind, arguments)
 
 
 class Route(NamedTuple):
@@ -64,7 +86,7 @@ class Branches:
         for each in self.graph.inputs:
             self.computes[each] = self._number(each.name)
             self._chains[each] = Stretch([each.name], [], 0, ())
-        calls = {node: (node.kind, node.layer.arguments()) for node in self.graph.nodes}
+        calls = {node: (node.kind, call_text(node)) for node in self.graph.nodes}
         for node, call in calls.items():
             depths[node.output] = 1 + max(
                 (depths[each] for each in node.inputs), default=0

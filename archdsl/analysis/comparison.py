@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from archdsl import limits
-from archdsl.analysis.branches import Branches, Route
+from archdsl.analysis.branches import Branches, Route, call_text
 from archdsl.analysis.rewiring import Rewiring
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph, Node, Value
+from archdsl.layers import Shape
+from archdsl.layers.functions.axes import Stack
 from archdsl.layers.merge import Concat
 
 Scores = NDArray[np.int32]
@@ -35,8 +37,8 @@ def _is_pinned(node: Node) -> bool:
 
 _FACTS = [
     _Fact(1, lambda node: node.kind),
-    _Fact(4, lambda node: node.layer.arguments()),
-    _Fact(2, lambda node: (node.x.shape, node.shape)),
+    _Fact(4, call_text),
+    _Fact(2, lambda node: (*(x.shape for x in node.inputs[:1]), node.shape)),
     _Fact(4, lambda node: tuple(node.weights.values())),
     _Fact(1, lambda node: node.labels),
     # A label pins a layer down: by the same labels, and more so by a path that only labels make up.
@@ -56,7 +58,7 @@ class Pair(NamedTuple):
         if self.old is None or self.new is None:
             return "added" if self.new else "removed"
         old, new = self.old, self.new
-        alike = old.layer is new.layer or old.layer.arguments() == new.layer.arguments()
+        alike = call_text(old) == call_text(new)
         sized_alike = (old.shape, old.weights) == (new.shape, new.weights)
         return "same" if alike and sized_alike and not self.rewired else "changed"
 
@@ -80,13 +82,15 @@ class Comparison(NamedTuple):
         moves: dict[str, str] = {}
         taken = set()
         for old, new in layers:
-            # A layer whose weight has changed shape starts anew as a whole.
-            if old.weights.get("weight") != new.weights.get("weight"):
-                continue
-            shapes = new.weights | new.ask(new.layer.buffers)
-            for name, shape in (old.weights | old.ask(old.layer.buffers)).items():
-                was, now = f"{old.module}.{name}", f"{new.module}.{name}"
-                if shapes.get(name) == shape and was not in moves and now not in taken:
+            before, after = _state(old), _state(new)
+            for name, shape in before.items():
+                was, now = old.key(name), new.key(name)
+                # A layer whose weight has changed shape starts anew as a whole.
+                weight = f"{name.rpartition('.')[0]}.weight" if old.expert else "weight"
+                fits = after.get(name) == shape and before.get(weight) == after.get(
+                    weight
+                )
+                if fits and was not in moves and now not in taken:
                     moves[was] = now
                     taken.add(now)
         return moves
@@ -104,6 +108,10 @@ class Comparison(NamedTuple):
                 f"The branches of {_shown(self.reordered)} are in another order, so the old weights "
                 "of later layers would read the wrong values. Write them in their old order."
             )
+
+
+def _state(node: Node) -> dict[str, Shape]:
+    return node.weights | node.ask(node.layer.buffers) | node.buffers
 
 
 def _shown(nodes: list[Node]) -> str:
@@ -148,7 +156,7 @@ def _align(
     reordered = [
         b
         for a, b in partners.items()
-        if isinstance(b.layer, Concat)
+        if isinstance(b.layer, Concat | Stack)
         and rewiring.is_reordered(a, b)
         and weighted & new.graph.downstream([b])
     ]

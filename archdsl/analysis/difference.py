@@ -1,14 +1,16 @@
 """What changed between two nets, as `diff` tells it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from archdsl.analysis.branches import call_text
 from archdsl.analysis.comparison import Pair, compare
+from archdsl.analysis.outline import Expression, Outline, is_conversion
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import aligned
 from archdsl.diagnostics.render import Paint, plain, printable
-from archdsl.diagnostics.words import abridged, as_call, listed
+from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Node
 
 _MARKS = {
@@ -26,8 +28,9 @@ class Difference:
             report.sound_circuit()
         self._old, self._new = old, new
         self._comparison = compare(old.flat, new.flat)
-        self.layers = [pair for pair in self._comparison.pairs if pair.status != "same"]
-        """Each has a `status`, and the `old` and the `new` layer, or None for one of them."""
+        self._pairs = _as_written(self._comparison.pairs, old, new)
+        self.layers = [pair for pair in self._pairs if pair.status != "same"]
+        """Each has a `status`, and the `old` and the `new` layer or equation, or None for one of them."""
         self.interface = self._comparison.interface
         """A sentence for each change in the inputs and outputs."""
         self.fitting = self._comparison.moves()
@@ -74,7 +77,7 @@ class Difference:
 
     def _summary(self) -> Iterator[str]:
         counts = Counter(pair.status for pair in self.layers)
-        counts["same"] = len(self._comparison.pairs) - len(self.layers)
+        counts["same"] = len(self._pairs) - len(self.layers)
         yield f"Layers: {', '.join(f'{counts[each]} {each}' for each in (*_MARKS, 'same'))}"
         for title, name in [("Parameters", "params"), ("MACs", "macs")]:
             before, after = self._totals(name)
@@ -92,14 +95,58 @@ class Difference:
                 yield f"  {title}: {listed(abridged(names, 8))}"
 
 
+def _as_written(pairs: list[Pair], old: Report, new: Report) -> list[Pair]:
+    """Without conversions, and with one pair for all the operations of an equation."""
+    wholes = Outline(old.flat).wholes | Outline(new.flat).wholes
+    pairs = [
+        pair for pair in pairs if not any(n and is_conversion(n) for n in pair[:2])
+    ]
+
+    def shown(pair: Pair) -> tuple[Node | None, Node | None]:
+        a, b = (node and wholes.get(node, node) for node in (pair.old, pair.new))
+        return a, b
+
+    # An operation that is added or removed belongs to the pair that its equation is in.
+    both = (sides for sides in map(shown, pairs) if all(sides))
+    homes = {node: sides for sides in both for node in sides}
+    groups: dict[tuple[Node | None, Node | None], list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        a, b = shown(pair)
+        groups[(a, b) if a and b else homes.get(a or b, (a, b))].append(pair)
+    return [_joined(a, b, group) for (a, b), group in groups.items()]
+
+
+def _joined(old: Node | None, new: Node | None, operations: list[Pair]) -> Pair:
+    if not (old and new) or (old, new) == operations[0][:2]:
+        return Pair(old, new, operations[0].rewired)
+    if Pair(old, new).status != "same":
+        return Pair(old, new)
+    # The text is the same, but the numbers or tensors that its names stand for may not be.
+    changed = (pair for pair in operations if pair.status != "same")
+    return Pair(old, new, tuple(dict.fromkeys(map(_change, changed))))
+
+
+def _change(pair: Pair) -> str:
+    old, new = pair.old, pair.new
+    if old and new and call_text(old) != call_text(new):
+        return f"{call_text(new)}, not {call_text(old)}"
+    if old and new:
+        return "; ".join(pair.rewired) or "other sizes"
+    return "other operations"
+
+
 def _cells(pair: Pair) -> list[str]:
     nodes = [node for node in (pair.old, pair.new) if node]
 
     def both(*texts: str) -> str:
-        return " → ".join(dict.fromkeys(texts))
+        # An arrow would be lost among those that the texts hold.
+        between = "  becomes  " if "→" in "".join(texts) else " → "
+        return between.join(dict.fromkeys(texts))
 
     def call(node: Node) -> str:
-        return as_call(node.kind, node.layer.arguments())
+        return (
+            node.layer.text if isinstance(node.layer, Expression) else call_text(node)
+        )
 
     before, after = ((node.params or 0) if node else 0 for node in (pair.old, pair.new))
     gain = after - before

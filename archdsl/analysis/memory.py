@@ -1,17 +1,21 @@
 """Estimate the memory that a net's tensors take, by playing its passes through."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from archdsl.graph import Graph, Node, Value
-from archdsl.layers import DType
+from archdsl.analysis.storage import FLOAT_BYTES, Storage, operands
+from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers.activation import Activation
+from archdsl.layers.attention import Attention
+from archdsl.layers.experts import MoE
+from archdsl.layers.functions.elementwise import Operator
+from archdsl.layers.functions.products import Einsum, MatMul
+from archdsl.layers.functions.sequences import Attend
 from archdsl.layers.merge import Merge
 from archdsl.layers.normalisation import Norm
-
-_BYTES = 4
 
 
 class Memory(NamedTuple):
@@ -25,34 +29,23 @@ class Memory(NamedTuple):
 
 
 def estimate(graph: Graph, batch: int) -> Memory:
-    owners: dict[Value, Value] = {source: source for source in graph.inputs}
-    for node in graph.nodes:
-        owners[node.output] = (
-            owners[node.inputs[0]] if node.layer.is_view else node.output
-        )
-    params = sum(node.params or 0 for node in graph.nodes)
-    weights = params + graph.buffers
+    """The positions are taken to spread evenly over a mixture's experts."""
+    storage = Storage(graph, batch)
+    params = FLOAT_BYTES * sum(node.params or 0 for node in graph.nodes)
+    weights = params + FLOAT_BYTES * graph.buffers
 
-    largest = max(
+    largest = FLOAT_BYTES * max(
         (prod(shape) for node in graph.nodes for shape in node.weights.values()),
         default=0,
     )
     # Adam keeps two moments, and makes two temporary copies of the tensor that it is updating.
-    update = params + 2 * largest + batch * sum(map(_size, graph.inputs))
-    training = weights + 2 * params + max(_backward_peak(graph, owners, batch), update)
-    return Memory(
-        _BYTES * weights,
-        _BYTES * batch * _forward_peak(graph, owners),
-        _BYTES * training,
-    )
+    update = params + 2 * largest + sum(map(storage.size, graph.inputs))
+    training = weights + 2 * params + max(_backward_peak(graph, storage), update)
+    return Memory(weights, _forward_peak(graph, storage), training)
 
 
-def _size(value: Value) -> int:
-    return prod(value.tensor.shape) * (2 if value.tensor.dtype is DType.INTEGER else 1)
-
-
-def _forward_peak(graph: Graph, owners: dict[Value, Value]) -> int:
-    nodes, end = graph.nodes, len(graph.nodes)
+def _forward_peak(graph: Graph, storage: Storage) -> int:
+    nodes, end, owners = graph.nodes, len(graph.nodes), storage.owners
     held_until = _held_until(nodes)
     last_use: dict[Value, int] = {}
     for position, node in enumerate(nodes):
@@ -66,19 +59,72 @@ def _forward_peak(graph: Graph, owners: dict[Value, Value]) -> int:
                 else held_until[position]
             )
             last_use[owners[source]] = max(last_use.get(owners[source], 0), until)
+    for value, until in _variables(graph):
+        last_use[owners[value]] = max(last_use.get(owners[value], 0), until)
     last_use |= {
         owners[value]: end for value in (*graph.inputs, *graph.outputs.values())
     }
 
     change = [0] * (end + 2)
-    change[0] = sum(map(_size, graph.inputs))
+    change[0] = sum(map(storage.size, graph.inputs))
     for position, node in enumerate(nodes):
         if owners[node.output] is node.output:
-            working = node.ask(node.layer.scratch)
-            change[position] += _size(node.output) + working
+            size, working = storage.size(node.output), _scratch(node, storage)
+            change[position] += size + working
             change[position + 1] -= working
-            change[last_use[node.output] + 1] -= _size(node.output)
+            change[last_use[node.output] + 1] -= size
     return max(accumulate(change))
+
+
+def _variables(graph: Graph) -> Iterator[tuple[Value, int]]:
+    """The named tensors of equations, each with the end of its block: Python holds them until then."""
+    blocks = {
+        node: next((each for each in node.regions() if each.kind == "block"), None)
+        for node in graph
+        if node.equation
+    }
+    ends: dict[Region | None, int] = {
+        region: position
+        for position, node in enumerate(graph if blocks else ())
+        for region in (None, *node.regions())
+    }
+    results = {node.equation: node for node in blocks}
+    for equation, node in results.items():
+        if equation and equation.name:
+            yield node.output, ends[blocks[node]]
+    for block in filter(None, set(blocks.values())):
+        yield from ((value, ends[block]) for _, value in block.inputs)
+
+
+def _routed(node: Node, storage: Storage) -> int:
+    """How many vectors the experts of a mixture get between them."""
+    assert isinstance(node.layer, MoE)
+    return node.layer.top_k * node.x.positions * storage.samples(node.x)
+
+
+def _biased_scores(node: Node, storage: Storage) -> tuple[int, bool]:
+    """The size of an attention's scores if a bias is added to them, and whether that bias learns."""
+    layer, named = node.layer, dict(zip(node.input_names[::-1], node.inputs[::-1]))
+    if isinstance(layer, Attend) and (bias := named.get("bias")):
+        count = prod(node.shape[:-1]) * node.inputs[1].shape[-2]
+    elif isinstance(layer, Attention) and (bias := named.get("score_bias")):
+        keys = named.get("context", node.inputs[0]).tensor
+        count = layer.heads * node.x.positions * keys.positions
+    else:
+        return 0, False
+    return storage.floats(node, count), bias in storage.learning
+
+
+def _scratch(node: Node, storage: Storage) -> int:
+    """What a node holds for a moment in inference, beside its inputs and its output."""
+    if not (node.expert and isinstance(node.layer, MoE)):
+        scores, _ = _biased_scores(node, storage)
+        return scores + storage.floats(node, node.ask(node.layer.scratch))
+    # The experts run in turn. Then their results are joined, and added to zeros.
+    share = Storage(node.expert, -(-_routed(node, storage) // node.layer.experts))
+    y = storage.size(node.output)
+    results = node.layer.top_k * y
+    return max(_forward_peak(node.expert, share) + results - y, 2 * results + y)
 
 
 def _continues(node: Node, previous: Node) -> bool:
@@ -116,35 +162,59 @@ def _in_sequence(node: Node) -> bool:
     return node.module.rpartition(".")[2].isdigit()
 
 
-def _backward_peak(graph: Graph, owners: dict[Value, Value], batch: int) -> int:
-    def kept_by(node: Node) -> set[Value]:
-        values = {"input": node.inputs, "output": node.outputs, "nothing": ()}[
-            node.layer.keeps
-        ]
-        return {owners[value] for value in values}
+def _kept_by(node: Node, storage: Storage) -> set[Value]:
+    """The values that a node holds for the backward pass."""
+    layer = node.layer
+    values = {"input": operands(node), "output": node.outputs, "nothing": []}[
+        layer.keeps
+    ]
+    if isinstance(layer, MatMul | Einsum) or (
+        isinstance(layer, Operator) and layer.symbol == "*"
+    ):
+        # A factor is needed only for the gradient of another.
+        learns = [each in storage.learning for each in values]
+        values = [each for each, own in zip(values, learns) if sum(learns) > own]
+    return {storage.owners[each] for each in values if node.output in storage.learning}
 
-    keepers = Counter(value for node in graph.nodes for value in kept_by(node))
+
+def _also_kept(node: Node, storage: Storage) -> int:
+    """The size of what it holds beside those."""
+    if node.output not in storage.learning:
+        return 0
+    own = storage.floats(node, node.ask(node.layer.also_keeps))
+    if not node.expert:
+        # The fused kernel has no gradient for a bias, so the scores are then kept.
+        scores, learns = _biased_scores(node, storage)
+        return own + scores * learns
+    inner = Storage(node.expert, _routed(node, storage))
+    return own + _all_kept(node.expert, inner)[1]
+
+
+def _all_kept(graph: Graph, storage: Storage) -> tuple[Counter[Value], int]:
+    """How many nodes hold each value at the end of the forward pass, and the size of all that is held."""
+    keepers = Counter(value for node in graph for value in _kept_by(node, storage))
     keepers.update(graph.inputs)
-    held = batch * (
-        sum(map(_size, keepers))
-        + sum(node.ask(node.layer.also_keeps) for node in graph.nodes)
-    )
+    others = sum(_also_kept(node, storage) for node in graph)
+    return keepers, sum(map(storage.size, keepers)) + others
+
+
+def _backward_peak(graph: Graph, storage: Storage) -> int:
+    owners, size = storage.owners, storage.size
+    keepers, held = _all_kept(graph, storage)
     waiting = {owners[value] for value in graph.outputs.values()}
-    flowing = batch * sum(map(_size, waiting))
+    flowing = sum(map(size, waiting))
     # The loss keeps log-probabilities, and makes their gradient and that of the logits.
     peak = held + 3 * flowing
     for node in reversed(graph.nodes):
-        new = {
-            owners[source] for source in node.inputs if owners[source].producer
-        } - waiting
+        new = {owners[each] for each in operands(node) if each in storage.learning}
+        flowing += sum(map(size, new - waiting))
         waiting |= new
-        flowing += batch * sum(map(_size, new))
-        held += node.params or 0
+        held += FLOAT_BYTES * (node.params or 0)
         peak = max(peak, held + flowing)
         if node.output in waiting:
-            flowing -= batch * _size(node.output)
-        held -= batch * node.ask(node.layer.also_keeps)
-        for value in kept_by(node):
+            flowing -= size(node.output)
+        held -= _also_kept(node, storage)
+        for value in _kept_by(node, storage):
             keepers[value] -= 1
-            held -= 0 if keepers[value] else batch * _size(value)
+            held -= 0 if keepers[value] else size(value)
     return peak

@@ -38,18 +38,22 @@ class Outline:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        whole = _whole_equations(graph)
+        self.wholes = _whole_equations(graph)
+        """For each operation of an equation, the node that stands for them all."""
         self.contents: dict[Region | None, list[Node | Region]] = {
-            region: [
-                shown
-                for item in items
-                if (shown := whole.get(item, item)) and not is_conversion(item)
-            ]
+            region: list(self._shown(items))
             for region, items in graph.contents().items()
         }
         self.faulty = {
             region for node in graph if node.problem for region in node.regions()
         }
+
+    def _shown(self, items: list[Node | Region]) -> Iterator[Node | Region]:
+        for item in items:
+            if isinstance(item, Node) and (whole := self.wholes.get(item)):
+                yield from [whole] * (item.output is whole.outputs[-1])
+            elif not is_conversion(item):
+                yield item
 
     def nodes(self, item: Node | Region | None = None) -> Iterator[Node]:
         """Those in a region, or in the net, in running order."""
@@ -102,8 +106,7 @@ def equation_text(written: str) -> str:
     return text.replace("( ", "(").replace(" )", ")")
 
 
-def _whole_equations(graph: Graph) -> dict[Node | Region, Node | None]:
-    """For the last node of each equation the node that stands for it, and None for its others."""
+def _whole_equations(graph: Graph) -> dict[Node, Node]:
     nodes = [node for node in graph if not is_conversion(node)]
     users: dict[Value, list[Node | None]] = defaultdict(list)
     for node in nodes:
@@ -130,12 +133,11 @@ def _whole_equations(graph: Graph) -> dict[Node | Region, Node | None]:
         last_of[node] = last
         members[last].append(node)
 
-    whole: dict[Node | Region, Node | None] = {}
-    for last, backwards in members.items():
+    wholes: dict[Node, Node] = {}
+    for backwards in members.values():
         if any(map(is_operation, backwards)):
-            whole |= dict.fromkeys(backwards)
-            whole[last] = _as_one(backwards[::-1])
-    return whole
+            wholes |= dict.fromkeys(backwards, _as_one(backwards[::-1]))
+    return wholes
 
 
 def _may_be_hidden(node: Node) -> bool:
@@ -180,6 +182,7 @@ def _as_one(members: list[Node]) -> Node:
         inputs=[value for value in dict.fromkeys(inputs) if value not in made],
         outputs=[node.output for node in pieces or [last]],
         input_names=(),
+        name=".".join(filter(None, [last.within, name or "(equation)"])),
         attribute=name,
         macs=sum(macs) if len(macs) == len(members) else None,
         span=span,

@@ -4,12 +4,12 @@ from math import ceil
 from typing import Final, Literal
 
 from archdsl.analysis.outline import is_operation
+from archdsl.analysis.storage import operands
 from archdsl.graph import Graph, Node, Value
 from archdsl.layers import Layout, Shape, Tensor
 from archdsl.layers.base import Footprint
 from archdsl.layers.functions.axes import CumulativeSum, Flip, Several
 from archdsl.layers.functions.base import TensorFunction
-from archdsl.layers.functions.conversions import Conversion
 from archdsl.layers.functions.elementwise import Elementwise
 from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.functions.reductions import Reduction
@@ -29,9 +29,8 @@ def receptive_fields(graph: Graph) -> dict[Value, Shape | Vague]:
         source: [(1, 1)] * source.tensor.rank or ALL for source in graph.inputs
     }
     for node in graph:
-        # A conversion takes only a size or a dtype from its further inputs.
         count = len(node.inputs) - len(node.input_names)
-        branches = node.inputs[: 1 if isinstance(node.layer, Conversion) else count]
+        branches = operands(node)[:count]
         if before := [seen[source] for source in branches if source in seen]:
             seen[node.output] = _after(node, before)
         elif any(source in seen for source in node.inputs[count:]):

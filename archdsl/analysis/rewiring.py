@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from archdsl.analysis.branches import is_commutative
+from archdsl.analysis.outline import origin
 from archdsl.diagnostics.words import listed
 from archdsl.graph import Graph, Node, Value
 
@@ -34,14 +35,15 @@ class Rewiring:
         """For a value of either net, the paired layer or input of the new net that it comes from."""
         # An added or removed layer is reported itself, so it does not also rewire the next.
         for node in (*old.nodes, *new.nodes):
-            if node.output not in self._origin and node.inputs[0] in self._origin:
-                self._origin[node.output] = self._origin[node.inputs[0]]
+            paired = [each for each in map(origin, node.inputs) if each in self._origin]
+            if node.output not in self._origin and paired:
+                self._origin[node.output] = self._origin[paired[0]]
         self._modules = {(a.module, b.module) for a, b in partners.items()}
         self._old_modules = Counter(module for module, _ in self._modules)
         self._new_modules = Counter(module for _, module in self._modules)
 
     def _operands(self, node: Node) -> list[Value | None]:
-        return [self._origin.get(each) for each in node.inputs]
+        return [self._origin.get(origin(each)) for each in node.inputs]
 
     def changes(self, old: Node, new: Node) -> tuple[str, ...]:
         """What differs in the inputs of a pair of layers, and in the weights that they share."""
@@ -84,7 +86,7 @@ class Rewiring:
         if old.keys() != new.keys():
             yield f"Outputs: {_names(old)} → {_names(new)}"
         for name, twin in _paired_names(list(old), list(new)).items():
-            was, now = old[name], new[twin]
+            was, now = origin(old[name]), origin(new[twin])
             if self._origin.get(was) is not self._origin.get(now):
                 output = f"Output {twin}" if twin else "The output"
                 yield f"{output} comes from {now.name}, not {was.name}"
@@ -93,7 +95,7 @@ class Rewiring:
 def _arguments(node: Node) -> str:
     keywords = [""] * (len(node.inputs) - len(node.input_names))
     keywords += [f"{name}=" for name in node.input_names]
-    return f"({', '.join(key + each.name for key, each in zip(keywords, node.inputs))})"
+    return f"({', '.join(key + origin(each).name for key, each in zip(keywords, node.inputs))})"
 
 
 def _names(outputs: Mapping[str, object]) -> str:

@@ -17,18 +17,21 @@ def size_trace(end: Value | None) -> list[int]:
             way.append(end.tensor)
         inputs = end.producer.inputs if end.producer else []
         end = next((each for each in inputs if each.tensor.is_batched), None)
-    tensors = dropwhile(lambda x: not _is_feature_map(x), _without_detours(way[::-1]))
+    way.reverse()
+    tensors = dropwhile(
+        lambda x: not _is_feature_map(x), (way[at] for at in without_detours(way))
+    )
     maps = takewhile(lambda x: _is_feature_map(x) and known(x.spatial[0]), tensors)
     return [size for size, _ in groupby(x.spatial[0] for x in maps)]
 
 
-def _without_detours(way: list[Tensor]) -> Iterator[Tensor]:
-    """Leaves out plain tensors and items of `Each`, and all between them and a return to the shape before."""
+def without_detours(way: list[Tensor]) -> Iterator[int]:
+    """The places on a way, but for plain tensors, items of `Each`, and all up to a return from those."""
     at = 0
     while at < len(way):
         x = way[at]
         if x.layout is not Layout.PLAIN and not x.batch:
-            yield x
+            yield at
         elif at and _is_feature_map(before := way[at - 1]):
             later = range(at, len(way))
             at = next((i for i in later if way[i] == before), at)

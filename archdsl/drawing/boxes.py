@@ -16,7 +16,7 @@ from archdsl.layers.noise import DO, ChannelDropout, DropPath
 from archdsl.layers.normalisation import LRN, Norm
 
 _FOLLOWERS = Activation | Norm | LRN | DO | ChannelDropout | DropPath
-_LONGEST_EQUATION = 56
+_LONGEST_EQUATION = 64
 
 
 class Panel:

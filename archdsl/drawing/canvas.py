@@ -21,6 +21,7 @@ _FILLS = {
     "Tokens and positions": "#f3d1f4",
     "Attention": "#ffc4b8",
     "Recurrent layers": "#ffc4b8",
+    "Mixtures": BLOCK_FILL,
     "Merges": "#ffffff",
 }
 

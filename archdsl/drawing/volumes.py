@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from archdsl.analysis.outline import Expression, Outline, origin, shortened, sizes_text
 from archdsl.analysis.report import Report
+from archdsl.analysis.size_trace import without_detours
 from archdsl.drawing.canvas import (
     ALARM,
     FAINT,
@@ -48,7 +49,9 @@ class _Volume(NamedTuple):
 def draw(canvas: Canvas, report: Report) -> None:
     way = _longest_way(report.flat)
     volumes = _volumes(way, by_stage=False)
-    volumes = volumes if len(volumes) <= _MOST_VOLUMES else _volumes(way, by_stage=True)
+    if len(volumes) > _MOST_VOLUMES:
+        main = without_detours([stop.tensor for stop in way])
+        volumes = _volumes([way[at] for at in main], by_stage=True)
     largest = max(
         (max(each.tensor.spatial[-2:], default=1) for each in volumes), default=1
     )

@@ -11,6 +11,14 @@ from archdsl.syntax import parser, typed
 WIDTH = 100
 _OPENS_STATEMENT = ("NET", "BLOCK", "LET", "_DEFAULT", "_FROM")
 _ENDS_OPERAND = ("NAME", "NUMBER", "STRING", "QUANTITY", "RPAR", "RSQB", "SUPERSCRIPT")
+# Within one pair of brackets, a line breaks before what binds least tightly. A comma has rank 0.
+_BREAK_RANKS = {
+    **dict.fromkeys(["_ARROW", "_FOR"], 1),
+    **dict.fromkeys(["_IF", "_ELSE"], 2),
+    **dict.fromkeys(["AND", "OR", "COMPARE"], 3),
+    **dict.fromkeys(["PLUS", "MINUS"], 4),
+    **dict.fromkeys(["STAR", "DIVIDE", "AT"], 5),
+}
 _OPENERS, _CLOSERS = ("LPAR", "LSQB"), ("RPAR", "RSQB")
 
 
@@ -22,6 +30,7 @@ class _Token:
     """The line breaks before it: 0, 1, or 2 for an empty line."""
     spaced: bool = True
     depth: int = 0
+    in_index: bool = False
 
 
 @dataclass
@@ -41,7 +50,11 @@ def formatted(source: Source, ascii: bool = False) -> str:
 
 
 def _tokens(source: Source, ascii: bool) -> list[_Token]:
-    spellings = {"_ARROW": "->" if ascii else "→", "TIMES": "x" if ascii else "×"}
+    spellings = {
+        "_ARROW": "->" if ascii else "→",
+        "TIMES": "x" if ascii else "×",
+        "ELLIPSIS": "...",
+    }
     found = [
         (token.start_pos or 0, token.end_pos or 0, token.type, token.value)
         for token in parser.tokens(source)
@@ -102,7 +115,7 @@ def _space(tokens: list[_Token], ascii: bool) -> None:
         is_prefix = token.kind in ("MINUS", "STAR") and before not in _ENDS_OPERAND
         if token.kind in _CLOSERS:
             brackets.pop()
-        token.depth = len(brackets)
+        token.depth, token.in_index = len(brackets), inside == "index"
         if token.kind in _OPENERS:
             declares = earlier in _OPENS_STATEMENT[:3] and not brackets
             brackets.append(
@@ -160,6 +173,8 @@ class _Layout:
         """Where a new line starts within each open bracket."""
         self._base = 0
         self._in_where = False
+        self._value_column = 0
+        """Where the value of the current `where` entry starts; 0 if it has none."""
 
     def lines(self, tokens: list[_Token]) -> list[str]:
         pending: list[_Line] = []
@@ -190,7 +205,7 @@ class _Layout:
                 continue
             indent = self._indent(first)
             # A comment at the end may silence a warning on its line, so that line stays whole.
-            if not line.comment and (cut := _cut(line.tokens, indent)):
+            if not line.comment and (cut := _cut(line.tokens, indent, self._in_where)):
                 line.tokens[cut].breaks = 1
                 pending.append(_Line(line.tokens[cut:]))
                 del line.tokens[cut:]
@@ -205,9 +220,9 @@ class _Layout:
             return self._columns[-1]
         if first.kind in _OPENS_STATEMENT:
             return 0
-        return self._base + len("where ") * (
-            self._in_where and first.kind not in ("WHERE", "EXPECT")
-        )
+        if not self._in_where or first.kind in ("WHERE", "EXPECT"):
+            return self._base
+        return self._value_column or self._base + len("where ")
 
     def _text(self, tokens: list[_Token], indent: int) -> str:
         text = " " * indent
@@ -219,8 +234,14 @@ class _Layout:
                 )
             elif token.kind in _CLOSERS:
                 self._columns.pop()
+            elif token.kind == "COMMA" and not token.depth:
+                self._value_column = 0
+            elif token.kind == "EQUAL" and not token.depth:
+                is_aligned = token is not tokens[-1] and width(text) < WIDTH // 4
+                hanging = self._base + len("where ") + 2
+                self._value_column = width(text) + 1 if is_aligned else hanging
             elif token.kind in (*_OPENS_STATEMENT, "WHERE", "EXPECT"):
-                self._in_where = token.kind == "WHERE"
+                self._in_where, self._value_column = token.kind == "WHERE", 0
                 self._base = {
                     "WHERE": self._base,
                     "EXPECT": self._base,
@@ -229,27 +250,25 @@ class _Layout:
         return text
 
 
-def _cut(tokens: list[_Token], indent: int) -> int:
+def _cut(tokens: list[_Token], indent: int, in_where: bool) -> int:
     """Where to break a long line: the last of the least nested places, or 0 if none."""
     column, places = indent, []
     for position, token in enumerate(tokens):
+        if token.kind in (*_OPENS_STATEMENT, "WHERE"):
+            in_where = token.kind == "WHERE"
         if position and column <= WIDTH:
             before = tokens[position - 1]
-            # A line that starts among a definition's parameters has `) =` before the body.
-            defines = (
-                tokens[0].kind in _OPENS_STATEMENT
-                or tokens[position - 2].kind == "RPAR"
-            )
-            if token.kind in ("WHERE", "EXPECT") or (
-                before.kind == "EQUAL" and not token.depth and defines
-            ):
-                places.append((-1, position))
-            elif token.kind in ("_ARROW", "_FOR") and token.spaced:
-                places.append((2 * token.depth + 1, position))
+            starts_body = before.kind == "EQUAL" and not (token.depth or in_where)
+            is_infix = before.kind in _ENDS_OPERAND and token.spaced
+            if token.kind in ("WHERE", "EXPECT") or starts_body:
+                places.append(((-1, 0), position))
+            elif token.kind in _BREAK_RANKS and is_infix:
+                places.append(((token.depth, _BREAK_RANKS[token.kind]), position))
             elif before.kind == "COMMA" and token.kind not in _CLOSERS:
-                places.append((2 * token.depth, position))
+                # An index reads as one word, so it is the last to be broken.
+                places.append(((token.depth + WIDTH * token.in_index, 0), position))
         column += width(token.text) + (token.spaced and position > 0)
         if column > WIDTH:
-            least = min((nesting for nesting, _ in places), default=0)
+            least = min((nesting for nesting, _ in places), default=None)
             return max((at for nesting, at in places if nesting == least), default=0)
     return 0
