@@ -1,6 +1,7 @@
 """Weights from a live module are never crossed, whatever its layers' classes."""
 
 import collections
+import itertools
 
 import pytest
 import torch
@@ -161,3 +162,131 @@ def test_parameters_and_constants_outside_layers_load_after_an_import():
     source.register_buffer("mean", torch.rand(4))
     model = archdsl.load(text=archdsl.from_module(source, [4]), weights=source)
     torch.testing.assert_close(model(X), source(X))
+
+
+def randoms(**sizes):
+    return {name: nn.Parameter(torch.randn(size)) for name, size in sizes.items()}
+
+
+def assert_takes(text, source, x=X):
+    model = archdsl.load(text=text, weights=source.eval())
+    torch.testing.assert_close(model(x), source(x))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations("pqr")), ids="".join)
+def test_params_of_one_shape_in_any_order_in_every_block(order):
+    def block(m, x):
+        used = {name: getattr(m, name) for name in order}
+        return m.fc(torch.tanh(used["p"] * x + used["q"]) - used["r"])
+
+    blocks = (
+        Custom(block, fc=nn.Linear(4, 4), **randoms(p=4, q=(1, 4), r=4))
+        for _ in range(5)
+    )
+    text = """block B = (tanh(a * x + b) - c) → Linear(4)
+      where a = Param([4], 1), b = Param([4], 0), c = Param([4], 0)
+    net N = [4] → B^5"""
+    assert_takes(text, nn.Sequential(*blocks))
+
+
+def test_params_take_the_tensors_of_a_layer():
+    text = """block Norm = gamma * centred / sqrt(var(x, axis=-1) + 1e-5) + beta
+      where centred = x - mean(x, axis=-1), gamma = Param([4], 1), beta = Param([4], 0)
+    net N = [4] → Norm → Linear(4) → Norm → LN"""
+    layers = nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4), nn.LayerNorm(4)
+    assert_takes(text, perturb(nn.Sequential(*layers)))
+
+
+BUFFERED = """net N = [4] → fc: Linear(4) → (exp(t) * fc @ table)
+  where t = Param([], 0), table = Buffer([4, 3])"""
+
+
+def buffered(rows=4):
+    def forward(m, x):
+        return m.inner.scale.exp() * m.lin(x) @ m.codes[:4]
+
+    inner = Custom(None, **randoms(scale=()))
+    source = Custom(forward, lin=nn.Linear(4, 4), inner=inner)
+    source.register_buffer("codes", torch.randn(rows, 3))
+    return source
+
+
+def test_a_nets_own_scalar_and_buffer():
+    assert_takes(BUFFERED, buffered())
+
+
+def test_a_buffer_that_the_source_lacks_is_missing():
+    with pytest.raises(archdsl.WeightsError, match=r"missing .*\(1\):\n  table"):
+        archdsl.load(text=BUFFERED, weights=buffered(rows=5))
+
+
+def test_a_skipped_param_keeps_its_value():
+    model, source = archdsl.load(text=BUFFERED), buffered()
+    report = archdsl.load_weights(model, source, skip=["t", "inner.scale"])
+    assert (report.skipped, model.t.item()) == (["t"], 0)
+    assert torch.equal(model.table, source.codes)
+
+
+def test_an_equation_that_differs_is_refused():
+    with pytest.raises(archdsl.WeightsError, match="another net"):
+        archdsl.load(text=BUFFERED.replace("exp(t)", "t"), weights=buffered())
+
+
+def test_a_computed_weight_and_its_bias():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            weight = self.weight - self.weight.mean(1, keepdim=True)
+            return nn.functional.linear(x, weight, self.bias)
+
+    text = """block C = Linear(4, weight=w - mean(w, axis=1, keep=true))
+      where w = Param([4, cin], 0)
+    net N = [4] → C → Tanh → C"""
+    assert_takes(text, nn.Sequential(Centred(4, 4), nn.Tanh(), Centred(4, 4)))
+
+
+def test_layers_within_each():
+    def forward(m, x):
+        return m.head(m.conv(x.flatten(0, 1)).mean((2, 3)).unflatten(0, (-1, 5)))
+
+    source = Custom(forward, conv=nn.Conv2d(2, 4, 3), head=nn.Linear(4, 2))
+    text = "[5, 2, 6, 6] → Each(Conv(4, 3) → GAP) → Linear(2)"
+    assert_takes(text, source, torch.randn(3, 5, 2, 6, 6))
+
+
+MIXTURE = """block E = Mul(Linear(6) → SiLU, Linear(6)) → Linear(4)
+net N = [4] → MoE(E, 5, 2)"""
+
+
+def mixture(sparse):
+    def expert(m, x):
+        return m.w2(m.w3(x) * nn.functional.silu(m.w1(x)))
+
+    def forward(m, x):
+        shares, chosen = m.router(x).topk(2)
+        shares, y = shares.softmax(-1), torch.zeros_like(x)
+        for number, each in enumerate(m.ffns):
+            row, rank = torch.where(chosen == number)
+            result = each(x[row]) if sparse else each(x)[row]
+            y = y.index_add(0, row, shares[row, rank, None] * result)
+        return y
+
+    experts = (
+        Custom(expert, w1=nn.Linear(4, 6), w2=nn.Linear(6, 4), w3=nn.Linear(4, 6))
+        for _ in range(5)
+    )
+    router = nn.Linear(4, 5, bias=False)
+    return Custom(forward, router=router, ffns=nn.ModuleList(experts))
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_the_experts_of_a_mixture(sparse):
+    assert_takes(MIXTURE, mixture(sparse), torch.randn(50, 4))
+
+
+def test_an_expert_that_never_runs_is_not_guessed():
+    source = mixture(sparse=True)
+    with torch.no_grad():
+        # Two of the others always score higher than the last.
+        source.router.weight.copy_(torch.tensor([[2.0], [1], [-1], [-2], [0]]))
+    with pytest.raises(archdsl.WeightsError, match=r"reaches moe1\.experts\.4"):
+        archdsl.load(text=MIXTURE, weights=source)

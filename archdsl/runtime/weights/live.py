@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from archdsl.diagnostics.words import listed
+from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph
+from archdsl.layers.experts import MoE
 from archdsl.runtime import examples
 from archdsl.runtime.tracing import BATCH
 from archdsl.runtime.weights.errors import WeightsError
@@ -21,6 +23,7 @@ from archdsl.runtime.weights.offers import OfferTracer
 from archdsl.runtime.weights.patterns import is_named
 
 _TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01}
+_POSITIONS_PER_EXPERT = 32
 _CANNOT_RUN = (
     RuntimeError,
     TypeError,
@@ -59,6 +62,20 @@ def is_close(error: float, source: nn.Module) -> bool:
     return error <= _tolerance(source)
 
 
+def _batch(graph: Graph) -> int:
+    """Large enough for a mixture to use all its experts, unless its gate is very uneven."""
+    needs = (
+        math.ceil(
+            _POSITIONS_PER_EXPERT
+            * node.layer.experts
+            / (node.layer.top_k * node.x.positions)
+        )
+        for node in graph
+        if isinstance(node.layer, MoE)
+    )
+    return max([BATCH, *needs])
+
+
 def _call(source: nn.Module, graph: Graph, *inputs: Tensor) -> Any:
     """Run the source. Inputs go by name where it has their names, and else in order."""
     given = {each.name: x for each, x in zip(graph.inputs, inputs)}
@@ -88,10 +105,11 @@ class _Expected:
         }
         claimed = {id(each) for tensors in self._options.values() for each in tensors}
         free = [each for each in examples.results(output) if id(each) not in claimed]
+        batch = _batch(graph)
         by_shape: dict[Any, list[str]] = {}
         for name, end in graph.outputs.items():
             if name not in self._options:
-                by_shape.setdefault((BATCH, *end.tensor.shape), []).append(name)
+                by_shape.setdefault((batch, *end.tensor.shape), []).append(name)
         self.unclear: list[str] = []
         """Outputs of one shape, which the source has under other names."""
         for shape, names in by_shape.items():
@@ -123,7 +141,7 @@ def error_with(
 ) -> float | None:
     """How far the model with these tensors is from the source; None if the two cannot be compared."""
     device, dtype = examples.placement(source)
-    inputs = examples.example_inputs(graph, BATCH, device, dtype)
+    inputs = examples.example_inputs(graph, _batch(graph), device, dtype)
     buffers = {
         name: each.to(device, dtype if each.is_floating_point() else None)
         for name, each in model.named_buffers()
@@ -146,7 +164,7 @@ def match(
     """Neither module is changed."""
     device, dtype = examples.placement(source)
     tolerance = _tolerance(source)
-    inputs = examples.example_inputs(graph, BATCH, device, dtype)
+    inputs = examples.example_inputs(graph, _batch(graph), device, dtype)
     try:
         with _evaluating(source), examples.comparable():
             tracer = OfferTracer(source)
@@ -165,14 +183,26 @@ def match(
         )
 
     scratch = copy.deepcopy(model).to(device, dtype).eval()
+    for buffer in scratch.buffers():
+        # A Buffer that finds no tensor is reported as missing, and must not stop the run.
+        if buffer.is_floating_point():
+            buffer.nan_to_num_(0, math.inf, -math.inf)
     gaps = [
         node
         for node in graph.nodes
-        if node.weights and is_named(f"{node.module}.weight", skip)
+        if (names := node.weights or node.buffers)
+        and all(is_named(node.key(name), skip) for name in names)
     ]
-    kept = [each for each in offers if not is_named(f"{each.name}.weight", skip)]
-    left_out = {node.module for node in gaps}
-    matcher = Matcher(scratch, graph, trace.graph, kept, left_out, 10 * tolerance)
+    matcher = Matcher(
+        scratch,
+        inputs,
+        graph,
+        trace.graph,
+        [each for each in offers if not is_named(f"{each.name}.weight", skip)],
+        [each for each in tracer.singles() if not is_named(each.name, skip)],
+        {node.module for node in gaps},
+        10 * tolerance,
+    )
 
     # Past a skipped layer values cannot agree. Everywhere else, what comes into each layer must.
     unproven = graph.downstream(gaps)
@@ -194,6 +224,11 @@ def match(
         return len(list(wrong)) + (missed if gaps else 0)
 
     attempt = matcher.search(faults)
+    if attempt.idle:
+        raise WeightsError(
+            f"no position of a random batch reaches {listed(abridged(attempt.idle, 2))}, "
+            "so running the source cannot match every expert; give a map= for its names"
+        )
     taken = {each.data_ptr() for each in attempt.tensors.values()}
     spare = {
         f"{offer.name}.{role} (of the source)": tensor

@@ -6,7 +6,7 @@ a tie, and a later layer sees unfamiliar values, the latest ties are tried the o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import field, replace
 from functools import partial
@@ -20,8 +20,9 @@ from archdsl.graph import Graph, Node, Value
 from archdsl.records import record
 from archdsl.runtime import examples
 from archdsl.runtime.examples import Fingerprint
-from archdsl.runtime.tracing import BATCH
+from archdsl.runtime.weights.experts import with_experts
 from archdsl.runtime.weights.offers import Offer, own_tensors
+from archdsl.runtime.weights.singles import Single, choices, holders
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 # These two bound the work for each layer, so that the whole grows linearly.
@@ -41,6 +42,7 @@ _PASSED_OVER = (
     "GAP",
     "GMP",
 )
+_SAME_AS = {"Res": "Add", "+": "Add", "*": "Mul"}
 _COMPARED = ("k", "s", "d", "slope", "mul", "add", "start", "mode", "eps", "heads")
 
 
@@ -54,6 +56,8 @@ class Attempt:
     """The layers that had several equally good offers, with how many and which they took."""
     misses: list[tuple[str, int]] = field(default_factory=list)
     """The layers that saw unfamiliar values, each with the number of ties before it."""
+    idle: list[str] = field(default_factory=list)
+    """The layers that got no values, as those of an expert that no position chose."""
     outputs: list[Tensor] = field(default_factory=list)
 
     def alternatives(self) -> Iterator[tuple[str, str, int]]:
@@ -79,7 +83,7 @@ def _successors(graph: Graph, shared: Collection[str]) -> dict[Node, list[int]]:
         uses[value].append([hash(name if name in shared else place)] * (_LOOKAHEAD + 1))
     hashes = {}
     for node in reversed(graph.nodes):
-        after, kind = uses[node.output], node.kind.replace("Res", "Add")
+        after, kind = uses[node.output], _SAME_AS.get(node.kind, node.kind)
         label = kind, node.shape, *map(vars(node.layer).get, _COMPARED)
         hashes[node] = [hash(label)] + [
             hash((label, *sorted(each[depth] for each in after)))
@@ -110,25 +114,34 @@ class Matcher:
     def __init__(
         self,
         model: nn.Module,
+        inputs: Sequence[Tensor],
         ours: Graph,
         theirs: Graph,
         offers: list[Offer],
+        singles: list[Single],
         leave: Collection[str],
         tolerance: float,
     ) -> None:
-        self._model, self._tolerance = model, tolerance
-        self._inputs = examples.example_inputs(ours, BATCH, *examples.placement(model))
+        self._model, self._inputs, self._tolerance = model, inputs, tolerance
+        self._state = model.state_dict(keep_vars=True)
+        graphs = list(with_experts(ours))
+        self._holders = holders(model, graphs, leave)
         self._layers = {
             name: module
             for name, module in model.named_modules()
-            if name not in leave and own_tensors(module)
+            if name not in leave and name not in self._holders and own_tensors(module)
         }
         self.offers = _with_fused_projections_split(offers, model)
+        self._singles: dict[Hashable, list[Single]] = defaultdict(list)
+        for each in singles:
+            self._singles[each.tensor.squeeze().shape].append(each)
         self._order = {offer: place for place, offer in enumerate(self.offers)}
-        self._nodes = {node.module: node for node in reversed(ours.nodes)}
-        self._hashes = _successors(ours, theirs.outputs) | _successors(
-            theirs, ours.outputs
-        )
+        self._nodes = {
+            node.module: node for graph in graphs for node in reversed(graph.nodes)
+        }
+        self._hashes = _successors(theirs, ours.outputs)
+        for graph in graphs:
+            self._hashes |= _successors(graph, theirs.outputs)
 
     def search(self, faults: Callable[[Attempt], int]) -> Attempt:
         """`faults` counts what is still wrong with an attempt."""
@@ -168,9 +181,43 @@ class Matcher:
             for key in keys:
                 free[key][offer] = None
         habits: dict[object, int] = {}
+        holding, taken, taken_alone = dict(self._holders), set[int](), set[int]()
+
+        def choose(name: str, place: object, count: int) -> int:
+            # A block's layer picks as it did in the block before, so one retry settles them all.
+            habits[place] = picks.get(name, habits.get(place, 0))
+            pick = min(habits[place], count - 1)
+            if count > 1:
+                attempt.ties.append((name, count, pick))
+            return pick
+
+        def give(key: str, own: Tensor, theirs: Tensor) -> None:
+            attempt.tensors[key] = theirs.detach().reshape(own.shape)
+            own.copy_(attempt.tensors[key])
+            taken.add(theirs.data_ptr())
+
+        def take_singles(name: str, module: nn.Module, args: Any) -> None:
+            if (groups := holding.pop(name, None)) is None:
+                return
+            inputs = examples.results(args)
+            if inputs and not inputs[0].numel():
+                attempt.idle.append(name)
+            seen = Fingerprint.of(inputs[0]) if inputs else None
+            for group in groups:
+                first, node = next(iter(group.items()))
+                alike = self._singles[self._state[first].squeeze().shape]
+                left = [x for x in alike if x.tensor.data_ptr() not in taken]
+                options = choices(group, left, seen, self._tolerance)
+                chosen = options[choose(first, node.span, len(options))]
+                for key, single in zip(group, chosen):
+                    give(key, self._state[key], single.tensor)
+                    taken_alone.add(single.tensor.data_ptr())
 
         def take(name: str, module: nn.Module, args: Any) -> None:
             if waiting.pop(name, None) is None:
+                return
+            if not args[0].numel():
+                attempt.idle.append(name)
                 return
             own, seen = own_tensors(module), Fingerprint.of(args[0])
             holder, _, part = name.rpartition(".")
@@ -181,32 +228,32 @@ class Matcher:
             ]
             shapes = _shapes(own)
             near = {x for key in keys for x in islice(free[shapes, key], _CANDIDATES)}
+            near = {
+                offer
+                for offer in near
+                if taken_alone.isdisjoint(x.data_ptr() for x in offer.tensors.values())
+            }
             options, is_familiar = self._ranked(near, node, seen)
             if not is_familiar:
                 attempt.misses.append((name, len(attempt.ties)))
             if not options:
                 return
-            # A block's layer picks as it did in the block before, so one retry settles them all.
             place = node and (node.span, part if node.module != name else "")
-            habits[place] = picks.get(name, habits.get(place, 0))
-            pick = min(habits[place], len(options) - 1)
-            if options[1:]:
-                attempt.ties.append((name, len(options), pick))
-            attempt.used.add(offer := options[pick])
+            attempt.used.add(offer := options[choose(name, place, len(options))])
             for key in filed[offer]:
                 free[key].pop(offer, None)
             roles = offer.tensors
             roles = roles if len(roles) > 1 else dict(zip(own, roles.values()))
             for role in own.keys() & roles.keys():
-                tensor = roles[role].detach().reshape(own[role].shape)
-                attempt.tensors[f"{name}.{role}"] = tensor
-                own[role].copy_(tensor)
+                give(f"{name}.{role}", own[role], roles[role])
 
         with ExitStack() as stack, examples.comparable():
-            for name, module in self._layers.items():
-                stack.enter_context(
-                    module.register_forward_pre_hook(partial(take, name))
-                )
+            for hook, names in ((take, self._layers), (take_singles, self._holders)):
+                for name in names:
+                    module = self._model.get_submodule(name)
+                    stack.enter_context(
+                        module.register_forward_pre_hook(partial(hook, name))
+                    )
             attempt.outputs = examples.results(self._model(*self._inputs))
         return attempt
 

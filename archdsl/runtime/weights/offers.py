@@ -1,5 +1,6 @@
 """Read off a live module's trace which tensors belong together as one layer's."""
 
+from collections import defaultdict
 from dataclasses import field
 
 from torch import Tensor, nn
@@ -10,9 +11,9 @@ from archdsl.records import record
 from archdsl.runtime.examples import Fingerprint, storage_of
 from archdsl.runtime.tracing import Tracer, tidy
 from archdsl.runtime.tracing.readers.modules import attention_weights
+from archdsl.runtime.weights.singles import USUAL_ROLES, Single
 
 _ROLES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-_OLD_ROLES = {"gamma": "weight", "beta": "bias"}
 
 
 @record
@@ -42,7 +43,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     parts = tuple(f"{role}_" for role in roles)
     tensors = roles | {name: each for name, each in named if not name.startswith(parts)}
     own = {
-        name if roles else _OLD_ROLES.get(name, name): tensor
+        name if roles else USUAL_ROLES.get(name, name): tensor
         for name, tensor in tensors.items()
         if name not in module._non_persistent_buffers_set
     }
@@ -57,12 +58,32 @@ class OfferTracer(Tracer):
     def __init__(self, source: nn.Module) -> None:
         super().__init__(source)
         self._seen: dict[Node | Region | None, Fingerprint] = {}
+        self._calls: dict[nn.Module, list[Fingerprint]] = defaultdict(list)
+        self._entered: dict[nn.Module, int] = {}
 
     def before(self, site: Node | Region | None, x: Tensor) -> None:
         module = self.recording.module
         has_tensors = module._parameters or module._buffers or is_parametrized(module)
         if isinstance(site, Node) or has_tensors:
             self._seen[site] = Fingerprint.of(x)
+            self._calls[module].append(self._seen[site])
+            self._entered.setdefault(module, len(self.trace.parameters))
+
+    def singles(self) -> list[Single]:
+        """Each of the source's tensors of floats alone, in the order that they were first used."""
+        used = {x: place for place, x in enumerate(self.trace.parameters)}
+        places: dict[Single, int] = {}
+        for path, module in self.trace.modules[None].named_modules():
+            is_torch = type(module).__module__.startswith("torch.nn.modules.")
+            is_layer = is_torch and module in self._calls
+            for name, x in (
+                *module.named_parameters(path, recurse=False),
+                *module.named_buffers(path, recurse=False),
+            ):
+                if x.is_floating_point():
+                    single = Single(name, x, self._calls.get(module, []), is_layer)
+                    places[single] = used.get(x, self._entered.get(module, len(used)))
+        return sorted(places, key=places.__getitem__)
 
     def offers(self) -> list[Offer]:
         """In the order that they ran. A module with an opaque operation offers its tensors as one layer."""
