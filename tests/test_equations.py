@@ -341,6 +341,26 @@ AGREEING = {
         (3,),
         lambda w, x: w.linear("body.1", F.silu(w.linear("body.h", x)) + x),
     ),
+    "a flag beside a tensor": (
+        "[3] → (x * 0 + (x and true) + (true and x) + (x or false))",
+        (3,),
+        lambda w, x: torch.full_like(x, 3),
+    ),
+    "a map without a batch axis is flattened": (
+        "[2] → (x + (w → Conv(3, 1) → Linear(2))) where w = Param([2, 4], 0)",
+        (2,),
+        lambda w, x: x + w.linear("fc1", w.conv("conv1", w["w"]).flatten()),
+    ),
+    "a constant with an unused part": (
+        "[2] → (x * split(arange(4) / 2, 2)[0])",
+        (2,),
+        lambda w, x: x * torch.tensor([0, 0.5]),
+    ),
+    "the shape of a Param": (
+        "Inputs(a=[3]) → (a * t) where w = Param([3], 0), t = w * w.shape[0]",
+        (3,),
+        lambda w, x: x * w["w"] * 3,
+    ),
     "a list of tensors from a for": (
         "Seq(4, 3) → stack([roll(x, n, axis=0) * n for n in range(1, 4)], axis=0)",
         (4, 3),

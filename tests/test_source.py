@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import subprocess
 import sys
 from itertools import product
@@ -45,7 +46,8 @@ def test_every_bundled_net_is_clean_and_needs_only_torch(net):
         for node in nodes
     }
     assert modules <= {"torch", "math", "collections", "functools", "typing"}
-    assert "Built for" not in source, "a parameter of the net was not kept"
+    built_in = " ".join(re.findall(r"Built for (.*?), because", source, re.DOTALL))
+    assert not re.search(r"=[\d\[]", built_in), "a number of the net was built in"
     if net.startswith(("resnet", "vgg")):
         assert len(source.splitlines()) <= 150
 

@@ -112,18 +112,6 @@ def comparison(operator: tree.Word, span: Span, left: Any, right: Any) -> Any:
     return binary(operator, span, left, right)
 
 
-def logical(operator: tree.Word, span: Span, left: Any, right: Any) -> plan.Part:
-    """`and` or `or`, where a flag on the left has not settled it."""
-    if not values.is_tensor(left):
-        left, right = right, left
-    if values.is_tensor(right):
-        return binary(operator, span, left, right)
-    if bool(right) == (operator.text == "and"):
-        return operand(left, operator.text, span)
-    # The flag settles it, and the tensor gives only its shape.
-    return binary(operator, span, left, operand((right,), operator.text, span))
-
-
 def unary(node: tree.UnaryExpr, value: plan.Part) -> plan.Apply:
     layer = elementwise.Not if node.operator == "not" else elementwise.Negative
     return plan.Apply(node.span, call_of(layer, node.span), (value,))

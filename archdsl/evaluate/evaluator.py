@@ -179,7 +179,7 @@ class Evaluator(Calling):
 
     def _logical(self, word: tree.Word, span: Span, left: Any, right: Any) -> Any:
         if values.is_tensor(left) or values.is_tensor(right):
-            return self.sized(equations.logical(word, span, left, right))
+            return self.sized(equations.binary(word, span, left, right))
         return operators.logical(word.text, left, right)
 
     def _binary(self, node: tree.BinaryExpr, scope: Scope) -> Any:
@@ -239,9 +239,10 @@ class Evaluator(Calling):
                     holds = equations.comparison(symbol, node.span, left, right)
                 else:
                     holds = operators.compare(symbol, left, right)
-                result = self._logical(
-                    symbol._replace(text="and"), node.span, result, holds
-                )
+                if result is not True:
+                    both = symbol._replace(text="and")
+                    holds = self._logical(both, node.span, result, holds)
+                result = holds
             if result is False:
                 break
             left = right

@@ -13,6 +13,7 @@ from archdsl.records import record
 from archdsl.syntax import tree
 
 UNKNOWN: Any = object()
+_SHAPE = ".shape"
 
 
 @record
@@ -34,7 +35,7 @@ class NameUsage:
         default_factory=list
     )
     deferred: dict[tree.LocalName, set[str]] = field(default_factory=dict)
-    """The `where` entries that need `x` or a label, each with the labels that are written in it."""
+    """The `where` entries that need `x`, a label or a shape, each with the labels that are written in it."""
     uses: Counter[tree.Word] = field(default_factory=Counter)
     """How often each parameter and local name is mentioned."""
     faults: list[Diagnostic] = field(default_factory=list)
@@ -119,7 +120,7 @@ class _Scanner:
             if not (has_input and use[0].name == "x")
             and not (at < middle and use[0].name in self._labels)
         ]
-        late: set[str | tree.Word] = {*self._labels, *["x"] * has_input}
+        late: set[str | tree.Word] = {_SHAPE, *self._labels, *["x"] * has_input}
         for entry, (needs, labels) in entries.items():
             if not isinstance(entry, tree.LocalName):
                 continue
@@ -190,6 +191,8 @@ class _Scanner:
                 self.scan(child, scope)
         if isinstance(node, tree.LabelExpr):
             self._label(node.name)
+        elif isinstance(node, tree.MemberExpr) and node.name.text == "shape":
+            self._needs.add(_SHAPE)
         elif (
             isinstance(node, tree.CallExpr)
             and node.callee.span.text.lower() == "inputs"

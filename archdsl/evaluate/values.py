@@ -183,10 +183,13 @@ def size_in_shape(value: Any, span: Span) -> Any:
 def block_arguments(call: plan.BlockCall) -> str:
     # A partly applied block got its named arguments before the positional ones.
     ordered = sorted(call.arguments.items(), key=lambda item: item[1].named)
-    return ", ".join(
-        f"{name}={value_text(value)}" if named else value_text(value)
-        for name, (value, _, named) in ordered
-    )
+    return ", ".join(_argument_text(*item) for item in ordered)
+
+
+def _argument_text(name: str, argument: plan.Argument) -> str:
+    if is_tensor(argument.value):
+        return argument.span.brief
+    return f"{name}=" * argument.named + value_text(argument.value)
 
 
 def value_text(value: Any) -> str:

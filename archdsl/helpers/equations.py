@@ -12,7 +12,11 @@ def float_dtype(module: nn.Module) -> torch.dtype:
 
 def loaded(buffer: Tensor, name: str) -> Tensor:
     """A buffer that starts as NaN, and gets its values from a checkpoint."""
-    is_real = not (buffer.is_meta or torch.compiler.is_compiling())
-    if is_real and buffer.flatten()[0].isnan():
-        raise RuntimeError(f"the buffer {name} has no values: load the weights first")
+    has_values = ~buffer.flatten()[0].isnan()
+    message = f"the buffer {name} has no values: load the weights first"
+    # A failed assertion on a GPU would spoil the process's CUDA context.
+    if not buffer.is_cuda or torch.compiler.is_compiling():
+        torch._assert_async(has_values, message)
+    elif not has_values:
+        raise RuntimeError(message)
     return buffer

@@ -83,12 +83,17 @@ class Layer(BaseModel):
     is_view: ClassVar[bool] = False
     """Whether the output shares the input's memory."""
 
+    @property
+    def has_weights(self) -> bool:
+        return type(self).weights is not Layer.weights
+
     def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
         """What its inputs, but for the named ones, are converted to first."""
         if self.takes_ids:
             return [x.dtype for x in tensors]
-        has_weights = type(self).weights is not Layer.weights
-        return [DType.FLOAT if has_weights else common_float(tensors)] * len(tensors)
+        return [DType.FLOAT if self.has_weights else common_float(tensors)] * len(
+            tensors
+        )
 
     def check(self, *inputs: Any, **named: Any) -> None:
         """Raise `Misfit` if PyTorch would fail on these inputs."""

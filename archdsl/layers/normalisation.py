@@ -56,6 +56,10 @@ class Norm(Layer):
     affine: Flag = True
     init: Initialiser = None
 
+    @property
+    def has_weights(self) -> bool:
+        return self.affine is not False or type(self).buffers is not Layer.buffers
+
     def check(self, x: Tensor) -> None:
         if self.init and self.init.needs_matrix:
             message = (

@@ -36,8 +36,8 @@ class Constants:
         for step in steps if self.steps else ():
             for wire in dataflow.reads(step):
                 self._users[wire].append(step)
-        for wire in reversed(list(self.steps)):
-            if self._must_stay_float32(wire):
+        while late := list(filter(self._must_wait, self.steps)):
+            for wire in late:
                 del self.steps[wire]
         self.buffers = {
             wire: members.attribute(wire.name or self._name_for(wire))
@@ -69,14 +69,14 @@ class Constants:
     def _late_users(self, wire: Wire) -> list[Step]:
         return [user for user in self._users[wire] if user.output not in self.steps]
 
-    def _must_stay_float32(self, wire: Wire) -> bool:
+    def _must_wait(self, wire: Wire) -> bool:
         """`model.half()` rounds a buffer, which is harmless only if it is about to be rounded anyway."""
-        return wire.tensor.dtype is DType.FLOAT32 and not (
-            wire not in self._members.outputs
-            and all(
-                isinstance(getattr(user, "layer", None), Cast)
-                for user in self._late_users(wire)
-            )
+        if not all(each in self.steps for each in self.steps[wire].inputs):
+            return True
+        layers = (getattr(user, "layer", None) for user in self._late_users(wire))
+        return wire.tensor.dtype is DType.FLOAT32 and (
+            wire in self._members.outputs
+            or not all(isinstance(layer, Cast) for layer in layers)
         )
 
     def statements(self) -> list[ast.stmt]:

@@ -3,24 +3,19 @@
 import ast
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, count
-from typing import Any, NamedTuple
+from typing import Any
 
 from archdsl.diagnostics import Span
 from archdsl.layers import Formula, Tensor
-from archdsl.layers.activation import Activation, Softmax
 from archdsl.layers.base import called_with
 from archdsl.layers.functions.axes import Several
-from archdsl.layers.functions.base import TensorFunction
-from archdsl.layers.functions.conversions import ReadAs
 from archdsl.layers.functions.sources import Stored
-from archdsl.layers.merge import Merge
-from archdsl.layers.normalisation import Norm
 from archdsl.lower import dataflow, python
 from archdsl.lower.declarations import FormalParameter
 from archdsl.lower.members import Members, Submodule
 from archdsl.lower.naming import identifier
+from archdsl.lower.nesting import Pending, is_in_equation, short_enough, wraps
 from archdsl.lower.run_time import MeasuredSize, formula_of, run_time_variables
-from archdsl.lower.staged_evaluator import GivenActivation
 from archdsl.lower.staging import located
 from archdsl.lower.steps import IfStep, LoopStep
 from archdsl.lower.translator import Translator
@@ -33,18 +28,6 @@ from archdsl.wiring.circuit import (
     Step,
     Wire,
 )
-
-_ACTIVATIONS = Activation | GivenActivation
-_DEEPEST_CALL = 3
-_LONGEST_NESTED = 52
-
-
-class _Pending(NamedTuple):
-    """A step's result that has not been given to a variable yet, so that a later step may wrap it."""
-
-    step: Step
-    value: ast.expr
-    depth: int
 
 
 class _ForwardTranslator(Translator):
@@ -79,7 +62,7 @@ class Forward:
         }
         self._wanted = _branch_names(members.steps)
         self._body: list[ast.stmt] = []
-        self._pending: list[_Pending] = []
+        self._pending: list[Pending] = []
         self._sizes: dict[Any, Wire] = {}
         """Those that the present step reads."""
         self._assigned: set[Variable] = set()
@@ -181,7 +164,7 @@ class Forward:
             self._last_shape = tensor.shape
             self._members.declaration.comments[statement] = str(tensor)
 
-    def _assign(self, results: list[_Pending]) -> None:
+    def _assign(self, results: list[Pending]) -> None:
         """Give these pending results to variables."""
         live = self._live[self._pending[-1].step] if results else frozenset()
         for result in list(results):
@@ -213,15 +196,15 @@ class Forward:
             if wires.count(wire := each.step.output) == 1
             and not (wire in needs_variable or wire.name)
         ]
-        if _is_in_equation(step) or any(_is_in_equation(each.step) for each in nested):
-            nested = _short_enough(nested, step)
+        if is_in_equation(step) or any(is_in_equation(each.step) for each in nested):
+            nested = short_enough(nested, step)
         else:
-            nested = [each for each in nested if _wraps(step, len(wires), each)]
+            nested = [each for each in nested if wraps(step, len(wires), each)]
         # In an equation, one operand may wait while the other is computed.
         waiting = [
             each
             for each in self._pending
-            if _is_in_equation(each.step)
+            if is_in_equation(each.step)
             and step.equation
             and not (each.step.output.name or each.step.output in dataflow.reads(step))
         ]
@@ -330,7 +313,7 @@ class Forward:
         ]
         names = step.input_names if isinstance(step, LayerStep) and not own else ()
         self._pending.append(
-            _Pending(step, called_with(python.call, arguments, names), depth)
+            Pending(step, called_with(python.call, arguments, names), depth)
         )
 
     def _formula(self, step: LayerStep, formula: Formula) -> None:
@@ -346,7 +329,7 @@ class Forward:
             self.local(variable)
         value = self._translate.formula(formula, operands, self._own)
         self._members.declaration.note(value, step.layer)
-        self._pending.append(_Pending(step, value, depth))
+        self._pending.append(Pending(step, value, depth))
 
     def _block(self, steps: list[Step], result: Wire, variable: str) -> list[ast.stmt]:
         """The statements of an arm or a loop's body, which leave its result in `variable`."""
@@ -400,38 +383,6 @@ class Forward:
             self._members.local.pop(only, None)
             items = self._module(group) if group else translate.range(step.counter)
             self._body += python.for_loop(translate.target(index), items, body)
-
-
-def _is_in_equation(step: Step) -> bool:
-    return bool(step.equation) or isinstance(
-        getattr(step, "layer", None), TensorFunction
-    )
-
-
-def _short_enough(operands: list[_Pending], step: Step) -> list[_Pending]:
-    """Those of a step's pending operands that fit on its line, the shortest first."""
-    room = _LONGEST_NESTED * (1 + isinstance(getattr(step, "layer", None), ReadAs))
-    kept = []
-    for each in sorted(operands, key=lambda each: len(ast.unparse(each.value))):
-        room -= len(ast.unparse(each.value))
-        kept += [each] * (room >= 0)
-    return kept
-
-
-def _wraps(step: Step, inputs: int, inner: _Pending) -> bool:
-    """Whether a layer in a chain takes the one before it in place, as a person would write it."""
-    if inner.depth >= _DEEPEST_CALL:
-        return False
-    before, now = (getattr(each, "layer", None) for each in (inner.step, step))
-    if isinstance(before, Norm) and inner.depth == 1:
-        return True
-    if isinstance(now, Merge):
-        return not isinstance(before, Merge) and inputs == 2
-    if isinstance(before, _ACTIVATIONS):
-        return False
-    if isinstance(now, Norm):
-        return before is not None
-    return isinstance(now, _ACTIVATIONS | Softmax)
 
 
 def _pieces(steps: list[Step], start: int) -> list[LayerStep]:

@@ -29,8 +29,8 @@ def identifier(wanted: str, taken: Callable[[str], bool]) -> str:
 def class_name(name: str, taken: Collection[str], suffix: str) -> str:
     """A free name in CapWords. `suffix` is added if the plain one is not free."""
     spelled = "".join(char if f"_{char}".isidentifier() else "_" for char in name)
-    # Between two digits an underscore stays, so that 0_5 does not become 05.
-    words = re.split(r"(?<!\d)_|_(?!\d)", spelled)
+    # An underscore stays between two digits and after a size: 0_5, 30B_A3B.
+    words = re.split(r"(?<!\d[BM])(?:(?<!\d)_|_(?!\d))", spelled)
     base = "".join(word[:1].upper() + word[1:] for word in words)
     base = base if base.isidentifier() else f"Net{base}"
     base = unicodedata.normalize("NFKC", base)
@@ -44,6 +44,7 @@ def with_capitals(name: str, family: str) -> str:
     if name.islower():
         name = re.sub(r"(?<=[a-z])net(?![a-z])", "Net", name)
         abbreviation = r"(?<=\w{3})(bn|cnn|lm)|(?<=\d)(k|m|b|mf|gf)"
+        abbreviation += r"|(?<=\db_)a(?=\d)"
         name = re.sub(f"({abbreviation})(?![a-z])", lambda each: each[0].upper(), name)
     if name.lower().startswith(family.lower()) and len(name) > len(family):
         name = family + name[len(family) :]

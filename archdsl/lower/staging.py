@@ -54,7 +54,8 @@ class Decisions:
             return "only numbers, flags, activations and lists of them can be arguments"
         if not (cause := self._fixed.get(parameter)):
             return "too many others had to be built in"
-        return f"`{cause.span.brief}` {cause.reason}" if cause.span else cause.reason
+        subject = f"`{cause.span.brief}`" if cause.span else "the spec"
+        return f"{subject} {cause.reason}"
 
     def require_known(self, origin: Hashable, value: Any) -> None:
         """A fixed origin needs an actual value. Any variables in it are fixed for the same reason."""

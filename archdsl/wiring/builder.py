@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from archdsl import limits
@@ -12,16 +11,13 @@ from archdsl.evaluate.files import Defined
 from archdsl.evaluate.names import duplicate
 from archdsl.evaluate.plan import Path
 from archdsl.evaluate.scope import Scope
-from archdsl.layers import Layout, Tensor, merge
-from archdsl.layers.experts import MoE
-from archdsl.layers.functions.axes import Several
-from archdsl.layers.functions.base import TensorFunction
-from archdsl.layers.rearrange import Id
+from archdsl.layers import Layout, Tensor
 from archdsl.symbols import EarlierFault, Undecided, ValueNeeded, known
 from archdsl.syntax import tree
 from archdsl.wiring import (
     applying,
     batching,
+    calls,
     claims,
     converting,
     labels,
@@ -114,13 +110,13 @@ class Builder:
         try:
             match part:
                 case plan.LayerCall():
-                    return self.layer(part, [x], label)
+                    return calls.layer(self, part, [x], label)
                 case plan.Series() if label or (part.stem and not self.in_sequence):
                     return self._group(part, x, label)
                 case plan.Series():
                     return self._series(part, x)
                 case plan.BlockCall():
-                    return self._block(part, x, label)
+                    return calls.block(self, part, x, label)
                 case plan.MergeCall() if label or self.in_sequence:
                     return self._group(part, x, label)
                 case plan.MergeCall():
@@ -298,44 +294,6 @@ class Builder:
         )
         return y
 
-    def layer(
-        self,
-        call: plan.LayerCall,
-        operands: list[Wire],
-        label: plan.Label | None,
-        as_function: bool = False,
-    ) -> Wire:
-        """`as_function` says that it was called on its operands, and does not stand in a chain."""
-        if call.entry.layer is Id:
-            return operands[0]
-        _require_whole_call(call, as_function)
-        refs = applying.label_arguments(call)
-        tie = refs.pop("tie", None)
-        inputs = [*operands, *map(self.tensor, refs.values())]
-        layer = validation.validated(call, self.wirer.memos)
-        converter = None
-        if as_function or refs or not is_ordinary(inputs[0].tensor) or layer.takes_ids:
-            converter = Converter(self, call.span)
-            if as_function and not layer.takes_ids:
-                inputs[0] = converter.as_values(inputs[0])
-            inputs = converter.inputs(layer, inputs, tuple(refs))
-        if layer.flattens and inputs[0].tensor.is_map:
-            inputs[0] = self.apply(
-                applying.implied_flatten(call, inputs[0], self.in_sequence)
-            )
-        step = applying.step_of(layer, call, inputs, tuple(refs))
-        if step.stem or as_function:
-            step.label = label
-        if tie:
-            step.tie = sharing.tied(
-                step, *labels.route_to(self._binding(tie), tie.path, tie.span), tie.span
-            )
-        y = self.apply(step)
-        if as_function and step.stem and y.tensor.layout is not Layout.UNKNOWN:
-            _as_function(step)
-        y = self.apply(applying.implied_relu(call, y)) if call.entry.relu else y
-        return converter.restored(y) if converter else y
-
     def apply(self, step: LayerStep) -> Wire:
         try:
             applying.infer(step, self.wirer.memos)
@@ -356,47 +314,6 @@ class Builder:
         step = applying.step_of(layer, part.call, inputs)
         step.fork = part, x
         return converter.restored(self.apply(step))
-
-    def _block(self, call: plan.BlockCall, x: Wire, label: plan.Label | None) -> Wire:
-        call, passed = self._lift_tensors(call) if call.uses_labels else (call, {})
-        if x.tensor.layout is Layout.PLAIN:
-            reading = converting.plain_reading(call.block)
-            x = Converter(self, call.span).read_as(x, reading)
-        instance = self.wirer.block(
-            call, x.tensor, [(name, wire.tensor) for name, wire in passed.items()]
-        )
-        inputs, names = [x, *passed.values()], list(passed)
-        y = Wire(instance.output.tensor, call.span)
-        step = BlockStep(call.span, inputs, y, call, instance, names, label=label)
-        step.stem = naming.block_stem(call.block.name)
-        self.failed |= instance.failed
-        return self.add(step)
-
-    def _lift_tensors(
-        self, call: plan.BlockCall
-    ) -> tuple[plan.BlockCall, dict[plan.Label, Wire]]:
-        """Make each labelled tensor among a block's arguments an input of that block."""
-        passed: dict[plan.Label, Wire] = {}
-
-        def lift(part: plan.Part) -> plan.Part:
-            if not (isinstance(part, plan.Ref) and self._is_at_hand(part.label)):
-                return part.rewritten(lift)
-            label = plan.Label(parameter, part.span)
-            wire = passed[label] = self.tensor(part)
-            if part.label.source:
-                wire.name = wire.name or parameter
-            return plan.Ref(part.span, label)
-
-        arguments = {}
-        for parameter in [*call.block.parameters, *call.block.further_inputs]:
-            if argument := call.arguments.get(parameter):
-                arguments[parameter] = argument._replace(
-                    value=plan.rewrite_value(argument.value, lift)
-                )
-        return replace(call, arguments=arguments) if passed else call, passed
-
-    def _is_at_hand(self, label: plan.Label) -> bool:
-        return label in self.bindings or self.tensors.is_ready(label)
 
     def take_name(self, label: plan.Label) -> None:
         naming.check_label(label, self.in_sequence)
@@ -423,7 +340,7 @@ class Builder:
         outer.inner[label.name] = binding
         return binding.wire
 
-    def _binding(self, ref: plan.Ref) -> Binding:
+    def binding(self, ref: plan.Ref) -> Binding:
         owner = ref.label if ref.label.source else ref.label.owner
         if owner and ref.label not in self.bindings and owner not in self.bindings:
             self.tensors.compute(owner)
@@ -444,7 +361,7 @@ class Builder:
         return self.bindings[ref.label]
 
     def tensor(self, ref: plan.Ref) -> Wire:
-        binding = self._binding(ref)
+        binding = self.binding(ref)
         if ref.path and binding.wire.tensor.layout is Layout.UNKNOWN:
             raise EarlierFault
         if ref.path and binding.part is None and not ref.label.source:
@@ -467,7 +384,7 @@ class Builder:
 
     def _reuse(self, part: plan.Reuse, x: Wire) -> Wire:
         route, binding = labels.route_to(
-            self._binding(part.ref), part.ref.path, part.ref.span
+            self.binding(part.ref), part.ref.path, part.ref.span
         )
         if self.failed and not binding.step:
             raise EarlierFault
@@ -552,33 +469,7 @@ class Builder:
             and step.problem
             and step.problem.code == "missing-size"
         ]
-        if calls := [step.call for step in steps if step.call]:
-            merged = validation.missing_sizes(calls)
+        if unsized := [step.call for step in steps if step.call]:
+            merged = validation.missing_sizes(unsized)
             for step in steps:
                 step.problem = merged
-
-
-def _require_whole_call(call: plan.LayerCall, as_function: bool) -> None:
-    """Refuse a name that needs layers or tensors as arguments, and stands without them."""
-    layer = call.entry.layer
-    if issubclass(layer, merge.Merge):
-        raise forms.too_few_branches(call)
-    if layer is MoE:
-        help = "write MoE(Expert, experts=8, top_k=2)"
-        raise Fault("call", "MoE needs the layers of an expert", call.name, help=help)
-    if as_function or not issubclass(layer, TensorFunction):
-        return
-    if len(layer.operands) != 1 or layer.takes_list or issubclass(layer, Several):
-        message = f"{call.entry.name} cannot take its input from a chain"
-        help = f"give it its arguments: {call.entry.name}(…)"
-        raise Fault("call", message, call.name, help=help)
-
-
-def _as_function(step: LayerStep) -> None:
-    """A layer that is called on a tensor has no weights, and no name unless it needs a module."""
-    name = step.call.entry.name
-    if step.cost and step.cost.weights:
-        message = f"{name} has weights, so it takes its input from the left"
-        raise Fault("call", message, step.span, help=f"write (t → {name}(…))")
-    if step.ask(step.layer.formula):
-        step.stem = None

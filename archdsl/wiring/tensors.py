@@ -8,6 +8,7 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import plan
 from archdsl.layers import Layout, Tensor
 from archdsl.layers.functions.sources import Stored
+from archdsl.wiring import calls
 from archdsl.wiring.circuit import Binding, Wire
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ class Tensors:
         own = plan.Label(label.name if label else "", part.span)
         with self._within(self.equation or own):
             operands = [builder.place(operand, x) for operand in part.operands]
-            return builder.layer(
-                part.call, operands, label if is_stored else None, True
+            return calls.layer(
+                builder, part.call, operands, label if is_stored else None, True
             )
 
     def compute(self, label: plan.Label) -> None:
@@ -68,7 +69,7 @@ class Tensors:
                 return
             whole = builder.place(source.part, x)
             for piece, call in enumerate(source.calls):
-                binding.wire = builder.layer(call, [whole], None, True)
+                binding.wire = calls.layer(builder, call, [whole], None, True)
                 binding.inner[str(piece)] = Binding(binding.wire)
                 # One call gives them all, so those that go unused cost nothing.
                 binding.wire.used = True
