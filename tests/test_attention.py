@@ -14,7 +14,8 @@ import archdsl
 from archdsl.helpers import attention, rotary, scan
 from archdsl.layers import Layout, Misfit, Tensor
 from archdsl.layers.functions.sequences import Attend, Rope, Scan
-from archdsl.runtime.weights.config import Loaded, RotarySetting, WindowSetting
+from archdsl.runtime.weights.attention_config import RotarySetting, WindowSetting
+from archdsl.runtime.weights.config import Loaded
 
 SHORT, LONG = [1.0, 1.1, 1.3, 2.0], [1.0, 2.0, 5.0, 9.0]
 SCALINGS = {
@@ -124,7 +125,12 @@ def test_attention_is_that_of_transformers(family, settings, arguments):
 
 def conflicts(setting, config, chain):
     graph = archdsl.check(text=f"Seq(12, 8) → {chain}").flat
-    return list(setting.conflicts(config, Loaded(graph, {})))
+    origins = {
+        node.key(name): f"layers.{number}.{name}"
+        for number, node in enumerate(graph)
+        for name in node.weights
+    }
+    return list(setting.conflicts(config, Loaded(graph, origins)))
 
 
 @pytest.mark.parametrize("arguments", SCALINGS)

@@ -236,3 +236,56 @@ def test_an_option_that_the_family_lacks_is_refused(old, new, advice, tmp_path):
     with pytest.raises(archdsl.WeightsError) as raised:
         archdsl.load(text=LLAMA.replace(old, new), weights=tmp_path)
     assert advice in str(raised.value)
+
+
+WRITTEN_OUT = (
+    LLAMA.replace("Attention(2, causal=true, rope=10_000, bias=false)", "Attend")
+    + """
+block Heads = Rearrange("t (h d) → h t d", h=2)
+block Attend =
+  attend(rope(q, 10_000), rope(k, 10_000), v, causal=true)
+  → Rearrange("h t d → t (h d)") → o_proj: Linear(cin)
+  where q = x → q_proj: Linear(cin) → Heads, k = x → k_proj: Linear(cin) → Heads,
+        v = x → v_proj: Linear(cin) → Heads"""
+)
+
+
+def test_attention_as_an_equation_loads_and_is_said_to_be_unchecked(tmp_path):
+    theirs, ours = published("llama", tmp_path), archdsl.load(text=WRITTEN_OUT)
+    with pytest.warns(UserWarning, match="only in part, since Attention is written"):
+        assert not archdsl.load_weights(ours, tmp_path).config_checked
+    assert relative_error(ours(IDS), theirs(IDS).logits) < 1e-4
+    edit(tmp_path, rms_norm_eps=0.1)
+    with pytest.raises(archdsl.WeightsError, match=r"RMSNorm\(eps=0.1\)"):
+        archdsl.load_weights(ours, tmp_path)
+
+
+def test_a_live_models_outputs_check_an_equation(tmp_path):
+    ours = archdsl.load(text=WRITTEN_OUT)
+    report = archdsl.load_weights(ours, published("llama", tmp_path))
+    assert report.error < 1e-4
+    assert not report.needs_attention
+    with pytest.warns(UserWarning, match="another net"):
+        archdsl.load_weights(ours, published("llama", tmp_path, rope_theta=5.0))
+
+
+def test_a_parameter_that_no_block_has_is_said_to_be_unchecked(tmp_path):
+    published("llama", tmp_path)
+    setting = {"check": "parameter", "layers": ["mlp"], "parameter": "gain"}
+    names = {"based_on": "hf_llama", "settings": [setting]}
+    with pytest.warns(UserWarning, match="no block has the parameter gain"):
+        archdsl.load_weights(archdsl.load(text=LLAMA), tmp_path, map=names)
+
+
+@pytest.mark.parametrize(
+    "cap", ["Affine(0.5) → Tanh → Affine(2)", "(tanh(0.5 * lm_head) * 2)"]
+)
+def test_a_cap_on_the_logits_is_known_however_it_is_written(cap, tmp_path):
+    published("llama", tmp_path)
+    model = archdsl.load(text=f"{LLAMA} → {cap}")
+    setting = {"check": "logit_cap", "layers": ["embed_tokens"], "default": 2}
+    names = {"based_on": "hf_llama", "settings": [setting]}
+    assert archdsl.load_weights(model, tmp_path, map=names).config_checked
+    setting["default"] = 3
+    with pytest.raises(archdsl.WeightsError, match=r"3 \* tanh\(lm_head / 3\)"):
+        archdsl.load_weights(model, tmp_path, map=names)

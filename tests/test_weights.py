@@ -293,3 +293,13 @@ def test_a_map_takes_a_stacked_tensor_apart():
     assert torch.equal(model.a[1].weight, stacked[1].T)
     with pytest.raises(archdsl.WeightsError, match="not in the model .*\n.*a.2.weight"):
         archdsl.load_weights(model, last | {"stack": torch.ones(3, 4, 4)}, map=names)
+
+
+def test_a_map_that_fits_every_tensor_beats_starting_some_anew(tmp_path, monkeypatch):
+    rule = '[tensors]\n"fc.*" = { to = "fc.*", reshape = true }'
+    (tmp_path / "pointwise.toml").write_text(rule)
+    monkeypatch.setattr("archdsl.runtime.weights.maps._BUNDLED", tmp_path)
+    weight = torch.randn(5, 3, 1, 1)
+    text = "net N(w = 4) = [3] → fc: Linear(w, bias=false)"
+    model = archdsl.load(text=text, w=5, weights={"fc.weight": weight})
+    assert torch.equal(model.fc.weight, weight.flatten(1))

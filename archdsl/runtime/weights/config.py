@@ -4,6 +4,7 @@ A map lists its family's settings. They name layers as the checkpoint does, so t
 any spec that takes those tensors.
 """
 
+import copy
 import json
 import math
 import re
@@ -58,6 +59,8 @@ class Loaded:
     def __init__(self, graph: Graph, origins: Mapping[str, str]) -> None:
         self.graph, self._origins = graph, origins
         self._first_parts = {origins[name]: name for name in reversed(list(origins))}
+        self.unchecked: dict[str, None] = {}
+        """The reasons why some settings could not be compared with it."""
         # A mixture's experts are all written alike, so the first stands for them.
         self._graphs = {
             node: each for each in with_experts(graph, first_only=True) for node in each
@@ -128,7 +131,9 @@ class Loaded:
             for name, number in self.numbers().items()
             if types[number : number + 1] == [layer_type]
         }
-        return Loaded(self.graph, kept)
+        part = copy.copy(self)
+        part._origins = kept
+        return part
 
 
 def _only_moves(node: Node) -> bool:
@@ -187,16 +192,22 @@ class ArgumentSetting(Setting):
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
-        wrong = [
-            node
-            for node in net.layers(self.layers)
-            if node.kind != self.kind
-            or not self._agree(getattr(node.layer, self.argument, None), value)
-        ]
+        wrong = []
+        for node in net.layers(self.layers):
+            if self._is_written_out(node):
+                net.unchecked[f"{self.kind} is written as an equation"] = None
+            elif node.kind != self.kind or not self._agree(
+                getattr(node.layer, self.argument, None), value
+            ):
+                wrong.append(node)
         if wrong:
             wanted = f"{self.kind}({self.argument}={spec_text(value)})"
             found = f"{wrong[0].kind}({wrong[0].layer.arguments()})".removesuffix("()")
             yield f"{said}: set {wanted} for {names_of(wrong)}, now {found}"
+
+    def _is_written_out(self, node: Node) -> bool:
+        is_compound = self.kind in ("Attention", "MoE")
+        return node.kind != self.kind and (is_compound or node.kind == "Param")
 
     def _agree(self, found: Any, value: Any) -> bool:
         if isinstance(found, int | float) and isinstance(value, int | float):
@@ -219,12 +230,14 @@ class ParameterSetting(Setting):
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
-        wrong = {
-            region.title: region.parameters[self.parameter]
-            for node in net.layers(self.layers)
-            for region in node.regions()
-            if region.parameters.get(self.parameter, value) != value
-        }
+        wrong = {}
+        for node in net.layers(self.layers):
+            blocks = [x for x in node.regions() if self.parameter in x.parameters]
+            if not blocks:
+                net.unchecked[f"no block has the parameter {self.parameter}"] = None
+            for each in blocks:
+                if each.parameters[self.parameter] != value:
+                    wrong[each.title] = each.parameters[self.parameter]
         if wrong and value != self.unless:
             block, found = next(iter(wrong.items()))
             yield f"{said}: set {self.parameter}={spec_text(value)} for {block}, now {spec_text(found)}"

@@ -201,6 +201,9 @@ def _from_module(
     error = live.error_with(named.tensors, model, receiver.graph, source)
     if error is None or live.is_close(error, source):
         named.report.error = error
+        if error is not None:
+            # Equal outputs settle what config.json left open.
+            named.report.cautions.clear()
         return named
     found = _by_running(named, receiver, model, receiver.graph, None, source)
     if found is not named:

@@ -100,12 +100,12 @@ def _best_naming(
             found.map, found.origins = names, translated.origins
             found.report.matched_by = description
             found.report.ignored = translated.ignored
-            if not found.faults:
+            if not (found.faults or found.report.restarted):
                 return found
             tried.append(found)
-    if given and clashes:
+    if given and clashes and all(each.faults for each in tried):
         raise clashes[0]
-    return min(tried, key=lambda each: each.distance)
+    return min(tried, key=lambda each: (each.distance, len(each.report.restarted)))
 
 
 def _maps(given: Map | None) -> Iterator[tuple[str, Map]]:
@@ -178,6 +178,11 @@ def check_config(found: Fit, checkpoint: Checkpoint, graph: Graph | None) -> Non
             graph, {k: v for k, v in found.origins.items() if k not in skipped}
         )
         conflicts = list(used.conflicts(config, net))
+        if net.unchecked and not conflicts:
+            found.report.cautions.append(
+                f"config.json was checked only in part, since {listed(net.unchecked)}."
+            )
+            return
     if conflicts:
         found.problems = {CONFIG: conflicts} | found.problems
     found.report.config_checked = True
