@@ -7,22 +7,28 @@ from functools import partial
 import pytest
 import torch
 import torchvision
-from support.oracle import assert_same_weights, inputs_for, net_class, perturb
+from support.oracle import (
+    assert_same_logits,
+    assert_same_weights,
+    calibrated,
+    inputs_for,
+    net_class,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import archdsl
 from archdsl.analysis.locate import bundled_nets
-from archdsl.runtime.examples import relative_error, results
+from archdsl.runtime.examples import results
 from archdsl.testing import counted_macs
 
-CLASSIFIERS = [
-    name
-    for name in torchvision.models.list_models(torchvision.models)
-    if not name.startswith(("swin", "maxvit"))
-]
+CLASSIFIERS = torchvision.models.list_models(torchvision.models)
 FAMILIES = {
     path.stem: [net for net, home in bundled_nets().items() if home == path]
     for path in bundled_nets().values()
 }
+# Its scan takes a step of Python for each token.
+SMALLER = {"mamba": {"input": "[16]", "depth": 2}}
 
 
 def ours(name):
@@ -38,18 +44,8 @@ def theirs(name):
     return torchvision.models.get_model(name, **plain)
 
 
-def calibrated(model, x):
-    """With true statistics in its norms, the signal reaches the end of a freshly made net."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = None
-    with torch.no_grad():
-        model.train()(x)
-    return perturb(model).eval()
-
-
-def test_all_73_are_there():
-    assert len(CLASSIFIERS) == 73
+def test_all_80_are_there():
+    assert len(CLASSIFIERS) == 80
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
@@ -97,12 +93,7 @@ def test_outputs_are_torchvisions(name):
     x = torch.randn(4, 3, size, size)
     reference = calibrated(theirs(name), x)
     model = archdsl.load(name, input=x.shape[1:], weights=reference).eval()
-    with torch.no_grad():
-        expected = reference(x)
-        assert relative_error(model(x), expected) <= 1e-4
-    assert relative_error(expected[0], expected[1]) > 1e-2, (
-        "the output hardly depends on the input"
-    )
+    assert_same_logits([model], reference, x)
 
 
 @pytest.mark.parametrize(
@@ -128,15 +119,35 @@ def test_every_net_states_what_it_expects_and_raises_nothing(net):
     assert {outcome.status for outcome in report.expectations} == {"held"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "mixtral"])
 def test_the_source_runs_on_its_own_with_the_reported_shapes_and_macs(family):
-    report = archdsl.check(FAMILIES[family][0])
+    net, overrides = FAMILIES[family][0], SMALLER.get(family, {})
+    report = archdsl.check(net, **overrides)
     with torch.device("meta"):
-        model = net_class(archdsl.emit(report.name))().eval()
+        model = net_class(archdsl.emit(net, **overrides))().eval()
     assert_same_weights(model, report)
     outputs = results(model(*inputs_for(report, device="meta")))
     assert [output.shape[1:] for output in outputs] == report.outputs
     assert counted_macs(model, report) == report.macs
+
+
+def test_a_small_mixtral_runs_on_its_own_with_the_reported_shapes_and_macs():
+    """Values choose its experts, so it cannot run on the meta device."""
+    small = {
+        "vocab": 40,
+        "width": 24,
+        "depth": 2,
+        "hidden": 20,
+        "heads": 4,
+        "kv_heads": 2,
+    }
+    report = archdsl.check("mixtral", input="[6]", **small)
+    model = net_class(archdsl.emit("mixtral", input="[6]", **small))().eval()
+    assert_same_weights(model, report)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        output = model(*inputs_for(report, batch=1))
+    assert [output.shape[1:]] == report.outputs
+    assert counter.get_total_flops() == 2 * report.macs
 
 
 @pytest.mark.parametrize("family", FAMILIES)

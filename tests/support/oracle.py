@@ -65,6 +65,26 @@ def perturb(model):
     return model
 
 
+def calibrated(model, x):
+    """With true statistics in its norms, the signal reaches the end of a freshly made net."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None
+    with torch.no_grad():
+        model.train()(x)
+    return perturb(model).eval()
+
+
+def assert_same_logits(models, reference, x):
+    with torch.no_grad():
+        expected = reference(x)
+        for model in models:
+            assert examples.relative_error(model(x), expected) <= 1e-4
+    assert examples.relative_error(expected[0], expected[1]) > 1e-2, (
+        "the output hardly depends on the input"
+    )
+
+
 def assert_ruff_clean(source):
     for command in (["check"], ["format", "--check"]):
         arguments = [find_ruff_bin(), *command, "--isolated", "--stdin-filename=net.py"]
