@@ -45,11 +45,13 @@ def assert_same_outputs(model, reference, *inputs):
     expected = named_results(reference(*inputs))
     for tensor in expected.values():
         assert relative_error(tensor[0], tensor[1]) > 1e-3, "the input hardly matters"
+    # The two forms of GELU differ by less than `optimize` may.
+    tolerance = 1e-4 if hasattr(model, "tuning") else 1e-5
     for batch in (len(inputs[0]), 1):
         found = named_results(model(*(each[:batch] for each in inputs)))
         assert found.keys() == expected.keys()
         for name, tensor in expected.items():
-            assert relative_error(found[name], tensor[:batch]) <= 1e-4
+            assert relative_error(found[name], tensor[:batch]) <= tolerance
 
 
 @pytest.mark.parametrize("net", FULL_SIZE)
