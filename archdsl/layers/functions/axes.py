@@ -16,7 +16,7 @@ from archdsl.layers.functions.base import (
 from archdsl.layers.functions.factors import quotient
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import DType, Shape, Tensor, common_dtype, differ
-from archdsl.symbols import Sym, ValueNeeded, known
+from archdsl.symbols import Sym, ValueNeeded, known, same
 
 Shifts = Annotated[int | Shape, PlainValidator(one_or_several(whole(None)))]
 
@@ -154,10 +154,31 @@ class Gather(AlongAxis):
         return x.reshaped(self._shape(x, index) or (), x.layout)
 
     def formula(self, x: Tensor, index: Tensor) -> Formula:
-        # `take_along_dim` would wrap a place that is out of range. Looking it up raises an error.
-        places = "torch.arange({0}.size({dim}), device={0}.device)[{1}]"
-        template = f"{{0}}.take_along_dim({places}, dim={{dim}})"
+        # Not `take_along_dim`, which wraps a place that is out of range.
+        at = self.position(x, self.axis)
+        values = self._expansion(at, x, index, "{0}", "{1}")
+        places = self._expansion(at, index, x, "{1}", "{0}")
+        counted = "torch.where({1} < 0, {1} + {0}.size({dim}), {1})"
+        template = f"{{0}}{values}.gather({{dim}}, {counted}{places})"
         return Formula(template, dim=self.dim(x, self.axis))
+
+    @staticmethod
+    def _expansion(at: int, x: Tensor, other: Tensor, own: str, others: str) -> str:
+        """The call that broadcasts `x` with `other` on all axes but `at`; empty if it needs none."""
+        sizes = ["-1"]
+        for dim, (size, wanted) in enumerate(zip(x.shape, other.shape), 1):
+            if (
+                dim == at + 1
+                or same(wanted, size)
+                or same(wanted, 1)
+                or differ(size, 1)
+            ):
+                sizes.append("-1")
+            elif same(size, 1):
+                sizes.append(f"{others}.size({dim})")
+            else:
+                sizes.append(f"max({own}.size({dim}), {others}.size({dim}))")
+        return f".expand({', '.join(sizes)})" if set(sizes) != {"-1"} else ""
 
 
 class Several(AlongAxis):
@@ -223,7 +244,10 @@ class Split(Several):
 
 
 class TopK(Several):
-    """A list of two tensors: the `k` largest values, from the largest down, and their places."""
+    """A list of two tensors: the `k` largest values, from the largest down, and their places.
+
+    Which of several equal values it picks is not fixed.
+    """
 
     name = "topk"
     positional = ("k",)
