@@ -117,7 +117,7 @@ class _Trial:
         """The input of every layer, by where its name and each of its arguments were written."""
         for instance in all_instances(each.circuit for each in self._checked.reports):
             for step in all_steps(instance.steps):
-                if isinstance(step, LayerStep) and not step.implied:
+                if isinstance(step, LayerStep) and step.inputs and not step.implied:
                     arguments = step.call.effective().values()
                     spans = [step.call.name, *(given.span for given in arguments)]
                     for span in filter(self._is_ours, spans):

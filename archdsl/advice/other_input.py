@@ -4,6 +4,7 @@ from archdsl.advice import sizes
 from archdsl.advice.probing import Prober
 from archdsl.analysis.report import Report
 from archdsl.layers import Tensor
+from archdsl.layers.functions.elementwise import Elementwise
 
 _WORK = 100_000
 _INPUT_REACH = 64
@@ -24,6 +25,9 @@ def other_input(report: Report, nets_in_file: int) -> str | None:
 
     if not x.is_map or prober.fails_at_any_size():
         return None
+    broadcasts = any(
+        n.problem and isinstance(n.layer, Elementwise) for n in report.flat
+    )
     # The last two axes of a clip are alike, and its depth is not.
     for axes in dict.fromkeys(
         [
@@ -36,7 +40,9 @@ def other_input(report: Report, nets_in_file: int) -> str | None:
         near = (range(max(n - _INPUT_REACH, 1), n + _INPUT_REACH + 1) for n in own)
         tried = sorted(set().union(*near))
         working = [n for n in tried if works(dict.fromkeys(axes, n))]
-        if not working or work <= 0:
+        # At one small size a branch may shrink to a single cell, which broadcasts by chance.
+        is_chance = broadcasts and len(working) == 1 and 2 * working[0] < min(own)
+        if not working or is_chance or work <= 0:
             continue
         nearest = {axis: _nearest(working, x.spatial[axis]) for axis in axes}
         if works(nearest):

@@ -45,6 +45,7 @@ def proposals(place: Place) -> Iterator[list[Fix]]:
         ]
     if isinstance(step, LayerStep) and step.fork:
         yield list(_projections(step))
+    if isinstance(step, LayerStep) and (step.fork or step.equation):
         yield from _other_widths(place, step)
     if (
         isinstance(step, FailedStep)

@@ -128,7 +128,8 @@ def in_words(working: Collection[int], tried: Collection[int]) -> str:
 def explore(report: Report) -> Sizes:
     """Raises `SpecError` if the net has a fault that no size of input cures."""
     if report.circuit is None or any(
-        error.code not in (*ABOUT_SIZES, "expect") for error in report.faults
+        error.code not in (*ABOUT_SIZES, "not-divisible", "expect")
+        for error in report.faults
     ):
         raise SpecError(report.errors)
     prober = Prober(report)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from archdsl.analysis.outline import is_conversion
 from archdsl.diagnostics.words import as_call
 from archdsl.graph import Graph, Node, Value
+from archdsl.layers.functions.axes import Several
 from archdsl.layers.functions.elementwise import Operator, Where
 from archdsl.layers.merge import Arithmetic
 
@@ -30,7 +31,8 @@ def call_text(node: Node) -> str:
     if node.expert:
         steps = (call_text(each) for each in node.expert if not is_conversion(each))
         arguments = f"{' → '.join(steps)}, {arguments}"
-    return as_call(node.kind, arguments)
+    piece = f"[{layer.piece}]" if isinstance(layer, Several) else ""
+    return as_call(node.kind, arguments) + piece
 
 
 class Route(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from archdsl.analysis.branches import call_text
 from archdsl.analysis.comparison import Pair, compare
-from archdsl.analysis.outline import Expression, Outline, is_conversion
+from archdsl.analysis.outline import Expression, Outline, is_conversion, sizes_text
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import aligned
 from archdsl.diagnostics.render import Paint, plain, printable
@@ -148,11 +148,13 @@ def _cells(pair: Pair) -> list[str]:
             node.layer.text if isinstance(node.layer, Expression) else call_text(node)
         )
 
+    def shape(node: Node) -> str:
+        return sizes_text([value.tensor for value in node.outputs])
+
     before, after = ((node.params or 0) if node else 0 for node in (pair.old, pair.new))
     gain = after - before
     names, calls, shapes = (
-        both(*map(show, nodes))
-        for show in (lambda node: node.name, call, lambda node: str(node.tensor))
+        both(*map(show, nodes)) for show in (lambda node: node.name, call, shape)
     )
     calls = "; ".join([calls, *pair.rewired])
     return [_MARKS[pair.status][0], names, calls, shapes, f"{gain:+,}" if gain else ""]

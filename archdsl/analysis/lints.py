@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from archdsl.analysis.outline import is_operation, origin
 from archdsl.diagnostics import Diagnostic, Span
 from archdsl.evaluate.files import Defined
 from archdsl.graph import Graph, Node
@@ -55,14 +56,16 @@ def _unused_parameters(net: Defined) -> Iterator[Diagnostic]:
             )
 
 
-def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
+def _in_graph(graph: Graph, is_net: bool = True) -> Iterator[Diagnostic]:
     for node in graph.nodes:
         layer, kind = node.layer, node.kind
-        if kind == "ReLU":
-            yield from _relu(node, graph)
+        if node.expert:
+            yield from _in_graph(node.expert, is_net=False)
+        elif kind == "ReLU":
+            yield from _relu(node, graph, is_net)
         elif kind == "Linear":
             yield from _linear(node, graph.only_user(node.output))
-        elif isinstance(layer, Softmax) and layer.size(node.x) == 1:
+        elif isinstance(layer, Softmax) and _has_one_unit(node, layer):
             message = (
                 f"{kind} over one unit always gives {1 if kind == 'Softmax' else 0}"
             )
@@ -82,7 +85,13 @@ def _in_graph(graph: Graph) -> Iterator[Diagnostic]:
             )
 
 
-def _relu(node: Node, graph: Graph) -> Iterator[Diagnostic]:
+def _has_one_unit(node: Node, layer: Softmax) -> bool:
+    """Scores that an equation computes may number one only for this input."""
+    before = origin(node.inputs[0]).producer
+    return layer.size(node.x) == 1 and not (before and is_operation(before))
+
+
+def _relu(node: Node, graph: Graph, is_net: bool) -> Iterator[Diagnostic]:
     # The consumer is the next layer that is not dropout or a flatten.
     last = node
     user = consumer = graph.only_user(node.output)
@@ -93,7 +102,7 @@ def _relu(node: Node, graph: Graph) -> Iterator[Diagnostic]:
     is_logits = plain or (before and before.kind == "Linear")
     what = f"the ReLU in {node.written}" if plain else "this ReLU"
     help = f"write {plain} in place of {node.written}" if plain else "remove it"
-    if is_logits and not graph.users(last.output):
+    if is_logits and is_net and not graph.users(last.output):
         yield _warning(
             "relu-on-logits",
             f"{what} ends the net, so no output can be negative",
@@ -115,6 +124,8 @@ def _relu(node: Node, graph: Graph) -> Iterator[Diagnostic]:
 
 def _linear(node: Node, user: Node | None) -> Iterator[Diagnostic]:
     if not (user and user.kind == "Linear" and user.within == node.within):
+        return
+    if user.inputs[0] is not node.output:
         return
     # A narrow layer between two wider ones is a low-rank factoring, or an autoencoder's code.
     if node.tensor.features >= min(node.x.features, user.tensor.features):

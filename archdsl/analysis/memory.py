@@ -77,7 +77,7 @@ def _forward_peak(graph: Graph, storage: Storage) -> int:
 
 
 def _variables(graph: Graph) -> Iterator[tuple[Value, int]]:
-    """The named tensors of equations, each with the end of its block: Python holds them until then."""
+    """The named tensors of equations, each with the end of its block, until which Python holds it."""
     blocks = {
         node: next((each for each in node.regions() if each.kind == "block"), None)
         for node in graph
@@ -92,6 +92,11 @@ def _variables(graph: Graph) -> Iterator[tuple[Value, int]]:
     for equation, node in results.items():
         if equation and equation.name:
             yield node.output, ends[blocks[node]]
+    for node, block in blocks.items():
+        for value in node.inputs:
+            maker = value.producer
+            if maker and maker.label and maker.equation is not node.equation:
+                yield value, ends[block]
     for block in filter(None, set(blocks.values())):
         yield from ((value, ends[block]) for _, value in block.inputs)
 

@@ -3,10 +3,10 @@
 from math import ceil
 from typing import Final, Literal
 
-from archdsl.analysis.outline import is_operation
 from archdsl.analysis.storage import operands
 from archdsl.graph import Graph, Node, Value
 from archdsl.layers import Layout, Shape, Tensor
+from archdsl.layers.attention import Attention
 from archdsl.layers.base import Footprint
 from archdsl.layers.functions.axes import CumulativeSum, Flip, Several
 from archdsl.layers.functions.base import TensorFunction
@@ -61,7 +61,10 @@ def _after(node: Node, before: list[Footprint | Vague]) -> Footprint | Vague:
 
 def _footprint(node: Node) -> Footprint | Vague:
     layer, x = node.layer, node.x
-    if own := node.ask(layer.footprint):
+    own = node.ask(layer.footprint)
+    if own and (node.tensor.layout is Layout.PLAIN or _is_along_positions(node)):
+        return UNKNOWN
+    if own:
         return list(own)
     if isinstance(layer, Reduction | Several | CumulativeSum | Flip):
         axes, features = set(layer.positions(x, layer.axis)), _feature_axis(x)
@@ -70,8 +73,15 @@ def _footprint(node: Node) -> Footprint | Vague:
                 return [(1, 1)] * x.rank
         elif isinstance(layer, Reduction) and len(axes | features) == len(x.shape):
             return ALL
-    moves = isinstance(layer, TensorFunction | Rearrange) or is_operation(node)
-    return UNKNOWN if moves else ALL
+    moves = isinstance(layer, TensorFunction | Rearrange) or _is_along_positions(node)
+    has_window = isinstance(layer, Attention) and layer.window
+    return UNKNOWN if moves or has_window else ALL
+
+
+def _is_along_positions(node: Node) -> bool:
+    """Whether a layer such as `Softmax` is given another axis than that of the features."""
+    axis = getattr(node.layer, "axis", None)
+    return type(axis) is int and {axis % len(node.x.shape)} != _feature_axis(node.x)
 
 
 def _feature_axis(x: Tensor) -> set[int]:

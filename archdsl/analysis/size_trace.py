@@ -34,7 +34,9 @@ def without_detours(way: list[Tensor]) -> Iterator[int]:
             yield at
         elif at and _is_feature_map(before := way[at - 1]):
             later = range(at, len(way))
-            at = next((i for i in later if way[i] == before), at)
+            at = next(
+                (i for i in later if known(way[i], before) and way[i] == before), at
+            )
         at += 1
 
 

@@ -4,6 +4,7 @@ import textwrap
 
 import click
 
+from archdsl.advice.explanations import meaning
 from archdsl.advice.review import review
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
@@ -13,6 +14,7 @@ from archdsl.diagnostics.codes import Explanation, all_codes
 from archdsl.diagnostics.render import render
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.layers import reference, registry
+from archdsl.layers.functions.table import FUNCTIONS
 
 
 @click.command("explain")
@@ -20,12 +22,12 @@ from archdsl.layers import reference, registry
     "name",
     required=False,
     shell_complete=options.completing(
-        lambda: [*sorted(registry.NAMES), *all_codes()], files=False
+        lambda: [*sorted(_names()), *all_codes()], files=False
     ),
 )
 @options.plugin_option
 def command(name: str | None) -> None:
-    """Describe a layer or an error code. Without NAME, list them.
+    """Describe a layer, a function or an error code. Without NAME, list them.
 
     \b
     archdsl explain Conv
@@ -36,26 +38,38 @@ def command(name: str | None) -> None:
         layers = [
             each for layer in registry.all_layers() for each in registry.names_of(layer)
         ]
-        for title, names in [("Layers", layers), ("Codes", sorted(codes))]:
+        for title, names in [
+            ("Layers", layers),
+            ("Functions", list(FUNCTIONS)),
+            ("Forms", list(reference.FORMS)),
+            ("Codes", sorted(codes)),
+        ]:
             console.say(console.paint(title, "strong"))
             console.say(
                 textwrap.fill(" ".join(names), 88, break_on_hyphens=False) + "\n"
             )
     elif name.lower() in codes:
         console.say(_code_text(codes[name.lower()]))
-    elif entry := registry.find(name):
-        signature = console.paint(reference.signature(entry.layer), "strong")
-        console.say(f"{signature}\n\n{reference.description(entry.layer)}")
-    elif name.capitalize() in reference.FORMS:
-        console.say(reference.FORMS[name.capitalize()])
+    elif found := meaning(name) or meaning(_spelled(name)):
+        if found.signature:
+            console.say(console.paint(found.signature, "strong") + "\n")
+        console.say(found.text)
     else:
-        near = near_spellings(name, [*codes, *registry.NAMES])
+        near = near_spellings(name, [*codes, *_names()])
         advice = (
             f"did you mean {listed(near, 'or')}?"
             if near
             else "`archdsl explain` lists them"
         )
-        raise UsageError(f"there is no layer or code {name!r}; {advice}")
+        raise UsageError(f"there is no layer, function or code {name!r}; {advice}")
+
+
+def _names() -> list[str]:
+    return [*registry.NAMES, *FUNCTIONS, *reference.FORMS]
+
+
+def _spelled(name: str) -> str:
+    return next((each for each in _names() if each.lower() == name.lower()), name)
 
 
 def _code_text(code: Explanation) -> str:

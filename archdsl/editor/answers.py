@@ -6,19 +6,23 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
+from archdsl.advice.explanations import meaning
 from archdsl.analysis.checker import check_file
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Fault, Source, Span
+from archdsl.diagnostics.words import abridged, listed
+from archdsl.editor import shapes
 from archdsl.evaluate.calls import argument_names
 from archdsl.evaluate.files import Defined, Namespace, link
 from archdsl.evaluate.functions import BUILT_INS
-from archdsl.layers import reference, registry
+from archdsl.layers import Tensor, reference, registry
+from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.memo import Memos
 from archdsl.symbols import known
 from archdsl.syntax import tree
 from archdsl.syntax.typed import normalise
-from archdsl.wiring.circuit import BlockStep, LayerStep, all_instances, all_steps
+from archdsl.wiring.circuit import Instance, all_instances
 
 _KEYWORDS = (
     "net",
@@ -60,21 +64,18 @@ class Answers:
     def _text(self) -> str:
         return normalise(self.source.text)
 
+    @cached_property
+    def _instances(self) -> list[Instance]:
+        return all_instances(each.circuit for each in self.checked.reports)
+
     def hints(self) -> Iterator[tuple[int, str]]:
-        """Each net's total, and the shape after each layer: the first, if it has several."""
-        shapes: dict[int, dict[str, None]] = {}
-        for instance in all_instances(each.circuit for each in self.checked.reports):
-            for step in all_steps(instance.steps):
-                written = isinstance(step, BlockStep) or (
-                    isinstance(step, LayerStep) and not step.implied
-                )
-                if (
-                    written
-                    and step.span.source == self.source
-                    and known(step.output.tensor)
-                ):
-                    shapes.setdefault(step.span.end, {})[str(step.output.tensor)] = None
-        for offset, found in shapes.items():
+        """Each net's total, and the shape after each layer or equation: the first, if it has several."""
+        ends: dict[int, dict[str, None]] = {}
+        for instance in self._instances:
+            for span, tensor in shapes.results(instance):
+                if span.source == self.source and known(tensor):
+                    ends.setdefault(span.end, {})[str(tensor)] = None
+        for offset, found in ends.items():
             yield offset, next(iter(found)) + " …" * (len(found) > 1)
         for report in self.checked.reports:
             if report.circuit and report.complete:
@@ -94,17 +95,37 @@ class Answers:
     def hover(self, offset: int) -> str | None:
         """Markdown."""
         word = self.word_at(offset)
-        if word is None:
-            return None
+        texts = [self._shapes_at(offset, word), word and self._about(word)]
+        return "\n\n".join(filter(None, texts)) or None
+
+    def _shapes_at(self, offset: int, word: Span | None) -> str:
+        """Those of a named tensor or of an operation's result, in each call of its definition."""
+        here = Span(self.source, offset, offset)
+        declared = word and self._local(word)
+        tensors: list[Tensor] = []
+        for instance in self._instances:
+            if not instance.defined.node.span.holds(here):
+                continue
+            if declared:
+                tensors += shapes.named(instance, declared)
+            elif word and word.text == "x":
+                tensors.append(instance.inputs[0].tensor)
+            else:
+                tensors += shapes.operations_at(instance, offset)
+        found = list(dict.fromkeys(f"`{each}`" for each in tensors if known(each)))
+        return f"Shape: {listed(abridged(found, 4), 'or')}" if found else ""
+
+    def _about(self, word: Span) -> str | None:
         if member := self._member(word):
             node = member.node
             head = Span(
                 node.span.source, node.span.start, node.body.span.start
             ).text.rpartition("=")[0]
             return f"```\n{' '.join(normalise(head).split()).replace('`', '')}\n```"
-        if self._local(word) is None and (entry := registry.find(word.text)):
-            return f"```\n{reference.signature(entry.layer)}\n```\n\n{reference.description(entry.layer)}"
-        return reference.FORMS.get(word.text)
+        if self._local(word) or not (found := meaning(word.text)):
+            return None
+        code = f"```\n{found.signature}\n```\n\n" if found.signature else ""
+        return code + found.text
 
     def definition(self, offset: int) -> Span | None:
         namespace, word = self._namespace, self.word_at(offset)
@@ -136,7 +157,8 @@ class Answers:
             ]
             for node in definition.walk():
                 if isinstance(node, tree.Parameter) or (
-                    isinstance(node, tree.LabelExpr) and node.span.end <= word.start
+                    isinstance(node, tree.LabelExpr)
+                    and (node.span.end <= word.start or node.name.span == word)
                 ):
                     found.append(node.name)
                 elif isinstance(node, tree.ComprehensionExpr) and node.span.holds(word):
@@ -158,7 +180,7 @@ class Answers:
                 Completion(f"{name}=", "argument")
                 for name in re.findall(r"[(,]\s*([^\W\d]\w*)", signatures[callee])
             )
-        elif callee and (entry := registry.find(callee)):
+        elif callee and (entry := _entry(callee)):
             names = argument_names(entry) + ["shortcut", "when"] * (entry.name == "Res")
             yield from (Completion(f"{name}=", "argument") for name in names)
         imported = re.findall(
@@ -168,12 +190,40 @@ class Answers:
             Completion(name, "block", signatures.get(name, ""))
             for name in (*signatures, *imported)
         )
+        local = _local_names(self._text, offset)
+        yield from (Completion(name, "variable") for name in local)
         for layer in registry.all_layers():
             yield from (
                 Completion(name, "layer", reference.signature(layer))
                 for name in registry.names_of(layer)
             )
-        yield from (Completion(name, "keyword") for name in (*BUILT_INS, *_KEYWORDS))
+        for name, function in FUNCTIONS.items():
+            yield Completion(name, "function", reference.signature(function))
+        others = (name for name in (*BUILT_INS, *_KEYWORDS) if name not in FUNCTIONS)
+        yield from (Completion(name, "keyword") for name in others)
+
+
+def _entry(name: str) -> registry.Entry | None:
+    return registry.Entry(FUNCTIONS[name]) if name in FUNCTIONS else registry.find(name)
+
+
+def _local_names(text: str, offset: int) -> list[str]:
+    """The labels and `where` names of the definition at an offset, and its input."""
+    starts = [match.start() for match in re.finditer(r"\b(net|block|let)\s+\w", text)]
+    start = max((at for at in starts if at <= offset), default=0)
+    end = min((at for at in starts if at > offset), default=len(text))
+    labels = re.findall(r"([^\W\d]\w*):\s", text[start:end])
+    where = re.split(r"\bwhere\b", text[start:end], maxsplit=1)[1:]
+    entries = re.sub(r"(?:^|(?<=,))\s*\(([\w\s,]+)\)\s*=", _each_named, "".join(where))
+    # Without what is in brackets, the names of arguments are gone.
+    while (flat := re.sub(r"\([^()]*\)|\[[^][]*\]", "", entries)) != entries:
+        entries = flat
+    names = re.findall(r"(\w+)\s*=(?!=)", entries.partition("(")[0])
+    return list(dict.fromkeys([*names, *labels, "x"]))
+
+
+def _each_named(names: re.Match[str]) -> str:
+    return " ".join(f"{name}=" for name in re.findall(r"\w+", names[1]))
 
 
 def _open_call(before: str) -> str | None:

@@ -28,6 +28,8 @@ _KINDS = {
     "argument": types.CompletionItemKind.Property,
     "block": types.CompletionItemKind.Class,
     "layer": types.CompletionItemKind.Function,
+    "function": types.CompletionItemKind.Function,
+    "variable": types.CompletionItemKind.Variable,
     "keyword": types.CompletionItemKind.Keyword,
 }
 _answers = lru_cache(maxsize=8)(partial(Answers, memos=Memos()))
