@@ -152,7 +152,7 @@ def prove(
         if not shape
     }
     state |= {
-        f"{node.module}.{name}": tensor.detach()
+        node.key(name): tensor.detach()
         for node, traced in zip(nodes, in_order)
         for name, tensor in trace.weights[traced].items()
     }

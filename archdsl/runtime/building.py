@@ -15,7 +15,10 @@ from archdsl.analysis.locate import Target
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
-from archdsl.graph import Graph
+from archdsl.graph import Graph, Node
+from archdsl.layers import Shape
+from archdsl.layers.experts import MoE
+from archdsl.layers.functions.sources import Buffer
 from archdsl.lower import generate
 from archdsl.runtime import code
 from archdsl.runtime.deferring import DeferredDraws
@@ -45,6 +48,22 @@ def classes_of(model: nn.Module) -> dict[str, str]:
         name: f"{type(module).__module__}.{type(module).__qualname__}"
         for name, module in modules
     }
+
+
+def require_values(model: nn.Module, graph: Graph) -> None:
+    """Raises `UsageError` if a `Buffer` is still waiting for its values."""
+    for key in graph.shapes(_loaded_buffers):
+        if model.get_buffer(key).flatten()[0].isnan():
+            raise UsageError(
+                f"the buffer {key} has no values: load weights that have it, or give it an init"
+            )
+
+
+def _loaded_buffers(node: Node) -> dict[str, Shape]:
+    if node.expert and isinstance(node.layer, MoE):
+        return node.layer.for_each_expert(node.expert.shapes(_loaded_buffers))
+    is_loaded = isinstance(node.layer, Buffer) and node.layer.init is None
+    return node.buffers if is_loaded else {}
 
 
 class _DefaultDtype(TorchFunctionMode):

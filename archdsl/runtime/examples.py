@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.graph import Graph
+from archdsl.graph import Graph, Value
 from archdsl.layers import DType
 from archdsl.layers.embedding import Embed
+from archdsl.layers.functions.axes import Gather, OneHot
+from archdsl.layers.functions.indexing import Index
 from archdsl.runtime import precision
 
 
@@ -36,14 +38,9 @@ def example_inputs(
     for source in graph.inputs:
         shape = (batch, *source.tensor.shape)
         if source.tensor.dtype is DType.INTEGER:
-            sizes = [
-                node.layer.vocab
-                for node in graph.nodes
-                if isinstance(node.layer, Embed) and source in node.inputs
-            ]
             inputs.append(
                 torch.randint(
-                    min(sizes, default=2), shape, generator=generator, device="cpu"
+                    _ids_taken(graph, source), shape, generator=generator, device="cpu"
                 ).to(device)
             )
         else:
@@ -51,6 +48,22 @@ def example_inputs(
                 torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
             )
     return tuple(inputs)
+
+
+def _ids_taken(graph: Graph, source: Value) -> int:
+    """How many ids, from 0, all that look something up by an input can take."""
+    values = [source]
+    values += (node.output for node in graph.users(source) if node.kind == "read_as")
+    vocabs, bounds = [], []
+    for value in values:
+        for node in graph.users(value):
+            if isinstance(node.layer, Embed):
+                vocabs.append(node.layer.vocab)
+            elif isinstance(node.layer, OneHot):
+                bounds.append(node.layer.n)
+            elif isinstance(node.layer, Index | Gather) and value in node.inputs[1:]:
+                bounds += node.x.shape
+    return min([min(vocabs, default=2), *bounds])
 
 
 def name_of(func: Any) -> str:

@@ -14,6 +14,7 @@ from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import numbered
 from archdsl.graph import Graph
 from archdsl.runtime import examples
+from archdsl.runtime.building import require_values
 
 
 def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
@@ -21,6 +22,7 @@ def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
 
     Weights beyond 1.5 GiB go to a second file, named like the first plus `.data`.
     """
+    require_values(model, graph)
     # The exporter takes a batch of 1 to be fixed.
     inputs = examples.example_inputs(graph, 2, *examples.placement(model))
     logger = logging.getLogger("torch.onnx")

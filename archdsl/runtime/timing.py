@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from archdsl.graph import Node
 from archdsl.layers.base import called_with
 from archdsl.runtime import examples
-from archdsl.runtime.building import origin_of
+from archdsl.runtime.building import origin_of, require_values
 from archdsl.runtime.tuning.program import program_of
 
 
@@ -34,6 +34,8 @@ def inference(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[[], obje
 
 def training_step(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[[], object]:
     """The forward and backward passes, without an optimiser."""
+    if origin := origin_of(model):
+        require_values(model, origin.graph)
     model.train()
 
     def step() -> None:

@@ -11,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Decoding, Normalisation, Preprocessing
 from archdsl.diagnostics import UsageError
+from archdsl.graph import Node
 from archdsl.layers import Layout
 from archdsl.layers.tensor import shape_text
+from archdsl.runtime.modules import module_for
 from archdsl.training.images import ImageShape, image_shape
 
 _SQUASHING = {"Softmax": "softmax", "LogSoftmax": "log_softmax", "Sigmoid": "sigmoid"}
@@ -35,6 +37,12 @@ def image_for(report: Report, classes: int) -> ImageShape:
         raise UsageError(
             f"{report.name} gives {shape_text(shape)} outputs, but the data has {classes} classes; "
             f"end it in Linear({classes}), or in Linear(classes) with `classes` as a parameter of the net"
+        )
+    (output,) = report.flat.outputs.values()
+    if not output.tensor.dtype.is_float:
+        raise UsageError(
+            f"{report.name} gives {output.tensor.dtype.value}s, which have no gradient; "
+            "end it in a score for each class"
         )
     return image
 
@@ -84,9 +92,21 @@ class Classifier(nn.Module):
 def _last_squashing(report: Report) -> str | None:
     (output,) = report.flat.outputs.values()
     node = output.producer
-    while node and node.kind in ("Flatten", "Reshape", "Id"):
+    while node and _keeps_the_order(node):
         node = node.inputs[0].producer
     return _SQUASHING.get(node.kind) if node else None
+
+
+def _keeps_the_order(node: Node) -> bool:
+    """Whether it gives the scores as it gets them, with at most other axes of size 1."""
+    if node.kind not in ("Rearrange", "[]"):
+        return node.kind in ("Flatten", "Reshape", "Id", "read_as", "unfold")
+    # Either can also reorder, so the answer is read off the places themselves.
+    if node.inputs[1:] or prod(node.x.shape) != prod(node.shape):
+        return False
+    places = torch.arange(prod(node.shape))
+    moved = module_for(node, {})(places.view(1, *node.x.shape))
+    return torch.equal(moved.flatten(), places)
 
 
 class _LastInput(TorchFunctionMode):

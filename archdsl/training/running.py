@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from archdsl import files
 from archdsl.analysis import runs
 from archdsl.diagnostics import UsageError
-from archdsl.runtime.building import build
+from archdsl.runtime.building import build, require_values
 from archdsl.runtime.weights import WeightsReport, load_weights
 from archdsl.training import charts, provenance
 from archdsl.training.classifier import Classifier
@@ -43,6 +43,7 @@ def train(
     model = Classifier(fast, plan.report, plan.run.preprocessing)
     trainer = Trainer(model, plan.training, settings, accelerator)
     history = _restore(checkpoint, net, trainer) if checkpoint.exists() else []
+    require_values(net, plan.report.flat)
     accelerator.wait_for_everyone()
     if plan.specs and accelerator.is_main_process:
         plan.run.create(folder, plan.specs, plan.seen)
@@ -112,7 +113,7 @@ def _share_of_a_batch(plan: Plan, processes: int) -> int:
     least = count // math.ceil(count / batch) // processes
     # A batch norm over vectors has no statistics for a single sample.
     norms = (node for node in plan.report.layers if node.kind == "BN")
-    needed = 2 if any(node.x.positions == 1 for node in norms) else 1
+    needed = 2 if any(node.x.positions * node.x.copies == 1 for node in norms) else 1
     if least < needed:
         raise UsageError(
             f"each process needs {needed} or more images in a step, but would get {least}; raise --batch"

@@ -100,6 +100,8 @@ class Choices:
 
 
 def largest_error(found: object, expected: object) -> float:
+    if len(results(found)) != len(results(expected)):
+        return float("inf")
     return max(map(relative_error, results(found), results(expected)))
 
 

@@ -15,7 +15,7 @@ from archdsl.diagnostics import UsageError
 from archdsl.graph import Graph, Node
 from archdsl.layers import DType
 from archdsl.runtime import examples, precision
-from archdsl.runtime.building import Origin
+from archdsl.runtime.building import Origin, require_values
 from archdsl.runtime.tuning import cuda, rewrites
 from archdsl.runtime.tuning.choices import Choices, describe_failure, largest_error
 from archdsl.runtime.tuning.cpu import guard, selection, slicing
@@ -30,6 +30,8 @@ TOLERANCE = {
     torch.bfloat16: 0.05,
     torch.float16: 0.01,
 }
+_STEPS = ("floor", "ceil", "round", "//", "%")
+_FIXED_ROUTES = "a mixture chooses its experts anew for each input"
 
 
 def for_inference(
@@ -42,15 +44,15 @@ def for_inference(
         program = traced_program(copy.deepcopy(snapshot), origin)
     else:
         program = program_of(snapshot, origin)
-    inputs = examples.example_inputs(program.graph, batch, device, own_dtype)
-    with examples.comparable():
-        expected = snapshot(*inputs)
+        require_values(snapshot, origin.graph)
+    inputs, expected = _example(snapshot, program.graph, batch)
+    rewrites.drop_dropout(program)
+    rewrites.fold_constants(program)
     on_cpu = device.type == "cpu"
     may_make_nan = on_cpu and guard.may_make_nan(snapshot, program, inputs, dtype)
 
     for module in program.modules.values():
         module.apply(rewrites.spell_out_padding)
-    rewrites.drop_dropout(program)
     folded = rewrites.fold_batch_norm(program)
     tuning = Tuning()
     with (
@@ -63,13 +65,14 @@ def for_inference(
             else None
         )
         _lay_out(program, snapshot, dtype, may_make_nan)
-        # Such a graph holds for one shape of input. Other calls must run the model's own Python.
+        # Such a graph holds for one size of input. Other calls must run the model's own Python.
         is_traced = isinstance(origin, Graph) or program.graph.reads_sizes
         net = snapshot.to(dtype) if is_traced else as_module(program)
         exact = Converting(net, own_dtype, dtype)
         named = {value.name: x for value, x in zip(program.graph.inputs, inputs)}
         fast = Optimized(exact, named, folded and not is_traced, tuning)
-        fast.only_shapes = [x.shape for x in inputs] if is_traced else None
+        fast.fixes_sizes = is_traced
+        fast.only_batch = batch if isinstance(origin, Graph) else None
         if on_cpu:
             with precision.full():
                 _tune_for_cpu(fast, program, inputs, engine)
@@ -89,8 +92,27 @@ def for_inference(
             # It will run with TF32 if that is on, as the plain model does.
             with examples.SteadyNoise():
                 tuning.error = largest_error(fast(*inputs), expected)
-            _capture(fast, inputs)
+            if any(node.expert for node in program.graph):
+                tuning.left_out.append(f"the CUDA graph, as {_FIXED_ROUTES}")
+            else:
+                _capture(fast, inputs)
     return fast
+
+
+def _example(
+    model: nn.Module, graph: Graph, batch: int
+) -> tuple[tuple[Tensor, ...], Any]:
+    """Inputs, and the model's output for them. One that is all NaN would agree with anything."""
+    inputs = examples.example_inputs(graph, batch, *examples.placement(model))
+    with examples.comparable():
+        expected = model(*inputs)
+        if any(y.isnan().any() for y in examples.results(expected)):
+            inputs = tuple(
+                x.sigmoid() if x.is_floating_point() else x.clamp(min=x.max().sign())
+                for x in inputs
+            )
+            expected = model(*inputs)
+    return inputs, expected
 
 
 def _lay_out(
@@ -100,7 +122,8 @@ def _lay_out(
     rewrites.band_lrn(program)
     rewrites.fuse(program, may_make_nan)
     for node in program.graph:
-        program.modules[node].to(device, dtype)
+        if node.inputs or node.tensor.dtype is DType.FLOAT:
+            program.modules[node].to(device, dtype)
     if device.type in channels_last_devices(model):
         rewrites.channels_last(program)
 
@@ -200,6 +223,13 @@ def _unfit_for_engine(node: Node) -> str | None:
     """Why a conversion that is right on one input could be wrong on another."""
     if not node.layer.is_built_in():
         return f"{node.module} is your own code, of which it would see only one run"
-    if any(value.tensor.dtype is DType.INTEGER for value in node.inputs):
+    if node.expert:
+        return _FIXED_ROUTES
+    varying = [
+        each for each in node.inputs if not each.producer or each.producer.inputs
+    ]
+    if any(value.tensor.dtype is DType.INTEGER for value in varying):
         return "it would not refuse a token id that is out of range"
+    if node.inputs and (not node.tensor.dtype.is_float or node.kind in _STEPS):
+        return "it may round, or break ties, in another way"
     return "it would draw other noise" if node.kind == "Noise" else None

@@ -76,8 +76,9 @@ class Optimized(nn.Module):
         super().__init__()
         self.program, self.tuning = program, tuning
         self.shortcut: Shortcut | None = None
-        self.only_shapes: list[torch.Size] | None = None
-        """If set, the shortcut is right only for inputs of these shapes."""
+        self.fixes_sizes = False
+        """Whether the shortcut is right only for samples of the examples' shapes."""
+        self.only_batch: int | None = None
         self.input_names = ["x"] if list(examples) == ["input"] else list(examples)
         self._sample_shapes = [tuple(x.shape[1:]) for x in examples.values()]
         self._has_folded_norms = has_folded_norms
@@ -115,10 +116,6 @@ class Optimized(nn.Module):
 
     def _is_ordinary(self, inputs: tuple[Tensor, ...]) -> bool:
         """Whether the call wants only the values of a batch, from the snapshot's own weights."""
-        if self.only_shapes and self.only_shapes != [
-            getattr(x, "shape", None) for x in inputs
-        ]:
-            return False
         dtypes = self.program.own_dtype, self.program.dtype
         return all(
             is_eager(x)
@@ -127,7 +124,8 @@ class Optimized(nn.Module):
             and (x.dtype in dtypes or not x.is_floating_point())
             and x.dim() == len(shape) + 1
             and x.numel() > 0
-            and x.size(0) == inputs[0].size(0)
+            and x.size(0) == (self.only_batch or inputs[0].size(0))
+            and not (self.fixes_sizes and x.shape[1:] != shape)
             for x, shape in zip(inputs, self._sample_shapes)
         ) and all(table[name] is tensor for table, name, tensor in self._weights)
 
@@ -150,8 +148,10 @@ class Optimized(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         """`.to()` and its kin may change nothing, since kernels hold their own copies of the weights."""
-        for tensor in list(self.parameters())[:1]:
-            moved = fn(tensor.data)
+        held = (x for x in (*self.parameters(), *self.buffers()) if x.numel())
+        if (first := next(held, None)) is not None:
+            tensor = first.new_empty(0, dtype=self.program.dtype)
+            moved = fn(tensor)
             if (moved.device, moved.dtype) != (tensor.device, tensor.dtype):
                 raise UsageError(
                     "an optimised model is tuned for its device and dtype; move the original instead"

@@ -1,5 +1,6 @@
 """A model's graph with a module for each node, for rewrites to edit."""
 
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from archdsl.diagnostics import UsageError
 from archdsl.graph import Graph, Node, Opaque
+from archdsl.layers import Layer
 from archdsl.layers.functions.sources import Stored
 from archdsl.runtime import examples
 from archdsl.runtime.building import Origin, classes_of
@@ -15,9 +17,24 @@ from archdsl.runtime.modules import FormulaLayer, Held, module_for
 from archdsl.runtime.tracing import BATCH, Tracer, tidy
 
 
+class Constant(Layer):
+    """What stands in a program for a tensor that has been computed beforehand."""
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return True
+
+
 class Program(NamedTuple):
     graph: Graph
     modules: dict[Node, nn.Module]
+
+
+def with_experts(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These nodes, and those that run inside their mixtures."""
+    for node in nodes:
+        yield node
+        yield from with_experts(node.expert or ())
 
 
 def program_of(model: nn.Module, origin: Origin) -> Program:

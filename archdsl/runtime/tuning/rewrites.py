@@ -1,17 +1,20 @@
 """Rewrites for inference. Each keeps the program's results, and can be applied alone."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import fusion
 
-from archdsl.graph import Node, Opaque
+from archdsl.graph import Node, Opaque, Value
 from archdsl.layers.activation import Activation
+from archdsl.layers.base import called_with
 from archdsl.layers.merge import Add
 from archdsl.layers.noise import Dropouts
+from archdsl.runtime import precision
+from archdsl.runtime.modules import Held, module_for
 from archdsl.runtime.tuning.fused import Fused
 from archdsl.runtime.tuning.lrn import BandedLRN
-from archdsl.runtime.tuning.program import Program
+from archdsl.runtime.tuning.program import Constant, Program, with_experts
 
 
 def drop_dropout(program: Program) -> None:
@@ -21,6 +24,43 @@ def drop_dropout(program: Program) -> None:
         is_identity = type(modules[node]) is nn.Identity and node.x == node.tensor
         if is_identity or isinstance(node.layer, Dropouts):
             graph.bypass(node)
+
+
+def fold_constants(program: Program) -> None:
+    """Compute once what depends on no input. A layer that is given such a weight gets it as its own."""
+    graph, modules = program
+    values: dict[Value, Tensor] = {}
+    for node in graph:
+        if all(map(values.__contains__, node.inputs)) and _is_repeatable(node):
+            given = [values[each] for each in node.inputs]
+            with torch.no_grad(), precision.full():
+                values[node.output] = called_with(
+                    modules[node], given, node.input_names
+                )
+            modules[node], node.input_names = Held(values[node.output]), ()
+            node.layer, node.expert = Constant(), None
+            graph.set_inputs(node, [])
+        elif node.kind in ("Conv", "Linear") and node.inputs[-1] in values:
+            _own_weight(program, node, values[node.inputs[-1]])
+    graph.prune()
+    for node in modules.keys() - graph.nodes:
+        del modules[node]
+
+
+def _is_repeatable(node: Node) -> bool:
+    return all(
+        each.layer.is_built_in() and each.kind != "Noise"
+        for each in with_experts([node])
+    )
+
+
+def _own_weight(program: Program, node: Node, weight: Tensor) -> None:
+    graph, modules = program
+    if node.input_names == ("weight",):
+        weights = modules[node].state_dict() | {"weight": weight.contiguous()}
+        graph.set_inputs(node, node.inputs[:-1])
+        node.input_names = ()
+        modules[node] = module_for(node, weights).requires_grad_(False)
 
 
 def spell_out_padding(layer: nn.Module) -> None:

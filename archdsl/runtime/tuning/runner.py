@@ -21,14 +21,17 @@ def as_module(
     The nodes in `first` become a module of their own, which is passed through `wrap`.
     """
     graph, modules = program
-    rest = [node for node in graph if node not in first]
+    # A constant has no batch to slice and join, so both parts have their own.
+    rest = [node for node in graph if node not in first or not node.inputs]
     whole = _Writer(graph.inputs)
     if first:
         needed = {
             *graph.outputs.values(),
             *(value for node in rest for value in node.inputs),
         }
-        results = [node.output for node in first if node.output in needed]
+        results = [
+            node.output for node in first if node.inputs and node.output in needed
+        ]
         part = _Writer(graph.inputs)
         part.run(first, modules)
         module = wrap(part.module(tuple(part.values[value] for value in results)))
@@ -38,12 +41,21 @@ def as_module(
                 operator.getitem, (returned, position)
             )
     whole.run(rest, modules)
-    # The caller gets the memory layout that the plain model would give.
-    named = {
-        name: whole.graph.call_method("contiguous", (whole.values[value],))
-        for name, value in graph.outputs.items()
-    }
+    named = {}
+    for name, value in graph.outputs.items():
+        result = whole.values[value]
+        if _starts_from_a_constant(value):
+            # It may be a view of the constant, and the caller may write to it.
+            result = whole.graph.call_method("clone", (result,))
+        # The caller gets the memory layout that the plain model would give.
+        named[name] = whole.graph.call_method("contiguous", (result,))
     return whole.module(named.get("", named))
+
+
+def _starts_from_a_constant(value: Value) -> bool:
+    while value.producer and value.producer.inputs:
+        value = value.producer.inputs[0]
+    return value.producer is not None
 
 
 class _Writer:

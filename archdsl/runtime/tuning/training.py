@@ -71,9 +71,9 @@ def _become(module: nn.Module, other: nn.Module) -> None:
 
 def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
     classes = trainable.forms_of(layer)
-    if not classes:
+    if not (classes and node.x.is_batched):
         return
-    shape = (batch, *node.x.shape)
+    shape = (batch * node.x.copies, *node.x.shape)
     if isinstance(layer, nn.Linear) and shape[-1] != layer.in_features:
         return
 

@@ -6,12 +6,16 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from archdsl.runtime.examples import name_of
 
 
 def _import_quietly() -> Any:
@@ -44,11 +48,22 @@ def _core() -> Any:
     return core
 
 
+class _PlainTransposes(TorchFunctionMode):
+    """The converter has no rule for `mT`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if name_of(func) == "mT":
+            return args[0].transpose(-2, -1)
+        return func(*args, **kwargs or {})
+
+
 def _converted(model: nn.Module, examples: tuple[Tensor, ...]) -> Any:
     """OpenVINO's form of a model, which holds only for inputs of these shapes."""
     twin = copy.deepcopy(model).eval().float()
     # The converter traces the model, and PyTorch warns that the trace has fixed sizes.
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _PlainTransposes():
         return ov.convert_model(
             twin,
             example_input=tuple(x.float() for x in examples),
@@ -81,6 +96,7 @@ class Engine:
             .create_infer_request()
         )
         self._names, self._shapes = names, [x.shape for x in examples]
+        self._dtype = examples[0].dtype
         self._lock = threading.Lock()
 
     def takes(self, inputs: tuple[Tensor, ...]) -> bool:
@@ -93,5 +109,6 @@ class Engine:
         arrays = [x.detach().float().contiguous().numpy() for x in inputs]
         with self._lock:
             found = self._request.infer(arrays, share_inputs=True).to_tuple()
-        outputs = dict(zip(self._names, map(torch.from_numpy, found)))
+        tensors = (torch.from_numpy(each).to(self._dtype) for each in found)
+        outputs = dict(zip(self._names, tensors))
         return outputs.get("", outputs)

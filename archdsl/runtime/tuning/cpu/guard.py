@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from archdsl.graph import Node, Opaque
 from archdsl.runtime import examples
-from archdsl.runtime.tuning.program import Program
+from archdsl.runtime.modules import Held
+from archdsl.runtime.tuning.cpu.domains import may_leave_a_domain
+from archdsl.runtime.tuning.program import Program, with_experts
 
 _LARGEST_INPUT = 2.0**20
 
@@ -56,19 +58,27 @@ def may_make_nan(
         graph.users(node.output) and _is_foreign(node, modules[node]) for node in graph
     ):
         return True
+    constants = {
+        node.output: module.value
+        for node in graph
+        if isinstance(module := modules[node], Held)
+    }
+    if may_leave_a_domain(graph, constants):
+        return True
     largest = (
         x[:2] * _LARGEST_INPUT if x.is_floating_point() else x[:2] for x in inputs
     )
     with examples.comparable():
         outputs = examples.results(model(*largest))
     # One input does not reach every weight: an embedding has a row for each token.
-    return not all(each.sum().isfinite() for each in (*outputs, *model.parameters()))
+    tensors = (*outputs, *model.parameters(), *constants.values())
+    return not all(each.sum().isfinite() for each in tensors)
 
 
 def _is_foreign(node: Node, module: nn.Module) -> bool:
     """Whether it runs the user's own code, which may make NaN from any value."""
     if not isinstance(node.layer, Opaque):
-        return not node.layer.is_built_in()
+        return not all(each.layer.is_built_in() for each in with_experts([node]))
     return not all(
         type(part).__module__.startswith("torch.nn.") for part in module.modules()
     )

@@ -66,6 +66,7 @@ def select(
     """Replace a node's module, and yield the name of each way chosen."""
     if not (node.inputs and node.x.is_batched):
         return
+    batch *= node.x.copies
     modules, shape = program.modules, (batch, *node.x.shape)
     module, native = (
         modules[node],

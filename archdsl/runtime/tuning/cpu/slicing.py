@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from archdsl.graph import Node
-from archdsl.runtime.tuning.program import Program
+from archdsl.runtime.tuning.program import Program, with_experts
 
 _LARGEST_BYTES = 14 << 20
 
@@ -41,8 +42,12 @@ def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Node], 
         _treats_samples_apart(node, modules[node]) for node in nodes
     ):
         return [], batch
-    sizes = {node: prod(node.shape) * dtype.itemsize for node in nodes}
-    large = [node for node in nodes if batch * sizes[node] > _LARGEST_BYTES]
+    sizes = {
+        node: node.tensor.copies * prod(node.shape) * dtype.itemsize
+        for node in nodes
+        if node.inputs
+    }
+    large = [node for node in sizes if batch * sizes[node] > _LARGEST_BYTES]
     if not large:
         return [], batch
     # The part ends where nothing large is still needed, so that only small tensors are joined.
@@ -52,5 +57,12 @@ def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Node], 
 
 
 def _treats_samples_apart(node: Node, module: nn.Module) -> bool:
-    uses_the_batch = node.kind == "BN" and getattr(module, "running_mean", None) is None
-    return node.layer.is_built_in() and node.tensor.is_batched and not uses_the_batch
+    uses_the_batch = any(
+        isinstance(part, _BatchNorm) and part.running_mean is None
+        for part in module.modules()
+    )
+    return (
+        all(each.layer.is_built_in() for each in with_experts([node]))
+        and (node.tensor.is_batched or not node.inputs)
+        and not uses_the_batch
+    )
