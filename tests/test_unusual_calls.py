@@ -6,13 +6,13 @@ import sys
 
 import pytest
 import torch
+from support.kernels import force
 from support.oracle import perturb
 from support.transforms import TRANSFORMS, assert_same_under
 from torch import nn
 
 import archdsl
 from archdsl.runtime.examples import relative_error
-from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu.guard import Guarded
 
 CLASSIFIER = """16×12×12 → CNN(16, 3, p=1) → LRN → Conv(16, 3, p=1) → BN → ReLU6 → MP(2)
@@ -24,12 +24,7 @@ KERNELS = ["oneDNN", "Winograd", "OpenVINO"]
 @pytest.fixture(params=KERNELS)
 def kernel(request, monkeypatch):
     """Is chosen wherever it applies, even if it is not the fastest."""
-
-    def forced(self, job, ways, *_, **__):
-        name = request.param if request.param in ways else next(iter(ways))
-        return name, ways[name]()
-
-    monkeypatch.setattr(Choices, "fastest", forced)
+    force(monkeypatch, request.param)
     return request.param
 
 

@@ -1,9 +1,9 @@
 """Small nets that between them use each kind of equation, for tests of all that runs a net."""
 
 import torch
-from support.oracle import inputs_for, perturb
 
 import archdsl
+from support.oracle import inputs_for, perturb
 
 NETS = {
     "standardised": """
@@ -12,8 +12,8 @@ NETS = {
           where w = Param([c, cin, k, k], normal(1))
         net N = 16×8×8 → WS(16, 3, 1) → BN → ReLU → Res(WS(16, 3, same)) → ReLU → WS(4, 2, same)""",
     "held_residual": """
-        net N = 16×6×6 → a: Add(Conv(16, 3, p=1), table) → ReLU → Add(Conv(16, 3, p=1), table) → b: Id → (a * b)
-          → Rearrange("c h w → (h w) c") → Linear(8) → BN → ReLU
+        net N = 16×6×6 → a: Add(Conv(16, 3, p=1), table) → ReLU → Add(Conv(16, 3, p=1), table)
+          → b: Id → (a * b) → Rearrange("c h w → (h w) c") → Linear(8) → BN → ReLU
           where table = Param([16, 6, 6], normal(1))""",
     "each": """
         net N = [3, 16, 8, 8] → Each(Res(Conv(16, 3, p=1) → BN) → ReLU → MP(2) → Tokens → Attention(2) → GAP)
@@ -21,12 +21,13 @@ NETS = {
     "views": """
         net N = 16×6×6 → y: Conv(16, 3, p=1) → Outputs(
           first=y[:8] → ReLU, whole=y, again=y, turned=y.T → Map(16, 6, 6) → CNN(16, 3),
-          rows=y → Rearrange("c (h p) w → (h w) (p c)", p=2) → FC(4), rolled=roll(flip(y, axis=1), 2, axis=2))""",
+          rows=y → Rearrange("c (h p) w → (h w) (p c)", p=2) → FC(4),
+          rolled=roll(flip(y, axis=1), 2, axis=2))""",
     "windows": """
-        block Windows(w) = attend(q, k, v, bias=table[i[:, none] - i[none, :] + w - 1], mask=i[:, none] >= i[none, :])
+        block Windows(w) = attend(q, k, v, bias=table[back + w - 1], mask=back >= 0)
           → Rearrange("n t d → (n t) d") → Linear(cin)
           where (q, k, v) = split(x → Linear(3 * cin) → Rearrange("(n t) d → n t d", t=w), 3, axis=-1),
-                i = arange(w), table = Param([2 * w - 1], normal(1))
+                i = arange(w), back = i[:, none] - i[none, :], table = Param([2 * w - 1], normal(1))
         net N = Seq(8, 4) → Windows(4) → LN""",
     "positions": """
         net N = Seq(8, 4) → y: Linear(4) → (y + sin(arange(x.shape[0])[:, none] * 301.7)) → FC(4)""",
@@ -42,7 +43,8 @@ NETS = {
           peak=one_hot(argmax(y, axis=1), 4) → Linear(2), kept=y if y > 0 else y[::-1])
           where (values, places) = topk(y[:, 0], 3, axis=0)""",
     "stored": """
-        net N = [4] → Outputs(mean=(x @ basis) → Linear(2), spread=exp(log_std), drawn=basis → Linear(3) → ReLU)
+        net N = [4] → Outputs(mean=(x @ basis) → Linear(2), spread=exp(log_std),
+                              drawn=basis → Linear(3) → ReLU)
           where basis = Buffer([4, 4]), log_std = Param([2], -0.5)""",
     "modulated": """
         net N = Inputs(image=4×6×6, style=[3])

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -102,17 +103,19 @@ def for_inference(
 def _example(
     model: nn.Module, graph: Graph, batch: int
 ) -> tuple[tuple[Tensor, ...], Any]:
-    """Inputs, and the model's output for them. One that is all NaN would agree with anything."""
+    """Inputs, and the model's output for them."""
     inputs = examples.example_inputs(graph, batch, *examples.placement(model))
     with examples.comparable():
-        expected = model(*inputs)
-        if any(y.isnan().any() for y in examples.results(expected)):
-            inputs = tuple(
-                x.sigmoid() if x.is_floating_point() else x.clamp(min=x.max().sign())
-                for x in inputs
-            )
+        with suppress(IndexError, RuntimeError):
             expected = model(*inputs)
-    return inputs, expected
+            if not any(y.isnan().any() for y in examples.results(expected)):
+                return inputs, expected
+        # NaN would agree with anything. Roots, logarithms and means over a mask want positive numbers.
+        inputs = tuple(
+            x.sigmoid() if x.is_floating_point() else x.clamp(min=x.max().sign())
+            for x in inputs
+        )
+        return inputs, model(*inputs)
 
 
 def _lay_out(

@@ -31,20 +31,24 @@ def fold_constants(program: Program) -> None:
     graph, modules = program
     values: dict[Value, Tensor] = {}
     for node in graph:
-        if all(map(values.__contains__, node.inputs)) and _is_repeatable(node):
-            given = [values[each] for each in node.inputs]
+        inputs = list(node.inputs)
+        if not _is_repeatable(node):
+            continue
+        if all(each in values for each in inputs):
             with torch.no_grad(), precision.full():
                 values[node.output] = called_with(
-                    modules[node], given, node.input_names
+                    modules[node], [values[each] for each in inputs], node.input_names
                 )
             modules[node], node.input_names = Held(values[node.output]), ()
             node.layer, node.expert = Constant(), None
             graph.set_inputs(node, [])
-        elif node.kind in ("Conv", "Linear") and node.inputs[-1] in values:
-            _own_weight(program, node, values[node.inputs[-1]])
-    graph.prune()
-    for node in modules.keys() - graph.nodes:
-        del modules[node]
+        elif node.input_names == ("weight",) and inputs[-1] in values:
+            _give_weight(program, node, values[inputs[-1]])
+        # Freed at once, since each step towards a weight is as large as it.
+        for each in values.keys() & inputs:
+            if each.producer and not graph.users(each):
+                graph.remove(each.producer)
+                del values[each], modules[each.producer]
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -54,13 +58,12 @@ def _is_repeatable(node: Node) -> bool:
     )
 
 
-def _own_weight(program: Program, node: Node, weight: Tensor) -> None:
+def _give_weight(program: Program, node: Node, weight: Tensor) -> None:
     graph, modules = program
-    if node.input_names == ("weight",):
-        weights = modules[node].state_dict() | {"weight": weight.contiguous()}
-        graph.set_inputs(node, node.inputs[:-1])
-        node.input_names = ()
-        modules[node] = module_for(node, weights).requires_grad_(False)
+    weights = modules[node].state_dict() | {"weight": weight.contiguous()}
+    graph.set_inputs(node, node.inputs[:-1])
+    node.input_names = ()
+    modules[node] = module_for(node, weights).requires_grad_(False)
 
 
 def spell_out_padding(layer: nn.Module) -> None:

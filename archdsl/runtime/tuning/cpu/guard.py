@@ -68,8 +68,12 @@ def may_make_nan(
     largest = (
         x[:2] * _LARGEST_INPUT if x.is_floating_point() else x[:2] for x in inputs
     )
-    with examples.comparable():
-        outputs = examples.results(model(*largest))
+    try:
+        with examples.comparable():
+            outputs = examples.results(model(*largest))
+    except (IndexError, RuntimeError):
+        # It looks something up by its input's values, so this says nothing.
+        return True
     # One input does not reach every weight: an embedding has a row for each token.
     tensors = (*outputs, *model.parameters(), *constants.values())
     return not all(each.sum().isfinite() for each in tensors)
