@@ -197,6 +197,7 @@ CALLS = {
     "PReLU": on("anything", lambda draw: f"per_feature={draw.flag()}"),
     "Hardtanh": on("anything", lambda draw: f"{draw.number(-2, 2)}, 1.5"),
     "GLU": on("anything"),
+    "Rearrange": on("tokens", lambda draw: '"... t d → ... (d t)"'),
     "Transpose": on("tokens"),
     "Up": lambda draw: like_or(
         draw,

@@ -8,7 +8,15 @@ from pydantic import BaseModel, ConfigDict
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import PADDING_RULES
 from archdsl.layers.lowering import Formula, Module
-from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float, shape_text
+from archdsl.layers.tensor import (
+    Bounds,
+    DType,
+    Layout,
+    Shape,
+    Tensor,
+    common_float,
+    shape_text,
+)
 from archdsl.symbols import known, same
 
 Result = TypeVar("Result")
@@ -101,6 +109,10 @@ class Layer(BaseModel):
     def output(self, *inputs: Any, **named: Any) -> Tensor:
         x: Tensor = inputs[0]
         return x
+
+    def bounds(self, *inputs: Any, **named: Any) -> Bounds | None:
+        """The smallest and largest values of an output of integers. Both must occur in it."""
+        return None
 
     def weights(self, *inputs: Any, **named: Any) -> dict[str, Shape]:
         return {}

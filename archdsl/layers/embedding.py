@@ -11,6 +11,7 @@ from archdsl.layers.arguments import (
     whole,
 )
 from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.functions.base import require_places
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import DType, Layout, Shape, Tensor, differ
 from archdsl.symbols import known
@@ -36,6 +37,7 @@ class Embed(Layer):
         if x.dtype is not DType.INTEGER:
             message = f"Embed needs token ids, but gets {x.describe()}"
             raise Misfit("layout", message, "start the net with Ids(length=…)")
+        require_places(self.kind, x, self.vocab, f"its {self.vocab} ids")
         if self.padding_idx is None:
             return
         if known(self.padding_idx, self.vocab) and self.padding_idx >= self.vocab:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from archdsl.symbols import known, opaque
 
 Shape = tuple[int, ...]
+Bounds = tuple[int, int]
 
 AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
@@ -55,6 +56,8 @@ class Tensor(NamedTuple):
     dtype: DType = DType.FLOAT
     batch: Shape | None = ()
     """The sizes that `Each` has folded into the batch axis. None if it has no batch axis, like a weight."""
+    bounds: Bounds | None = None
+    """Its smallest and largest values, if they are integers that the checker can work out."""
 
     @classmethod
     def ids(cls, *sizes: int) -> "Tensor":

@@ -126,6 +126,10 @@ def _checked_output(step: LayerStep, tensors: list[Tensor]) -> Tensor:
         isinstance(layer, Conversion) or (tensors and all(map(_is_usual, tensors)))
     ):
         y = _with_batch_and_dtype(y, layer, tensors)
+    if y.bounds or y.dtype is DType.INTEGER:
+        found = called_with(layer.bounds, tensors, names)
+        is_certain = y.dtype is DType.INTEGER and known(found)
+        y = y._replace(bounds=found if is_certain else None)
     _require_within_limits(y, step)
     return y
 

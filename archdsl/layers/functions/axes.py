@@ -12,11 +12,12 @@ from archdsl.layers.functions.base import (
     TensorFunction,
     as_tuple,
     broadcast,
+    require_places,
 )
 from archdsl.layers.functions.factors import quotient
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import DType, Shape, Tensor, common_dtype, differ
 from archdsl.symbols import Sym, ValueNeeded, known, same
+from archdsl.layers.tensor import Bounds, DType, Shape, Tensor, common_dtype, differ
 
 Shifts = Annotated[int | Shape, PlainValidator(one_or_several(whole(None)))]
 
@@ -58,6 +59,9 @@ class Flip(TensorFunction):
 
     def check(self, x: Tensor) -> None:
         self.positions(x, self.axis)
+
+    def bounds(self, x: Tensor) -> Bounds | None:
+        return x.bounds
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.flip({dims})", dims=self.dim(x, self.axis))
@@ -149,6 +153,9 @@ class Gather(AlongAxis):
         if self._shape(x, index) is None:
             help = "to pick whole rows, write t[index]"
             raise self.mismatch([x, index], "their other axes must be equal or 1", help)
+        size = x.shape[self.position(x, self.axis)]
+        among = f"an axis of {size} in {x}"
+        require_places(self.title, index, size, among, from_end=True)
 
     def output(self, x: Tensor, index: Tensor) -> Tensor:
         return x.reshaped(self._shape(x, index) or (), x.layout)
@@ -287,6 +294,7 @@ class OneHot(TensorFunction):
 
     def check(self, x: Tensor) -> None:
         self.require_integers(x)
+        require_places(self.title, x, self.n, f"its {self.n} values")
 
     def output(self, x: Tensor) -> Tensor:
         return x.reshaped((*x.shape, self.n))

@@ -119,6 +119,21 @@ def axis_position(user: str, x: Tensor, axis: int | None) -> int:
     return axis % count
 
 
+def require_places(
+    user: str, index: Tensor, size: int, among: str, from_end: bool = False
+) -> None:
+    """Refuse integers that are certain to fall outside an axis. With `from_end`, negative ones count back."""
+    if not (index.bounds and known(size)):
+        return
+    low, high = index.bounds
+    if high >= size or low < -size * from_end:
+        raise Misfit(
+            "index",
+            f"{user} gets the places {low} to {high}, which do not all lie in {among}",
+            f"bring them into range, as with clamp(t, 0, {size - 1}) or t % {size}",
+        )
+
+
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 

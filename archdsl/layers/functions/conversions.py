@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from archdsl.layers.base import Kept
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import DType, Layout, Tensor
+from archdsl.layers.tensor import Bounds, DType, Layout, Tensor
 
 
 class Conversion(TensorFunction):
@@ -13,6 +13,9 @@ class Conversion(TensorFunction):
 
     keeps: ClassVar[Kept] = "nothing"
     is_view = True
+
+    def bounds(self, x: Tensor, *like: Tensor) -> Bounds | None:
+        return x.bounds
 
     def footprint(self, x: Tensor, *like: Tensor) -> Any:
         return [(1, 1)] * x.rank if self.output(x, *like).spatial == x.spatial else None

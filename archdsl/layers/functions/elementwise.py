@@ -1,6 +1,8 @@
 """Operators and functions that work value by value."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Annotated, Any, ClassVar
 
 from archdsl.diagnostics.words import listed
@@ -8,7 +10,7 @@ from archdsl.layers.arguments import any_number, optional
 from archdsl.layers.base import Footprint, Kept, Misfit
 from archdsl.layers.functions.base import TensorFunction, broadcast
 from archdsl.layers.lowering import Formula, unless
-from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float
+from archdsl.layers.tensor import Bounds, DType, Layout, Shape, Tensor, common_float
 from archdsl.symbols import is_never_negative, kind_of, known, same
 
 Scalar = Annotated[float | None, optional(any_number)]
@@ -111,6 +113,23 @@ class Pairwise(Elementwise):
         has_float = any(x.dtype.is_float for x in tensors) or self._has_fraction()
         return common_float(tensors) if has_float else DType.INTEGER
 
+    def monotonic(self) -> Callable[[int, int], int] | None:
+        """The function on numbers, if each operand only ever raises it or only lowers it."""
+        return None
+
+    def bounds(self, *tensors: Tensor) -> Bounds | None:
+        function, ends = self.monotonic(), [x.bounds or () for x in tensors]
+        shapes = self._shapes(tensors)
+        if not (function and all(ends) and known(self.left, self.right, *shapes)):
+            return None
+        # The extremes of two tensors are sure to meet only if every pair of values does.
+        if prod(map(prod, shapes)) != prod(self.output(*tensors).shape):
+            return None
+        lefts = ends[0] if self.left is None else (int(self.left),)
+        rights = ends[-1] if self.right is None else (int(self.right),)
+        corners = [function(a, b) for a in lefts for b in rights]
+        return min(corners), max(corners)
+
     def sides(self, slots: list[str]) -> tuple[str, str]:
         """The expressions for both operands, given those for the tensors among them."""
         return (
@@ -180,6 +199,13 @@ class Operator(Pairwise):
             return common_float(tensors)
         return super().result_dtype(tensors)
 
+    def monotonic(self) -> Callable[[int, int], int] | None:
+        if self.symbol == "//" and self.right is not None:
+            return operator.floordiv
+        return {"+": operator.add, "-": operator.sub, "*": operator.mul}.get(
+            self.symbol
+        )
+
     def formula(self, *tensors: Tensor) -> Formula:
         left, right = self.sides(self.slots(tensors))
         symbol = {"^": "**", **_LOGICAL}.get(self.symbol, self.symbol)
@@ -197,6 +223,9 @@ class Larger(Pairwise):
 
     def input_dtypes(self, tensors: Sequence[Tensor]) -> list[DType]:
         return [self.result_dtype(tensors)] * len(tensors)
+
+    def monotonic(self) -> Callable[[int, int], int]:
+        return max if self.name == "max" else min
 
     def formula(self, *tensors: Tensor) -> Formula:
         if len(tensors) == 2:
@@ -246,6 +275,9 @@ class Negative(Unary):
     name = "-"
     keeps = "nothing"
     keeps_integers = True
+
+    def bounds(self, x: Tensor) -> Bounds | None:
+        return (-x.bounds[1], -x.bounds[0]) if x.bounds else None
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("-{0}")
@@ -299,6 +331,16 @@ class Clamp(Unary):
             return
         if self.min > self.max:
             raise self.misfit("value", f"has min={self.min} above max={self.max}")
+
+    def bounds(self, x: Tensor) -> Bounds | None:
+        if not (x.bounds and known(self.min, self.max)):
+            return None
+        low, high = x.bounds
+        if self.min is not None:
+            low, high = max(low, int(self.min)), max(high, int(self.min))
+        if self.max is not None:
+            low, high = min(low, int(self.max)), min(high, int(self.max))
+        return low, high
 
     def formula(self, x: Tensor) -> Formula:
         bounds = {"min": unless(None, self.min), "max": unless(None, self.max)}

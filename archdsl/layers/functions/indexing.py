@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from itertools import count
+from math import prod
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import PlainValidator
@@ -13,9 +14,10 @@ from archdsl.layers.functions.base import (
     broadcast,
     lined_up,
     permutation,
+    require_places,
 )
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import Shape, Tensor
+from archdsl.layers.tensor import Bounds, Shape, Tensor
 from archdsl.symbols import apply, is_never_negative, known, operands_of, same
 
 ARRAY = "t"
@@ -122,6 +124,10 @@ class Index(TensorFunction):
         if broadcast([array.shape for array in arrays]) is None:
             help = "for every pair of places, write t[i[:, none], j]"
             raise self.mismatch(arrays, "their sizes must be equal or 1", help)
+        sizes = (size for item, size in self._by_axis(x) if _is_array(item))
+        for array, size in zip(arrays, sizes):
+            among = f"an axis of {size} in {x}"
+            require_places("an index", array, size, among, from_end=True)
         for item, size in self._by_axis(x):
             if item is None or _is_array(item) or not known(item, size):
                 continue
@@ -154,6 +160,10 @@ class Index(TensorFunction):
         at = self._numpy_place(x)
         sizes[at:at] = _picked(arrays)
         return x.reshaped(sizes)
+
+    def bounds(self, x: Tensor, *arrays: Tensor) -> Bounds | None:
+        keeps_all = not arrays and same(prod(self.output(x).shape), prod(x.shape))
+        return x.bounds if keeps_all else None
 
     def formula(self, x: Tensor, *arrays: Tensor) -> Formula:
         axes, slots = len(_picked(arrays)), count(1)

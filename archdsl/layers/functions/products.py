@@ -23,7 +23,7 @@ from archdsl.layers.functions.patterns import (
     written_out,
 )
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import Tensor, differ
+from archdsl.layers.tensor import Bounds, Tensor, differ
 
 
 class SwapLastAxes(TensorFunction):
@@ -39,6 +39,9 @@ class SwapLastAxes(TensorFunction):
 
     def output(self, x: Tensor) -> Tensor:
         return x.reshaped((*x.shape[:-2], x.shape[-1], x.shape[-2]))
+
+    def bounds(self, x: Tensor) -> Bounds | None:
+        return x.bounds
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.mT")

@@ -22,7 +22,7 @@ from archdsl.layers.functions.patterns import (
     written_out,
 )
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import Layout, Tensor, differ
+from archdsl.layers.tensor import Bounds, Layout, Tensor, differ
 from archdsl.symbols import known
 
 
@@ -141,6 +141,9 @@ class Rearrange(Layer):
         return x.reshaped(
             product(sizes.get(axis, axis) for axis in group) for group in after
         )
+
+    def bounds(self, x: Tensor) -> Bounds | None:
+        return x.bounds
 
     def footprint(self, x: Tensor) -> None:
         return None

@@ -7,7 +7,7 @@ from pydantic import PlainValidator
 from archdsl.layers.arguments import Init, Integer, any_number, optional, whole
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.lowering import Formula
-from archdsl.layers.tensor import DType, Shape, Tensor
+from archdsl.layers.tensor import Bounds, DType, Shape, Tensor
 from archdsl.symbols import Sym, ValueNeeded, kind_of, known, same
 
 _NOTHING = Tensor((), batch=None)
@@ -58,6 +58,11 @@ class Arange(Made):
     def output(self) -> Tensor:
         return _NOTHING.reshaped([self._length()])._replace(dtype=DType.INTEGER)
 
+    def bounds(self) -> Bounds | None:
+        first = 0 if self.stop is None else self.start
+        last = first + (self._length() - 1) * self.step
+        return (last, first) if self.step < 0 else (first, last)
+
     def formula(self) -> Formula:
         bounds = "{start}" if self.stop is None else "{start}, {stop}"
         if not same(self.step, 1):
@@ -101,6 +106,10 @@ class ListTensor(Made):
             else DType.BOOLEAN
         )
         return _NOTHING.reshaped(shape)._replace(dtype=dtype)
+
+    def bounds(self) -> Bounds | None:
+        _, numbers = self._flattened()
+        return (int(min(numbers)), int(max(numbers))) if known(*numbers) else None
 
     def formula(self) -> Formula:
         return Formula("torch.tensor({values}, device={device})", values=self.values)
