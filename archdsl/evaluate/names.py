@@ -1,12 +1,12 @@
 """Check a file's names without evaluating it, so that no branch or unused block hides a slip."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import field
 from typing import Any
 
 from archdsl import limits
-from archdsl.diagnostics import Diagnostic, Fault, Span
+from archdsl.diagnostics import Diagnostic, Fault, Fix, Span
 from archdsl.evaluate.functions import BUILT_INS, BY_LOWER_NAME
 from archdsl.layers import registry
 from archdsl.records import record
@@ -56,7 +56,7 @@ def _is_exact(name: str) -> bool:
 
 
 def scan_names(file: tree.File) -> NameUsage:
-    """Raises `Fault` if the tree is nested too deeply to evaluate."""
+    """Raises `Fault` if the tree is nested too deeply to evaluate, or was meant to be another."""
     result = NameUsage()
     members = {name.text for statement in file.imports for name in statement.names}
     members |= {node.name.text for node in file.definitions if not node.bare}
@@ -111,6 +111,7 @@ class _Scanner:
         entries = {entry: self._entry(entry, scope) for entry in node.where}
         middle = len(self._result.free)
         self.scan(node.body, scope)
+        self._require_brackets(node.where, scope)
 
         # An entry may use any label, since it is evaluated where the body needs it.
         has_input = node.keyword != "let" and "x" not in self._labels | self._members
@@ -139,6 +140,31 @@ class _Scanner:
             for parameter in node.parameters or ()
             if parameter.name not in self._used
         ]
+
+    def _require_brackets(
+        self, entries: Sequence[tree.SyntaxNode], scope: dict[str, tree.Word]
+    ) -> None:
+        """`q, k, v = …` parses as three entries, of which the first two name nothing."""
+        first = None
+        for entry in entries:
+            match entry:
+                case tree.NameExpr(name=name) if not (
+                    name in scope
+                    or name in self._members
+                    or self._result.built_in(name) is not UNKNOWN
+                ):
+                    first = first or entry
+                case tree.LocalName(target=tree.Word() as last) if first:
+                    names = first.span.to(last.span)
+                    raise Fault(
+                        "syntax",
+                        "several names before one `=` need brackets",
+                        names,
+                        help=f"write ({names.brief}) = …",
+                        fixes=[Fix.replacing(names, f"({names.text})", "add brackets")],
+                    )
+                case _:
+                    first = None
 
     def _entry(
         self, entry: tree.SyntaxNode, scope: dict[str, tree.Word]

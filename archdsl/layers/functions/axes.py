@@ -16,8 +16,8 @@ from archdsl.layers.functions.base import (
 )
 from archdsl.layers.functions.factors import quotient
 from archdsl.layers.lowering import Formula
-from archdsl.symbols import Sym, ValueNeeded, known, same
 from archdsl.layers.tensor import Bounds, DType, Shape, Tensor, common_dtype, differ
+from archdsl.symbols import Sym, ValueNeeded, known, same
 
 Shifts = Annotated[int | Shape, PlainValidator(one_or_several(whole(None)))]
 
