@@ -33,6 +33,10 @@ You can also [add your own layers](plugins.md)."""
 
 
 FORMS = {
+    "Map": "Map(64, 8, 8) is a map with its 64 channels first. In a chain it tells that of a plain tensor.",
+    "Each": "Each(A) runs A, with one set of weights, on each item along the first axis, such as frames.",
+    "rounds": "rounds(stack) lists the outputs of the rounds of a labelled repeat or `for`. "
+    "`u.skip` is a label inside one.",
     "Inputs": "Inputs(left=1×28×28, right=1×28×28) starts a net with several inputs. Each name is a label.",
     "Outputs": "Outputs(a=A, b=B) ends a net with several results. Each branch gets the current tensor.",
     "Reuse": "Reuse(label) runs the labelled layers again on the current tensor, with the same weights.",

@@ -107,7 +107,7 @@ class Constants:
                     persistent=ast.Constant(False),
                 )
                 statements.append(ast.Expr(register))
-                self._members.declaration.buffers.append(self.buffers[wire])
+                self._members.declaration.attributes[self.buffers[wire]] = "Tensor"
         return statements
 
 

@@ -108,7 +108,7 @@ class Constructor:
                 ast.Attribute(holder, name), python.call("nn.Parameter", value)
             )
         if holder is python.SELF:
-            self._members.declaration.buffers.append(name)
+            self._members.declaration.attributes[name] = "Tensor"
         return _method(holder, "register_buffer", ast.Constant(name), value)
 
     def _mixture(self, step: MixtureStep) -> ast.expr:
@@ -183,6 +183,8 @@ class Constructor:
             )
 
         if_true, if_false = self._each_arm(step, write)
+        for name in sorted(_assigned(if_true) & _assigned(if_false)):
+            self._members.declaration.attributes.setdefault(name, "nn.Module")
         in_sequence = self._slots[step].in_sequence
         if chosen or in_sequence or self._loops or _is_simple(step.condition):
             return self._translate.branch(step.condition, if_true, if_false)
@@ -242,6 +244,18 @@ class Constructor:
 
 def _method(owner: ast.expr, name: str, *arguments: ast.expr) -> ast.stmt:
     return ast.Expr(python.call(ast.Attribute(owner, name), *arguments))
+
+
+def _assigned(statements: list[ast.stmt]) -> set[str]:
+    """The attributes of `self` that are given a module here."""
+    names = set()
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Attribute(python.SELF, name)], ast.Call(callee)) if (
+                ast.unparse(callee) != "nn.Parameter"
+            ):
+                names.add(name)
+    return names
 
 
 def _is_simple(condition: Sym) -> bool:

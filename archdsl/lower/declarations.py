@@ -52,8 +52,8 @@ class Declaration:
     parameters: list[FormalParameter] = field(default_factory=list)
     body: list[ast.stmt] = field(default_factory=list)
     """The statements of the function, or of `__init__`."""
-    buffers: list[str] = field(default_factory=list)
-    """Declared in the class, so that type checkers take them for tensors."""
+    attributes: dict[str, str] = field(default_factory=dict)
+    """The types that a type checker could not infer: of buffers, and of what an `if` chooses."""
     returns: str = ""
     """The type of what the function, or `forward`, returns."""
     forward_parameters: list[str] = field(default_factory=list)
