@@ -112,6 +112,15 @@ def test_an_equation_is_one_box_and_an_expert_one_panel():
     assert (texts.count("Expert(32)"), texts.count("Linear(32)")) == (1, 1)
 
 
+def test_the_rounds_that_an_equation_gathers_share_a_lane():
+    text = """
+    block Unit = Res(skip: Linear(4))
+    net N(n = 6) = [4] → stack: Unit^n → sum([u.skip for u in rounds(stack)])
+    """
+    few, many = (picture(report(text, n=n)).frames[0].width for n in (6, 24))
+    assert few == many
+
+
 def test_an_equation_stays_text_in_a_picture():
     assert "x * (x &lt; 1)" in picture(report("[4] → (x * (x < 1))")).svg()
 

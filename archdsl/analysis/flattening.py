@@ -82,8 +82,9 @@ def _joined(path: str, name: str) -> str:
 def _name_of(equation: plan.Label, instance: Instance) -> str:
     """Its own name, or all those that its list is unpacked into."""
     for entry in instance.defined.node.where:
-        if isinstance(entry, tree.LocalName) and entry.value.span == equation.span:
-            names = [name.text for name in entry.names()]
+        targets = entry.names() if isinstance(entry, tree.LocalName) else ()
+        names = [name.text for name in targets]
+        if names[:1] == [equation.name]:
             return f"{names[0]}, …, {names[-1]}" if names[3:] else ", ".join(names)
     return equation.name
 

@@ -4,6 +4,7 @@ Boxes stand in rows by their distance from the input. An edge that passes a row 
 its own there, and bends only between rows, so it never crosses a box or a label.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import field
 from itertools import accumulate, pairwise
@@ -15,6 +16,7 @@ from archdsl.diagnostics import UsageError
 from archdsl.drawing.boxes import Panel, title_of
 from archdsl.drawing.canvas import (
     ALARM,
+    EQUATION_FILL,
     FAINT,
     INK,
     MARGIN,
@@ -29,7 +31,7 @@ from archdsl.graph import Region
 from archdsl.layers import Layout
 from archdsl.records import record
 
-_PAGE_WIDTH = 1300
+_PAGE_WIDTH, _MOST_LANES = 1300, 4
 _PADDING, _GAP, _HEADING = 14, 18, 34
 _LABEL_ROOM, _BEND_ROOM, _ARROW_ROOM, _BRACKET = 15, 24, 9, 17
 
@@ -42,6 +44,12 @@ class _Slot:
     is_lane: bool
     above: list["_Slot"] = field(default_factory=list)
     x: float = 0
+    is_aside: bool = False
+    """Whether it leaves the main column to its neighbours."""
+
+    def take(self, source: "_Slot") -> None:
+        if source not in self.above:
+            self.above.append(source)
 
     @property
     def size(self) -> tuple[float, float]:
@@ -121,23 +129,42 @@ def _rows(panel: Panel) -> list[list[_Slot]]:
         levels[symbol] = max((levels[each] + 1 for each in symbol.sources), default=0)
     _lower_constants(panel, levels)
     rows: list[list[_Slot]] = [[] for _ in range(max(levels.values()) + 1)]
-    slots: dict[tuple[Symbol, int], _Slot] = {}
+    bundled = _bundled(panel)
+    boxes: dict[Symbol, _Slot] = {}
+    lanes: dict[tuple[Symbol, bool, int], _Slot] = {}
     for symbol in panel.symbols:
-        slot = slots[symbol, levels[symbol]] = _Slot(symbol, is_lane=False)
+        slot = boxes[symbol] = _Slot(symbol, is_lane=False, is_aside=symbol in bundled)
         for source in dict.fromkeys(symbol.sources):
+            above = boxes[source]
             for level in range(levels[source] + 1, levels[symbol]):
-                if (source, level) not in slots:
-                    slots[source, level] = _Slot(
-                        source, True, [slots[source, level - 1]]
-                    )
-                    rows[level].append(slots[source, level])
-            slot.above.append(slots[source, levels[symbol] - 1])
+                key = (
+                    (symbol, True, level)
+                    if source in bundled
+                    else (source, False, level)
+                )
+                if key not in lanes:
+                    lanes[key] = _Slot(source, is_lane=True)
+                    rows[level].append(lanes[key])
+                lanes[key].take(above)
+                above = lanes[key]
+            slot.take(above)
         rows[levels[symbol]].append(slot)
 
     for row in rows:
         _place(row)
     _straighten(rows)
     return rows
+
+
+def _bundled(panel: Panel) -> set[Symbol]:
+    """Where an equation alone gathers many tensors, as from the rounds of a repeat, they share a lane."""
+    users = Counter(source for symbol in panel.symbols for source in symbol.sources)
+    gathered = (
+        [source for source in symbol.sources if users[source] == 1]
+        for symbol in panel.symbols
+        if symbol.fill == EQUATION_FILL
+    )
+    return {source for each in gathered if len(each) > _MOST_LANES for source in each}
 
 
 def _lower_constants(panel: Panel, levels: dict[Symbol, int]) -> None:
@@ -161,7 +188,7 @@ def _place(row: list[_Slot]) -> None:
     rightmost = max((above.x for slot in row for above in slot.above), default=0)
     for slot in row:
         slot.x = min((above.x for above in slot.above), default=rightmost)
-    row.sort(key=lambda slot: (slot.x, not slot.above, slot.is_lane))
+    row.sort(key=lambda slot: (slot.x, not slot.above, slot.is_lane, slot.is_aside))
     _spread(row)
 
 
