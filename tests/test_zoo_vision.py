@@ -145,6 +145,13 @@ def test_outputs_are_timms(net, make, overrides):
         assert_same_logits(models, reference, images(*size))
 
 
+@pytest.mark.download
+def test_resnest_with_its_published_weights(from_hub, photograph):
+    model = archdsl.load("resnest14d", weights=from_hub("timm/resnest14d.gluon_in1k"))
+    reference = timm.create_model("resnest14d.gluon_in1k", pretrained=True).eval()
+    assert relative_error(model(photograph), reference(photograph)) <= 1e-4
+
+
 @pytest.mark.parametrize("net", FROM_TIMM)
 def test_counts_and_input_sizes_are_timms(net):
     with torch.device("meta"):
