@@ -290,3 +290,17 @@ def test_an_expert_that_never_runs_is_not_guessed():
         source.router.weight.copy_(torch.tensor([[2.0], [1], [-1], [-2], [0]]))
     with pytest.raises(archdsl.WeightsError, match=r"reaches moe1\.experts\.4"):
         archdsl.load(text=MIXTURE, weights=source)
+
+
+def test_a_huge_net_made_small_is_not_built_in_full_to_match_it():
+    text = "net N(w = 1_000_000) = [4] → Linear(w) → Tanh → Linear(w)"
+    source = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 3))
+    with pytest.raises(archdsl.WeightsError, match="another net"):
+        archdsl.load(text=text, w=3, weights=source)
+
+
+def test_a_layer_whose_tensors_are_used_without_calling_it():
+    def forward(m, x):
+        return (m.lin.weight @ x.T).T + m.lin.bias.clone()
+
+    assert_takes("[4] → Linear(2)", Custom(forward, lin=nn.Linear(4, 2)))

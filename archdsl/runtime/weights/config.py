@@ -309,20 +309,19 @@ class LogitCapSetting(Setting):
 
 def _caps(tanh: Node, cap: float, net: Loaded) -> bool:
     inner = _factor(tanh.inputs[0].producer)
-    return math.isclose(inner * cap, 1) and all(
-        math.isclose(_factor(user), cap) for user in net.users(tanh) or [None]
-    )
+    outer = [_factor(user) for user in net.users(tanh)] or [1]
+    return math.isclose(inner * cap, 1) and all(math.isclose(x, cap) for x in outer)
 
 
 def _factor(node: Node | None) -> float:
     """The number that a node multiplies by; 1 if it does something else."""
-    match node and node.layer:
-        case Affine(mul=int(number) | float(number), add=0):
+    match node.layer if node else None:
+        case Affine(mul=int() | float() as number, add=0):
             return number
         case Operator(symbol="*", left=left, right=right):
             return float(left or right or 1)
-        case Operator(symbol="/", right=int(number) | float(number)):
-            return 1 / number
+        case Operator(symbol="/", right=int() | float() as divisor):
+            return 1 / divisor
     return 1
 
 

@@ -223,7 +223,9 @@ def _by_running(
     source: nn.Module,
 ) -> Fit:
     nets: list[tuple[Callable[[], nn.Module], Graph]] = [(lambda: model, graph)]
-    if written:
+    # The source may be the net without its overrides, unless that is far larger than both.
+    size = max(sum(x.numel() for x in each.parameters()) for each in (model, source))
+    if written and (written.params or 0) <= 2 * size:
         nets.append((lambda: build(written, *examples.placement(source)), written.flat))
     failures: list[Fit | WeightsError] = []
     for make, net in nets:

@@ -136,10 +136,26 @@ class OfferTracer(Tracer):
         ]
         taken |= {(storage_of(x), x.numel()) for m in layers for x in m.parameters()}
         names = {x: name for name, x in trace.modules[None].named_parameters()}
-        return [
-            Offer(names[x], {"weight": x}, is_needed=bool(trace.gaps))
+        loose: dict[str, Tensor] = {
+            names[x]: x
             for x in trace.parameters
             if x in names and (storage_of(x), x.numel()) not in taken
+        }
+        # A model may use a layer's weight and bias without calling the layer.
+        pairs = [
+            path
+            for path, module in trace.modules[None].named_modules()
+            if module not in self._calls
+            and loose.keys() >= {f"{path}.weight", f"{path}.bias"}
+        ]
+        found = {
+            path: {role: loose.pop(f"{path}.{role}") for role in ("weight", "bias")}
+            for path in pairs
+        }
+        found |= {name: {"weight": x} for name, x in loose.items()}
+        return [
+            Offer(name, tensors, is_needed=bool(trace.gaps))
+            for name, tensors in found.items()
         ]
 
 
