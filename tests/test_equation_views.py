@@ -210,6 +210,11 @@ def test_diff_shows_a_changed_equation_once(old, new):
     assert not Difference(new, new).layers
 
 
+def test_diff_ignores_how_an_equation_is_spelled():
+    old, new = report("[4] → (x*2 + x[::-1])"), report("[4] → (x[::-1] + x * n) where n = 2")
+    assert not Difference(old, new).layers
+
+
 def test_diff_finds_a_place_for_params_and_experts():
     weights = "where g = Param([4], 1), {0} = Param([4], 0)"
     old = report(f"[4] → (x * g + b) {weights.format('b')}")

@@ -119,10 +119,12 @@ def _as_written(pairs: list[Pair], old: Report, new: Report) -> list[Pair]:
 def _joined(old: Node | None, new: Node | None, operations: list[Pair]) -> Pair:
     if not (old and new) or (old, new) == operations[0][:2]:
         return Pair(old, new, operations[0].rewired)
+    changed = [pair for pair in operations if pair.status != "same"]
+    if not changed:
+        return operations[0]
     if Pair(old, new).status != "same":
         return Pair(old, new)
-    # The text is the same, but the numbers or tensors that its names stand for may not be.
-    changed = (pair for pair in operations if pair.status != "same")
+    # The text is the same, but not the numbers or tensors that its names stand for.
     return Pair(old, new, tuple(dict.fromkeys(map(_change, changed))))
 
 
