@@ -211,7 +211,10 @@ def test_diff_shows_a_changed_equation_once(old, new):
 
 
 def test_diff_ignores_how_an_equation_is_spelled():
-    old, new = report("[4] → (x*2 + x[::-1])"), report("[4] → (x[::-1] + x * n) where n = 2")
+    old, new = (
+        report("[4] → (x*2 + x[::-1])"),
+        report("[4] → (x[::-1] + x * n) where n = 2"),
+    )
     assert not Difference(old, new).layers
 
 
@@ -305,7 +308,9 @@ def test_completion_in_a_half_typed_equation():
     assert (kinds["keep="], kinds["einsum"]) == ("argument", "function")
 
 
-@pytest.mark.parametrize("name", ["attend", "max", "MoE", "Param", "Buffer", "Reuse"])
+@pytest.mark.parametrize(
+    "name", ["attend", "max", "MoE", "Param", "Buffer", "Each", "rounds", "Map"]
+)
 def test_explain(run, name):
     assert run("explain", name.lower()).stdout.startswith(f"{name}(")
     assert name in run("explain").stdout.split()
