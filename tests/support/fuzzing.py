@@ -12,8 +12,10 @@ from archdsl.diagnostics import Source
 from archdsl.diagnostics.codes import all_codes
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import registry
+from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.lower import generate
 from archdsl.resources import SPECS
+from support.random_equations import RandomEquation
 from support.random_nets import RandomNet
 
 FILES = [*SPECS.glob("*.arch"), *Path(__file__).parents[1].glob("cases/*/*.arch")]
@@ -23,6 +25,7 @@ NAMES = sorted(
     [
         *registry.NAMES,
         *BUILT_INS,
+        *FUNCTIONS,
         "cin",
         "x",
         "a.b",
@@ -31,6 +34,10 @@ NAMES = sorted(
         "tie",
         "init",
         "when",
+        "axis",
+        "keep",
+        "weight",
+        "bias",
     ]
 )
 VALUES = [
@@ -49,6 +56,14 @@ VALUES = [
     '"a"',
     "[1, 2, 3]",
     "2×2",
+    "none",
+    "true",
+    "x.shape",
+    "x.shape[0]",
+    "[x, x]",
+    "(x > 0)",
+    "arange(3)",
+    "Param([2], 0)",
 ]
 SYMBOLS = [
     *"→()[],:=^*×+-/%.{}²\"'\n",
@@ -61,11 +76,53 @@ SYMBOLS = [
     "net N = ",
     "block ",
     "let ",
+    *(
+        "@",
+        "<",
+        " and ",
+        " or ",
+        "...",
+        "::",
+        ".T",
+        ".shape",
+        "[none]",
+        "[0]",
+        "[:, 1:]",
+    ),
+]
+PATTERN_PIECES = [
+    *"()(),,  →'\\\n\r\t\0{}_…#²٣",
+    *("...", "->", "()", " 1 ", " 0 ", " 2 ", "9" * 30, "{0}", " a ", " t ", " ﬁ "),
+    *(" class ", " None ", " self ", " pattern ", " sizes ", " torch ", " cls "),
 ]
 
 
+def _with_damaged_pattern(random, text):
+    patterns = list(re.finditer('"[^"\n]*(?:→|->)[^"\n]*"', text))
+    if not patterns:
+        return text
+    start, end = random.choice(patterns).span()
+    pieces = re.findall(r"\w+|.", text[start + 1 : end - 1])
+    piece, at = random.choice(PATTERN_PIECES), random.randrange(len(pieces))
+    if pieces[at].isalnum() and random.random() < 0.5:
+        # An axis gets another name throughout, so the pattern may stay valid.
+        rest = re.sub(rf"\b{pieces[at]}\b", lambda _: piece, text[start:])
+        return text[:start] + rest
+    pieces[at : at + random.randrange(2)] = [piece]
+    return text[: start + 1] + "".join(pieces) + text[end - 1 :]
+
+
 def mutated(random):
-    text = RandomNet(random).text() if random.random() < 0.2 else random.choice(SEEDS)
+    kind = random.random()
+    if kind < 0.35:
+        text = RandomEquation(random).spec()
+    else:
+        text = RandomNet(random).text() if kind < 0.5 else random.choice(SEEDS)
+    if (
+        random.random() < 0.5
+        and (damaged := _with_damaged_pattern(random, text)) != text
+    ):
+        return damaged
     tokens = re.findall(r"\w+|\s+|.", text)
     for _ in range(random.choice([1, 1, 1, 2, 3])):
         at = random.randrange(len(tokens))

@@ -29,6 +29,14 @@ OVERSIZED = {
     "wide recursion": "block A(n) = DO^90000 → A(n + 1)\nnet N = [8] → A(0)",
     "comparisons": "let xs = range(99999)\nnet N = [8] → Linear(len([xs == xs for i in xs]))",
     "recurrent layers": "Seq(4, 8) → LSTM(8, layers=10^9)",
+    "arange": "[4] → (x * sum(arange(10^12), axis=0))",
+    "one_hot": "[4] → (x * sum(one_hot(arange(4), 10^12), axis=1))",
+    "axes of a Param": "[4] → (x * w) where w = Param([1] * 1000, 0)",
+    "new axes": "[4] → x[" + "none, " * 5000 + "0]",
+    "repeated axes": '[4] → (x * (arange(4) → Rearrange("a → b c a", b=10^9, c=10^9)))',
+    "pieces": "[10^6] → split(x, 10^6)[0]",
+    "outer product": "[4] → (x[0] * (v[:, none] * v[none])) where v = arange(10^6)",
+    "product within einsum": '[4] → (x * einsum("a, b, a, b →", v, v, v, v)) where v = arange(10^6)',
     "constants": "\n".join(f"let a{n + 1} = a{n} + 1" for n in range(5000))
     + "\nlet a0 = 1\nnet N = [8] → Linear(a5000)",
 }

@@ -17,7 +17,7 @@ from archdsl.layers.functions.base import (
 from archdsl.layers.functions.factors import quotient
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import Bounds, DType, Shape, Tensor, common_dtype, differ
-from archdsl.symbols import Sym, ValueNeeded, known, same
+from archdsl.symbols import Sym, ValueNeeded, known
 
 Shifts = Annotated[int | Shape, PlainValidator(one_or_several(whole(None)))]
 
@@ -161,31 +161,7 @@ class Gather(AlongAxis):
         return x.reshaped(self._shape(x, index) or (), x.layout)
 
     def formula(self, x: Tensor, index: Tensor) -> Formula:
-        # Not `take_along_dim`, which wraps a place that is out of range.
-        at = self.position(x, self.axis)
-        values = self._expansion(at, x, index, "{0}", "{1}")
-        places = self._expansion(at, index, x, "{1}", "{0}")
-        counted = "torch.where({1} < 0, {1} + {0}.size({dim}), {1})"
-        template = f"{{0}}{values}.gather({{dim}}, {counted}{places})"
-        return Formula(template, dim=self.dim(x, self.axis))
-
-    @staticmethod
-    def _expansion(at: int, x: Tensor, other: Tensor, own: str, others: str) -> str:
-        """The call that broadcasts `x` with `other` on all axes but `at`; empty if it needs none."""
-        sizes = ["-1"]
-        for dim, (size, wanted) in enumerate(zip(x.shape, other.shape), 1):
-            if (
-                dim == at + 1
-                or same(wanted, size)
-                or same(wanted, 1)
-                or differ(size, 1)
-            ):
-                sizes.append("-1")
-            elif same(size, 1):
-                sizes.append(f"{others}.size({dim})")
-            else:
-                sizes.append(f"max({own}.size({dim}), {others}.size({dim}))")
-        return f".expand({', '.join(sizes)})" if set(sizes) != {"-1"} else ""
+        return Formula.call("gather", "{0}, {1}", dim=self.dim(x, self.axis))
 
 
 class Several(AlongAxis):

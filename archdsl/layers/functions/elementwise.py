@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Annotated, Any, ClassVar
 
+from archdsl import limits
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import any_number, optional
 from archdsl.layers.base import Footprint, Kept, Misfit
@@ -128,7 +129,8 @@ class Pairwise(Elementwise):
         lefts = ends[0] if self.left is None else (int(self.left),)
         rights = ends[-1] if self.right is None else (int(self.right),)
         corners = [function(a, b) for a in lefts for b in rights]
-        return min(corners), max(corners)
+        overflows = max(map(abs, corners)) > limits.NUMBER
+        return None if overflows else (min(corners), max(corners))
 
     def sides(self, slots: list[str]) -> tuple[str, str]:
         """The expressions for both operands, given those for the tensors among them."""
@@ -248,6 +250,8 @@ class Where(Pairwise):
         return [DType.BOOLEAN] + [self._chosen(tensors)] * (len(tensors) - 1)
 
     def _chosen(self, tensors: Sequence[Tensor]) -> DType:
+        if [x.dtype for x in tensors[1:]] == [DType.BOOLEAN] * 2:
+            return DType.BOOLEAN
         return super().result_dtype(tensors[1:])
 
     def result_dtype(self, tensors: Sequence[Tensor]) -> DType:

@@ -1,6 +1,7 @@
 """Patterns of named axes, as einops writes them, parsed into plain data. They never reach generated code."""
 
 import re
+import unicodedata
 from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
@@ -64,7 +65,8 @@ def _axis(piece: str) -> Group:
         raise ValueError("a pattern whose brackets are paired and not nested")
     if not piece.isidentifier() or piece == "_":
         raise ValueError(f"a pattern of names, sizes and brackets, without `{piece}`")
-    return (piece,)
+    # As for any name in a spec, so that `name=size` finds it.
+    return (unicodedata.normalize("NFKC", piece),)
 
 
 def names_in(side: Side) -> list[str]:

@@ -1,12 +1,13 @@
 """Matrix products and Einstein sums."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from string import ascii_letters
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from archdsl import limits
 from archdsl.diagnostics.words import counted
 from archdsl.layers.functions.base import (
     FloatFunction,
@@ -24,6 +25,7 @@ from archdsl.layers.functions.patterns import (
 )
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import Bounds, Tensor, differ
+from archdsl.symbols import known
 
 
 class SwapLastAxes(TensorFunction):
@@ -168,21 +170,31 @@ class Einsum(FloatFunction):
         if len(self._sizes(tensors)) >= len(ascii_letters):
             message = f"has too many axes: the limit is {len(ascii_letters) - 1}"
             raise self.misfit("limit", message)
+        if any(x.is_batched for x in tensors):
+            return
+        for size, _ in self._products(tensors):
+            if known(size) and size > limits.CONSTANT_VALUES:
+                message = "depends on no input and holds too many values on its way"
+                limit = f"the limit is {limits.CONSTANT_VALUES:,}"
+                raise self.misfit("limit", f"{message}: {limit}")
 
     def output(self, *tensors: Tensor) -> Tensor:
         sizes = self._sizes(tensors)
         return tensors[0].reshaped(sizes[name] for name in self._names(tensors)[1])
 
-    def macs(self, *tensors: Tensor) -> int:
-        """As PyTorch works: from left to right, and a product that sums nothing is not counted."""
+    def _products(self, tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+        """The size and the MACs of each product, from left to right as PyTorch works."""
         sizes, (inputs, output) = self._sizes(tensors), self._names(tensors)
-        total, held = 0, set(inputs[0])
+        held = set(inputs[0])
         for at in range(1, len(inputs)):
             new, later = set(inputs[at]), set(output).union(*inputs[at + 1 :])
             summed, held = (held & new) - later, (held | new) & later
-            if summed:
-                total += prod(sizes[name] for name in held | summed)
-        return total
+            size = prod(sizes[name] for name in held)
+            yield size, size * prod(sizes[name] for name in summed) if summed else 0
+
+    def macs(self, *tensors: Tensor) -> int:
+        """A product that sums nothing is not counted."""
+        return sum(macs for _, macs in self._products(tensors))
 
     def formula(self, *tensors: Tensor) -> Formula:
         inputs, output = self._names(tensors)
