@@ -15,6 +15,7 @@ from torch import nn
 import archdsl
 from archdsl.analysis import runs
 from archdsl.diagnostics import UsageError
+from archdsl.runtime import building
 from archdsl.runtime.examples import results
 from archdsl.runtime.exporting import export_onnx
 from archdsl.runtime.modules import FormulaLayer
@@ -316,6 +317,14 @@ def test_a_net_with_equations_trains_and_its_run_loads(run, tmp_path):
     assert history[-1]["accuracy"] > 0.8
     saved = safetensors.torch.load_file(tmp_path / "out" / runs.WEIGHTS)
     assert torch.equal(archdsl.load(tmp_path / "out").w, saved["w"])
+
+
+def test_constants_count_towards_the_memory_that_load_needs(monkeypatch):
+    monkeypatch.setattr(building, "_free_memory", lambda *_: 7999)
+    text = "[1] → (x * (arange({}) + 1))"
+    archdsl.load(text=text.format(999))
+    with pytest.raises(building.DeviceError, match="need"):
+        archdsl.load(text=text.format(1000))
 
 
 def test_a_classifier_must_give_floats():

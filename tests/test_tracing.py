@@ -79,3 +79,10 @@ def test_an_unknown_operation_is_an_opaque_node_with_its_line():
 def test_a_branch_on_data_is_a_gap_without_a_node():
     trace = traced(Custom(lambda m, x: m.a(x) if x[0, 0, 0, 0] else x, a=conv()))
     assert [gap.node for gap in trace.gaps] == [None]
+
+
+def test_a_reshape_of_an_expanded_tensor_is_a_gap():
+    def repeat(m, x):
+        return m.a(x)[:, :, None].expand(-1, -1, 2, -1, -1).reshape(len(x), 8, 6, 6)
+
+    assert traced(net(repeat)).gaps

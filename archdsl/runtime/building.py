@@ -15,13 +15,15 @@ from archdsl.analysis.locate import Target
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
-from archdsl.graph import Graph, Node
-from archdsl.layers import Shape
+from archdsl.graph import Graph, Node, Value
+from archdsl.layers import DType, Shape
 from archdsl.layers.experts import MoE
 from archdsl.layers.functions.sources import Buffer
 from archdsl.lower import generate
 from archdsl.runtime import code
 from archdsl.runtime.deferring import DeferredDraws
+
+_BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1}
 
 
 class DeviceError(UsageError, RuntimeError):
@@ -118,12 +120,29 @@ def build(
 
 def _require_room(report: Report, device: torch.device, dtype: torch.dtype) -> None:
     needed = ((report.params or 0) + report.flat.buffers) * dtype.itemsize
+    needed += _bytes_of_constants(report.flat)
     if device.type != "meta" and needed > (room := _free_memory(device, needed)):
         raise DeviceError(
             f"the weights of {report.name} need {in_bytes(needed)} as {dtype}, "
             f"but {device} has {in_bytes(room)} free. "
             'Use a smaller dtype, or device="meta" to build it without weights.'
         )
+
+
+def _bytes_of_constants(graph: Graph) -> int:
+    """The tables and masks that the constructor computes. Those made from a size wait for a call."""
+    if graph.reads_sizes:
+        return 0
+    constants: set[Value] = set()
+    for node in graph:
+        is_stored = node.weights or isinstance(node.layer, Buffer)
+        if not is_stored and constants.issuperset(node.inputs):
+            constants.update(node.outputs)
+    return sum(
+        math.prod(value.shape) * _BYTES.get(value.tensor.dtype, 4)
+        for value in constants
+        if any(user.output not in constants for user in graph.users(value))
+    )
 
 
 def _free_memory(device: torch.device, needed: int) -> float:

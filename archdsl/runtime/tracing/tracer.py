@@ -217,6 +217,10 @@ class Tracer(TorchFunctionMode):
         base = known.base if isinstance(known, views.Moved) else known
         if base.tensor.layout is Layout.UNKNOWN:
             return None
+        held = known.indices.numel() if isinstance(known, views.Moved) else x.numel()
+        if name in views.MOVES and held != x.numel():
+            # It was expanded, which only a broadcast may ignore.
+            return None
         guards.note_gradient(recording, [x])
         if (flat := repairs.wrong_flatten(recording, name, x, rest)) is not None:
             return flat
