@@ -75,3 +75,12 @@ def test_positions_count_characters_of_the_text_as_typed():
     text = "\ufeff# é\r\n[4] \\to CN{N}(4, 1) -> Sofmax"
     found = archdsl.check(text=text).errors[-1].to_json()
     assert (found["line"], found["column"]) == (2, 24)
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [("x ⊙ x", "write *"), ("x / √2", "sqrt("), ("x ≥ 0", ">="), ("~x", "`not`")],
+)
+def test_a_symbol_from_a_paper_is_told_its_spelling(typed, advice):
+    (found,) = archdsl.check(text=f"[4] → ({typed})").errors
+    assert advice in found.help

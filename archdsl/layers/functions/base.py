@@ -68,10 +68,14 @@ class TensorFunction(Layer):
     def require_integers(self, x: Tensor) -> None:
         if x.dtype is DType.BOOLEAN:
             help = "a size cannot depend on values: write t * mask, or t if mask else 0"
-            raise self.misfit("type", f"needs integers, but {x} holds booleans", help)
+            raise self.misfit(
+                "type", f"needs integers, but {x.describe()} holds booleans", help
+            )
         if x.dtype is not DType.INTEGER:
             help = "round them with int(t)"
-            raise self.misfit("type", f"needs integers, but {x} holds floats", help)
+            raise self.misfit(
+                "type", f"needs integers, but {x.describe()} holds floats", help
+            )
 
     def position(self, x: Tensor, axis: int | None) -> int:
         return axis_position(self.title, x, axis)

@@ -38,7 +38,9 @@ class Elementwise(TensorFunction):
                 help = "to line it up with the last axis, write v[none, :]"
             else:
                 rule = "sizes must be equal or 1, counting from the last axis"
-                help = "add an axis of size 1 with none, as in t[:, none]"
+                help = (
+                    "add an axis of size 1, as in t[:, none], or reduce with keep=true"
+                )
             raise self.mismatch(tensors, rule, help)
         for vector in vectors:
             if known(vector.shape) and vector.features > 1:

@@ -126,14 +126,16 @@ class Index(TensorFunction):
             raise self.mismatch(arrays, "their sizes must be equal or 1", help)
         sizes = (size for item, size in self._by_axis(x) if _is_array(item))
         for array, size in zip(arrays, sizes):
-            among = f"an axis of {size} in {x}"
+            among = f"an axis of {size} in {x.describe()}"
             require_places("an index", array, size, among, from_end=True)
         for item, size in self._by_axis(x):
             if item is None or _is_array(item) or not known(item, size):
                 continue
             if not isinstance(item, Range):
                 if not -size <= item < size:
-                    message = f"has no place {item} on an axis of {size} in {x}"
+                    message = (
+                        f"has no place {item} on an axis of {size} in {x.describe()}"
+                    )
                     raise self.misfit("index", message, "places count from 0")
             elif item.step == 0:
                 raise self.misfit("index", "has a step of 0")
