@@ -327,6 +327,14 @@ def test_constants_count_towards_the_memory_that_load_needs(monkeypatch):
         archdsl.load(text=text.format(1000))
 
 
+def test_constants_can_be_written_to_as_ddp_does():
+    text = '[3, 4] → (x * (arange(4) → Rearrange("t → h t", h=3)))'
+    model = archdsl.load(text=text)
+    (table,) = model.buffers()
+    table.copy_(table + 1)
+    assert model(torch.ones(1, 3, 4)).tolist() == [[[1, 2, 3, 4]] * 3]
+
+
 def test_a_classifier_must_give_floats():
     with pytest.raises(UsageError, match="gives booleans"):
         image_for(archdsl.check(text="[1, 2, 2] → y: Linear(3) → (y > 0)"), 3)

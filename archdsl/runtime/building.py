@@ -112,6 +112,10 @@ def build(
         draws or nullcontext(),
     ):
         model = code.run(generated.program).instantiate(generated.class_name)
+    # DDP writes to every buffer, which it cannot do to a constant that is a view with repeats.
+    for buffer in model.buffers():
+        if not buffer.is_contiguous():
+            buffer.data = buffer.contiguous()
     vars(model)["_archdsl_origin"] = Origin(
         report.flat, classes_of(model), report.target if report.overridden else None
     )
