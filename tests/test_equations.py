@@ -385,6 +385,7 @@ def test_agrees(name):
         ("[8] → Linear(8) → (x * 2)", ["Linear"]),
         ("[8] → (x + Linear(8))", ["(x → Linear(8))"]),
         ("[8] → (x * Param([8], 1))", ["name"]),
+        ("[4] → a: Tanh → Linear(a.b.shape[0])", ["no label"]),
         ("[8] → sum(x)", ["axis"]),
         ("[8] → (x + y) where y = x → Linear(4)", ["8", "4"]),
         ("[8] → Linear(2) where unused = Param([2], 0)", ["unused"]),

@@ -35,7 +35,7 @@ class Measurer:
         with self._wirer.trying():
             builder = self._builder or self._begin()
             self._bind(builder, ref.label)
-            tensor = builder.place(ref, self._after[None]).tensor
+            tensor = builder.tensor(ref).tensor
         if tensor.layout is Layout.UNKNOWN or builder.failed:
             raise EarlierFault
         return tensor
