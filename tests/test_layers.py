@@ -243,7 +243,8 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+# MACs are counted here on the meta device, where MoE cannot route. test_equations.py has it.
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "MoE"])
 def test_shapes_weights_macs_and_refusals_are_pytorchs(name):
     accepted = []
 
