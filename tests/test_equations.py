@@ -361,6 +361,7 @@ AGREEING = {
         (3,),
         lambda w, x: x * w["w"] * 3,
     ),
+    "a long sum": ("[256] → sum(split(x, 256))", (256,), lambda w, x: x.sum(0, True)),
     "a list of tensors from a for": (
         "Seq(4, 3) → stack([roll(x, n, axis=0) * n for n in range(1, 4)], axis=0)",
         (4, 3),
@@ -386,6 +387,11 @@ def test_agrees(name):
         ("[8] → (x + Linear(8))", ["(x → Linear(8))"]),
         ("[8] → (x * Param([8], 1))", ["name"]),
         ("[4] → a: Tanh → Linear(a.b.shape[0])", ["no label"]),
+        ("[2000] → sum(split(x, 2000))", ["too many"]),
+        (
+            "[4] → (x * scan(v[:, none], v[none])[0, 0]) where v = arange(10^6)",
+            ["too many"],
+        ),
         ("[8] → sum(x)", ["axis"]),
         ("[8] → (x + y) where y = x → Linear(4)", ["8", "4"]),
         ("[8] → Linear(2) where unused = Param([2], 0)", ["unused"]),

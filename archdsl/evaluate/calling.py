@@ -59,7 +59,10 @@ class Calling(Definitions):
         if not equations.takes_tensors(callee, given):
             return calls.call_layer(callee, given)
         result = equations.call_function(callee, given, self._for_span)
-        return self.sized(result) if isinstance(result, plan.Part) else result
+        if isinstance(result, plan.Part):
+            return self.sized(result)
+        self.spend(len(result), given.span)
+        return result
 
     def _call_block(self, callee: plan.BlockCall, given: Given) -> plan.BlockCall:
         block = callee.block

@@ -1,7 +1,8 @@
 """Operators and functions on tensors. Each gives a part of the plan, which wiring gives its sizes."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from archdsl import limits
@@ -20,6 +21,7 @@ from archdsl.layers.registry import Entry
 from archdsl.symbols import Sym, ValueNeeded, kind_of
 from archdsl.syntax import tree
 
+_LONGEST_FOLD = 32
 _PAIRWISE = {reductions.Max: elementwise.Larger, reductions.Min: elementwise.Smaller}
 
 
@@ -214,14 +216,20 @@ def _combined(callee: plan.LayerCall, given: list[Argument], span: Span) -> Any:
     # With a tensor first, no step combines two numbers.
     items.sort(key=lambda item: not values.is_tensor(item))
     if layer is reductions.Sum and is_list:
-        return reduce(
-            lambda a, b: binary(tree.Word("+", callee.name), span, a, b), items
-        )
+        return _folded(partial(binary, tree.Word("+", callee.name), span), items)
     if layer in _PAIRWISE and (is_list or given[1:]):
-        return reduce(
+        return _folded(
             lambda *pair: _pair(_PAIRWISE[layer], callee.name, span, pair), items
         )
     return None
+
+
+def _folded(combine: Callable[[Any, Any], Any], items: list[Any]) -> Any:
+    """From left to right, but by halves in a long list of tensors, which would nest too deeply."""
+    middle = len(items) // 2
+    if len(items) <= _LONGEST_FOLD or not values.is_tensor(items[middle]):
+        return reduce(combine, items)
+    return combine(_folded(combine, items[:middle]), _folded(combine, items[middle:]))
 
 
 def _pieces(
@@ -232,8 +240,8 @@ def _pieces(
     count = values.integer(count, f"the number of parts of {call.entry.name}", span)
     if count < 1:
         raise Fault("value", f"{call.entry.name} needs one part or more", span)
-    if count > limits.LAYERS:
-        raise limits.exceeded("this gives too many tensors", limits.LAYERS, span)
+    if count > limits.PIECES:
+        raise limits.exceeded("this gives too many tensors", limits.PIECES, span)
     each = (
         replace(call, arguments=call.arguments | {"piece": Argument(piece, span)})
         for piece in range(count)

@@ -170,7 +170,7 @@ def _require_within_limits(y: Tensor, step: LayerStep) -> None:
     if y.is_batched or isinstance(step.layer, Stored):
         return
     # No input would show its size, and a module computes it as soon as it is built.
-    shapes = [wire.tensor.shape for wire in step.inputs]
+    shapes = [wire.tensor.shape for wire in step.inputs if not wire.tensor.is_batched]
     if known(y.shape, *shapes) and prod(y.shape) > max(
         [limits.CONSTANT_VALUES, *map(prod, shapes)]
     ):

@@ -117,7 +117,7 @@ class Tensors:
     def compute_measured(self, at_end: bool = False) -> None:
         """Compute each tensor whose shape is read as soon as it can be, so that its sizes are at hand."""
         for label in list(self._measured):
-            if at_end or self.is_ready(label):
+            if label in self._measured and (at_end or self.is_ready(label)):
                 self._measured.remove(label)
                 if label not in self._builder.bindings:
                     self.compute(label)
