@@ -11,7 +11,7 @@ from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal
 
-from archdsl.diagnostics import Diagnostic, Source, Span
+from archdsl.diagnostics import NOWHERE, Diagnostic, Span
 from archdsl.layers import Layer, Shape, Tensor
 from archdsl.layers.base import Result, called_with
 from archdsl.layers.experts import MoE
@@ -20,8 +20,6 @@ from archdsl.symbols import known
 
 if TYPE_CHECKING:
     import networkx as nx
-
-_NOWHERE = Span(Source("", ""), 0, 0)
 
 
 class Opaque(Layer):
@@ -114,7 +112,7 @@ class Node:
     """Shared weights count where they are first used. None if a fault leaves it unknown."""
     macs: int | None = None
 
-    span: Span = _NOWHERE
+    span: Span = NOWHERE
     """Where a spec writes it."""
     written: str = ""
     """The layer's name in the spec, such as `CNN` for both its convolution and its ReLU."""
@@ -235,6 +233,15 @@ class Graph:
         for value in node.inputs:
             self._users[value].append(node)
         self._nodes[node] = None
+        return node
+
+    def prepend(self, node: Node) -> Node:
+        """Put a node between an input of the net and all that uses it."""
+        (x,), nodes = node.inputs, self._nodes
+        node.inputs, self._nodes = [], {}
+        self.replace_uses(x, self.add(node, x.tensor).output)
+        self.set_inputs(node, [x])
+        self._nodes |= nodes
         return node
 
     def set_inputs(self, node: Node, inputs: Sequence[Value]) -> None:

@@ -10,9 +10,10 @@ from archdsl.diagnostics.record import (
     UsageError,
     distinct,
 )
-from archdsl.diagnostics.source import Source, Span
+from archdsl.diagnostics.source import NOWHERE, Source, Span
 
 __all__ = [
+    "NOWHERE",
     "Diagnostic",
     "Edit",
     "Fault",

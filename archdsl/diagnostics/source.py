@@ -62,3 +62,7 @@ class Span(NamedTuple):
     def holds(self, other: "Span") -> bool:
         inside = self.start <= other.start and other.end <= self.end
         return inside and self.source is other.source
+
+
+NOWHERE = Span(Source("", ""), 0, 0)
+"""The place of what no spec has written."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from archdsl.diagnostics.words import numbered
 from archdsl.evaluate.functions import BUILT_INS
-from archdsl.importing.spelling import Name, layer_text
-from archdsl.importing.structure import Item, walk
+from archdsl.importing.items import Item, Name, Template, walk
+from archdsl.importing.spelling import layer_text
 from archdsl.layers import registry
 from archdsl.layers.activation import Activation
 from archdsl.records import record
@@ -18,13 +18,24 @@ from archdsl.repeats import longest_run
 Column = dict[int, Any]
 """One value for each use of a block, by its number. Uses without the item have none."""
 
-_PARAMETER_NAMES = {"out": "c", "times": "n", "when": "residual"}
+_PARAMETER_NAMES = {
+    "out": "c",
+    "times": "n",
+    "when": "residual",
+    "shape": "size",
+    "items": "at",
+}
+_PARAMETER_NAMES |= {"left": "factor", "right": "factor"}
+# Uses that differ in one of these are different blocks.
+_FORMS = ("pattern", "axis", "symbol", "keep", "piece", "label", "names", "integers")
 
 
 @record
 class Block:
     name: str
     body: list[Item] = field(default_factory=list)
+    tensors: list[str] = field(default_factory=list)
+    """The parameters that are tensors, which come first."""
     parameters: dict[str, Column] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
 
@@ -86,7 +97,7 @@ def repeats(
     """The items in stretches, each with the number of times that it repeats. Names cannot repeat."""
     signatures = [
         object()
-        if any(x.label or x.kind in ("ref", "claim") for x in walk([item]))
+        if any(x.label or x.needs_names or x.kind == "claim" for x in walk([item]))
         else each
         for item, each in zip(items, signatures)
     ]
@@ -123,7 +134,11 @@ def _families(uses: list[Item]) -> Iterator[list[Item]]:
                 and _aligned(template, optional_sum) is not None
             ):
                 use.chains = [optional_sum]
-        fits = [_aligned(template, use.chains[0]) is not None for use in rest]
+        fits = [
+            list(use.tensors) == list(rest[0].tensors)
+            and _aligned(template, use.chains[0]) is not None
+            for use in rest
+        ]
         yield [use for use, fit in zip(rest, fits) if fit]
         rest = [use for use, fit in zip(rest, fits) if not fit]
 
@@ -137,14 +152,37 @@ def _aligned(template: list[Item], items: list[Item]) -> list[Item | None] | Non
             pending.pop() if pending and _is_alike(each, pending[-1]) else None
         )
         if found[-1] is None and any(
-            inner.referred_to or inner.kind == "ref" for inner in walk([each])
+            inner.needs_names
+            or inner.tensors
+            or any(map(_is_template, inner.arguments.values()))
+            for inner in walk([each])
         ):
             return None
     return None if pending else found
 
 
+def _is_template(value: Any) -> bool:
+    return isinstance(value, Template)
+
+
+def _outline(item: Item) -> object:
+    """What no parameter can stand for."""
+    forms = {
+        name: value.text
+        if _is_template(value)
+        else len(value)
+        if name == "shape"
+        else value
+        for name, value in item.arguments.items()
+        if _is_template(value)
+        or name in _FORMS
+        or (name == "shape" and type(value) is tuple)
+    }
+    return item.label, item.referred_to, item.is_equation, item.tensors, forms
+
+
 def _is_alike(first: Item, second: Item) -> bool:
-    if (first.label, first.referred_to) != (second.label, second.referred_to):
+    if _outline(first) != _outline(second):
         return False
     if is_activation(first) and is_activation(second):
         return True
@@ -162,7 +200,7 @@ def _is_alike(first: Item, second: Item) -> bool:
 
 
 def _define(name: str, uses: list[Item]) -> Block:
-    block = Block(name)
+    block = Block(name, tensors=list(uses[0].tensors))
     bodies = {number: use.chains[0] for number, use in enumerate(uses)}
     block.body = _Unifier(
         block, dict(enumerate(use.cin for use in uses)), bodies[0]
@@ -190,7 +228,7 @@ def _define(name: str, uses: list[Item]) -> Block:
 class _Unifier:
     def __init__(self, block: Block, cin: Column, template: list[Item]) -> None:
         self._block, self._cin = block, cin
-        self._taken = {item.label for item in walk(template)}
+        self._taken = {item.label for item in walk(template)} | {*block.tensors, "x"}
 
     def chain(self, chains: dict[int, list[Item]]) -> list[Item]:
         """Use 0 has every item."""
@@ -246,13 +284,35 @@ class _Unifier:
         first = column[0]
         if all(value == first for value in column.values()):
             return first
+        if _is_template(first):
+            numbers = {number: value.numbers for number, value in column.items()}
+            return first._replace(numbers=self._each(argument, numbers))
+        if argument == "shape":
+            return self._each(argument, column)
+        return self._parameter(argument, column)
+
+    def _each(self, argument: str, column: Column) -> tuple[Any, ...]:
+        """An expression for each place in lists of one length."""
+        columns = (dict(zip(column, values)) for values in zip(*column.values()))
+        return tuple(
+            each[0] if len(set(each.values())) == 1 else self._parameter(argument, each)
+            for each in columns
+        )
+
+    def _parameter(self, argument: str, column: Column) -> Name:
         for name, other in [*self._block.parameters.items(), ("cin", self._cin)]:
             if column.keys() <= other.keys() and (
                 text := _formula(name, other, column, argument)
             ):
                 return Name(text)
         stem = _PARAMETER_NAMES.get(argument, argument.rstrip("0123456789"))
-        taken = self._taken | self._block.parameters.keys() | BUILT_INS.keys()
+        taken = (
+            self._taken
+            | self._block.parameters.keys()
+            | BUILT_INS.keys()
+            | registry.NAMES
+            | {"x"}
+        )
         name = numbered(stem, taken.__contains__)
         self._block.parameters[name] = column
         return Name(name)

@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from archdsl.graph import Value
+from archdsl.importing.equations import CHAIN, OPERAND, Text, equation_text
 from archdsl.importing.generalising import Block, is_activation, repeats
-from archdsl.importing.spelling import Name, arguments_text, layer_text, value_text
-from archdsl.importing.structure import Item, walk
+from archdsl.importing.items import Item, Name, walk
+from archdsl.importing.spelling import arguments_text, layer_text, value_text
 from archdsl.layers import registry
+from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.wiring.naming import layer_stem
 
 _LONGEST_PERIOD = 4
@@ -21,7 +23,9 @@ def spec_text(
 ) -> str:
     bodies = [net, *(block.body for block in blocks)]
     for body in bodies:
-        _drop_needless_labels(body)
+        # Under `where`, layers are not counted in the order of the text.
+        if not any(item.kind == "where" for item in body):
+            _drop_needless_labels(body)
     printer = _Printer(
         _common_arguments([item for body in bodies for item in walk(body)])
     )
@@ -41,15 +45,16 @@ def spec_text(
             else each
             for each in block.parameters
         ]
-        signature = _bracketed(block.name, parameters)
-        paragraphs.append(f"block {signature} = {printer.chain(block.body)}")
+        signature = _bracketed(block.name, block.tensors + parameters)
+        paragraphs.append(f"block {signature} = {printer.body(block.body)}")
     head = value_text(inputs[0].tensor)
     if inputs[1:]:
         head = _bracketed(
             "Inputs", [f"{x.name}={value_text(x.tensor)}" for x in inputs]
         )
     paragraphs.append(
-        f"net {name} = {head}" + (f" → {printer.chain(net)}" if net else "")
+        f"net {name} = {head}"
+        + (f" → {printer.body(net, follows=True)}" if net else "")
     )
     return "\n\n".join(paragraphs) + "\n"
 
@@ -65,7 +70,7 @@ def _drop_needless_labels(
         if (
             item.kind in registry.NAMES
             and (entry := registry.find(item.kind))
-            and not item.chains
+            and not (item.chains or item.kind in FUNCTIONS)
         ):
             stem = layer_stem(entry.layer)
             if item.condition is not True or item.times != 1:
@@ -106,9 +111,30 @@ class _Printer:
     def __init__(self, defaults: dict[str, dict[str, Any]]) -> None:
         self.defaults = defaults
 
-    def chain(self, items: list[Item]) -> str:
+    def body(self, items: list[Item], follows: bool = False) -> str:
+        """`follows` says that an arrow comes before it."""
+        entries = [
+            f"{item.label} = {self.chain(item.chains[0])}"
+            for item in items
+            if item.kind == "where"
+        ]
+        items = [item for item in items if item.kind != "where"]
+        return self.chain(items, follows) + (
+            "\nwhere " + ", ".join(entries) if entries else ""
+        )
+
+    def _operand(self, items: list[Item]) -> Text:
+        *before, last = items
+        is_plain = not last.label and last.condition is True and last.times == 1
+        if is_plain and before and last.kind in FUNCTIONS and not last.is_equation:
+            last, before = replace(last, chains=[before], is_equation=True), []
+        if is_plain and last.is_equation and not before:
+            return equation_text(last, self._operand)
+        return Text(self.chain(items), CHAIN if before else OPERAND)
+
+    def chain(self, items: list[Item], follows: bool = False) -> str:
         joined = list(_with_relus_joined(items))
-        texts = [self._item(item) for item in joined]
+        texts = [self._item(item, follows or bool(joined[1:])) for item in joined]
         pieces = []
         for stretch, times in repeats(joined, texts, _LONGEST_PERIOD):
             text = " → ".join(texts[stretch])
@@ -118,8 +144,11 @@ class _Printer:
             pieces.append(text)
         return " → ".join(pieces) or "Id"
 
-    def _item(self, item: Item) -> str:
-        text = self._plain(item)
+    def _item(self, item: Item, beside_arrow: bool) -> str:
+        if item.is_equation:
+            text = equation_text(item, self._operand).at_least(OPERAND * beside_arrow)
+        else:
+            text = self._plain(item)
         if item.times != 1:
             text += (
                 f"^{item.times}" if str(item.times).isalnum() else f"^({item.times})"
@@ -136,6 +165,8 @@ class _Printer:
                 return str(arguments["label"])
             case "Reuse":
                 return f"Reuse({arguments['label']})"
+            case "Each":
+                return f"Each({branches[0]})"
             case "claim":
                 return value_text(arguments["shape"])
             case "group":
@@ -146,7 +177,7 @@ class _Printer:
                 # Round brackets around one item would not make it a Sequential.
                 return f"({branches[0]})" if is_chain else f"[{branches[0]}]"
             case "block":
-                return _call(item.block, arguments)
+                return _call(item.block, item)
             case "Outputs":
                 return _bracketed(
                     "Outputs",
@@ -177,20 +208,20 @@ class _Printer:
                 item.kind, branches + arguments_text(item.kind, arguments)
             )
         plain = {"CNN": "Conv", "FC": "Linear"}.get(item.kind, item.kind)
-        return layer_text(item.kind, arguments, self.defaults.get(plain))
+        return layer_text(item.kind, arguments | item.tensors, self.defaults.get(plain))
 
 
 def _bracketed(name: str, arguments: list[str]) -> str:
     return f"{name}({', '.join(arguments)})" if arguments else name
 
 
-def _call(block: Block, arguments: dict[str, Any]) -> str:
+def _call(block: Block, item: Item) -> str:
     texts = [
         f"{name}={value_text(value)}" if name in block.defaults else value_text(value)
-        for name, value in arguments.items()
+        for name, value in item.arguments.items()
         if name not in block.defaults or value != block.defaults[name]
     ]
-    return _bracketed(block.name, texts)
+    return _bracketed(block.name, [*item.tensors.values(), *texts])
 
 
 def _with_relus_joined(items: list[Item]) -> Iterator[Item]:

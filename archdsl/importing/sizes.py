@@ -1,115 +1,78 @@
-"""Trace a model at other sizes and another batch, to see that its spec follows it there."""
+"""Other inputs to try a model on, and the sizes to which its spec must be held."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from math import ceil, floor, inf
 
 import torch
 from torch import nn
 
-from archdsl.diagnostics.words import listed
-from archdsl.importing.comparing import Diverged, Pairs, ShapeTracer, paired
-from archdsl.importing.errors import ImportRefused, refusal
-from archdsl.importing.size_rules import Rewrite, rewrites_for
-from archdsl.importing.spelling import node_text
-from archdsl.layers import Layout, Shape, Tensor
-from archdsl.layers.tensor import shape_text
+from archdsl.graph import Graph, Node, Value
+from archdsl.importing.observing import Observation
+from archdsl.layers import Tensor
+from archdsl.layers.lowering import compact
+from archdsl.layers.resize import Within
 from archdsl.runtime import examples
 from archdsl.runtime.tracing import BATCH, Trace
 
-_OTHER_BATCH = BATCH + 1
-_RESIZINGS: tuple[Callable[[int], int], ...] = (
+_ENOUGH = 2
+_RESIZINGS: tuple[Callable[[int, bool], int], ...] = (
     # These stay odd through five halvings: the first if they round up, the second if down.
-    lambda n: n - n % 32 + 33,
-    lambda n: n - n % 32 + 31,
-    # For models that take only multiples, only shorter sequences, few sizes or one.
-    lambda n: 2 * n,
-    lambda n: max(n - 1, 1),
-    lambda n: n + 1,
-    lambda n: n,
+    lambda n, is_last: n - n % 32 + 33,
+    lambda n, is_last: n - n % 32 + 31 if is_last else n,
+    # For models that take only multiples, only shorter sequences, or few sizes.
+    lambda n, is_last: 2 * n if is_last else n,
+    lambda n, is_last: 2 * n,
+    lambda n, is_last: max(n - 1, 1),
+    lambda n, is_last: n + 1,
 )
-_MAKE_UP_FOR_ROUNDING = ("Up", "Crop", "Pad")
 
 
-Counterexample = tuple[list[torch.Tensor], ImportRefused]
-"""Inputs on which the model does something else than its spec says, and what that is."""
-
-
-def generalise(trace: Trace, inputs: Sequence[torch.Tensor]) -> list[Counterexample]:
-    """Rewrite the trace to suit other sizes too. Returns the sizes that it could not suit."""
-    enough = 2 if any(n.kind in _MAKE_UP_FOR_ROUNDING for n in trace.graph) else 1
-    runs: list[Pairs] = []
-    rewrites: list[Rewrite] = []
-    differences = []
-    for resized in _other_inputs(trace, inputs):
+def at_other_sizes(
+    model: nn.Module, given: Graph, device: torch.device
+) -> list[Observation]:
+    """Runs at the first few other sizes that the model takes."""
+    found: list[Observation] = []
+    for graph in _resized(given):
+        inputs = examples.example_inputs(graph, BATCH, device, torch.float32)
         try:
-            if run := _run(trace, resized):
-                rewrites = rewrites_for(trace, [*runs, run])
-                runs.append(run)
-        except ImportRefused as refused:
-            differences.append((resized, refused))
-        if len(runs) == enough:
+            run = Observation(model, inputs)
+        except Exception:  # noqa: BLE001, S112
+            continue
+        # view(-1, …) with fixed sizes makes more samples of a larger input, instead of failing.
+        if any(y.shape[:1] == (BATCH,) for y in run.outputs.values()):
+            found.append(run)
+        if len(found) == _ENOUGH:
             break
-    for node, layer, like in rewrites:
-        node.layer = layer
-        if like:
-            node.input_names = ("like",)
-            trace.graph.set_inputs(node, [*node.inputs, like])
-    return differences
+    return found
 
 
-def refuse_silent_differences(
-    model: nn.Module, built: nn.Module, differences: list[Counterexample]
-) -> None:
-    """A spec may take fewer sizes than the model, since it then raises. It may not answer differently."""
-    for inputs, refused in differences:
-        if _takes(model, inputs) and _takes(built, inputs):
-            shapes = listed(shape_text(tuple(x.shape[1:])) for x in inputs)
-            raise ImportRefused(
-                f"on a batch of {_OTHER_BATCH} inputs of {shapes}, {refused}"
-            )
+def _resized(given: Graph) -> Iterator[Graph]:
+    def resized(x: Tensor, resize: Callable[[int, bool], int]) -> Tensor:
+        return x.resized(
+            spatial=(resize(n, at == x.rank) for at, n in enumerate(x.spatial, 1))
+        )
+
+    tensors = tuple(each.tensor for each in given.inputs)
+    choices = (tuple(resized(x, resize) for x in tensors) for resize in _RESIZINGS)
+    for each in dict.fromkeys(choices):
+        if each != tensors:
+            yield Graph(map(Value, each))
 
 
-def _run(trace: Trace, inputs: list[torch.Tensor]) -> Pairs | None:
-    """None if a layer was built for another size."""
-    try:
-        with torch.no_grad():
-            other = ShapeTracer(trace.modules[None], repairs=True).rerun(trace, inputs)
-        return None if other.is_broken else paired(trace, other)
-    except ImportRefused:
-        raise
-    except Diverged as diverged:
-        if diverged.node is None:
-            raise ImportRefused("the model returns other outputs") from None
-        what = f"the model runs other layers, at {node_text(diverged.node)}"
-        raise refusal(
-            what, diverged.place, "Let every size take the same way through the model."
-        ) from None
-    except Exception as error:
-        # Most likely the model does not take these inputs, which a plain run will confirm.
-        raise ImportRefused(f"the model cannot be recorded: {error!r}") from error
-
-
-def _takes(model: nn.Module, inputs: list[torch.Tensor]) -> bool:
-    try:
-        with examples.comparable():
-            outputs = examples.results(model(*(x.clone() for x in inputs)))
-    except Exception:  # noqa: BLE001
-        return False
-    # view(-1, …) with fixed sizes makes more samples of a larger input, instead of failing.
-    return all(each.shape[:1] == (_OTHER_BATCH,) for each in outputs)
-
-
-def _other_inputs(
-    trace: Trace, inputs: Sequence[torch.Tensor]
-) -> Iterator[list[torch.Tensor]]:
-    tensors = [value.tensor for value in trace.graph.inputs]
-    choices = (
-        tuple(_resized_shape(x, resize) for x in tensors) for resize in _RESIZINGS
-    )
-    for shapes in dict.fromkeys(choices):
-        yield [x.new_zeros(_OTHER_BATCH, *shape) for x, shape in zip(inputs, shapes)]
-
-
-def _resized_shape(x: Tensor, resize: Callable[[int], int]) -> Shape:
-    if x.layout is Layout.IDS:
-        return tuple(map(resize, x.shape))
-    return x.resized(spatial=map(resize, x.spatial)).shape
+def hold_to_sizes(trace: Trace, only_its_own: bool) -> None:
+    """Let the spec refuse the sizes at which the model may take another way than the traced one."""
+    low = max((guard.low / guard.size for guard in trace.guards), default=0)
+    high = min((guard.high / guard.size for guard in trace.guards), default=inf)
+    if only_its_own:
+        low = high = 1
+    for x in trace.graph.inputs:
+        least = tuple(max(ceil(n * low - 1e-9), 1) for n in x.tensor.spatial)
+        most = (
+            None
+            if high == inf
+            else tuple(floor(n * high + 1e-9) for n in x.tensor.spatial)
+        )
+        if least and (most or max(least) > 2):
+            arguments = {"low": compact(least), "high": most and compact(most)}
+            node = trace.graph.prepend(Node(Within(**arguments), [x]))
+            trace.arguments[node], trace.dims[node.output] = arguments, trace.dims[x]

@@ -1,311 +1,351 @@
-"""Turn a traced graph into chains: merges from the graph, blocks and groups from the modules."""
+"""Write the units of each definition as one chain, with merges where they nest and names where they do not."""
 
-import keyword
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import partial, reduce
-from itertools import count
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import networkx as nx
-from torch import nn
-
-from archdsl.evaluate.functions import BUILT_INS
-from archdsl.graph import Node, Region, Value
+from archdsl.diagnostics.words import numbered
+from archdsl.graph import Node, Value
 from archdsl.importing.errors import ImportRefused
-from archdsl.importing.spelling import Name, arguments_of
-from archdsl.layers import registry
-from archdsl.layers.functions.table import FUNCTIONS
-from archdsl.records import record
-from archdsl.runtime.examples import storage_of
+from archdsl.importing.items import Item, Name, Ref
+from archdsl.importing.labels import free_of_functions, usable
+from archdsl.importing.measuring import Measurements
+from archdsl.importing.spelling import Speller
+from archdsl.importing.units import Divider, Unit
+from archdsl.layers import Layout
+from archdsl.layers.rearrange import WILDCARD
 from archdsl.runtime.tracing import Trace
-from archdsl.wiring import naming
 
-_ROOT = "before every input"
-
-
-@dataclass
-class Item:
-    """One item of a chain. `kind` is a layer's name, or `block`, `group`, `claim` or `ref`."""
-
-    kind: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    chains: list[list["Item"]] = field(default_factory=list)
-    """A merge's branches, or the one body of a group or block."""
-    label: str = ""
-    referred_to: bool = False
-    times: Any = 1
-    condition: Any = True
-    block: Any = None
-    """For a block, the name of its class; later, its definition."""
-    cin: int = field(default=0, compare=False)
+# An operand with more steps than this gets a name, and a layer with weights counts for several.
+_LONGEST_OPERAND = 5
+_PRODUCTS = ("attend", "@", "einsum")
 
 
-@record
-class _Unit:
-    """A node, or a module with one tensor in and one out."""
+class _Step(NamedTuple):
+    unit: Unit
+    runs: list["_Run"]
+    """A merge's branches, or an equation's operands."""
+    current: Value | None
 
-    inputs: list[Value]
-    output: Value
-    nodes: list[Node]
-    region: Region | None
-    name: str = ""
+
+class _Run(NamedTuple):
+    """Steps in a row, from a tensor that has a name or, if `head` is None, from an equation."""
+
+    head: Value | None
+    steps: list[_Step]
+
+    def weight(self) -> int:
+        return sum(
+            1 + 2 * bool(step.unit.label) + sum(run.weight() for run in step.runs)
+            for step in self.steps
+        )
+
+    def heads(self) -> Iterator[Value]:
+        """The named tensors that it starts from."""
+        if self.head:
+            yield self.head
+        else:
+            yield from (head for run in self.steps[0].runs for head in run.heads())
 
 
 class Structurer:
-    """Writes the items of a trace's net. It does not change the trace."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.in_order: list[Node] = []
-        """The nodes with weights, in the order that the spec has them."""
-        self._trace, self._graph = trace, trace.graph
-        self._placed: set[int] = set()
-
-    def net(self) -> list[Item]:
-        inputs, outputs = self._graph.inputs, self._graph.outputs
-        chains = _Chains(self, self.units(self._graph.nodes, None), inputs)
-        if len(outputs) == 1:
-            return chains.finish(chains.between(inputs[0], *outputs.values()))
-        fork = Item("Outputs", {"names": tuple(outputs)})
-        return chains.finish(chains.forked(fork, inputs[0], list(outputs.values())))
-
-    def units(self, nodes: list[Node], holder: Region | None) -> list[_Unit]:
-        """Modules with several inputs or outputs are dissolved, and their parts lose their names."""
-        parts: dict[Region | Node, list[Node]] = {}
-        for node in nodes:
-            inner = (each for each in node.regions() if each.parent is holder)
-            parts.setdefault(next(inner, node), []).append(node)
-        # A ModuleList whose entries run apart cannot be one labelled group.
-        runs = Counter(
-            part.path
-            for part in parts
-            if isinstance(part, Region) and part.kind == "container"
-        )
-        units = []
-        for part, inside in parts.items():
-            if isinstance(part, Node):
-                operands = part.inputs[: len(part.inputs) - len(part.input_names)]
-                units.append(_Unit(operands, part.output, inside, None))
-                continue
-            inputs, outputs = self._boundary(inside)
-            weighted = [node.region for node in inside if node in self._trace.weights]
-            is_layer = weighted in ([], [part])
-            if (
-                len(inputs) == len(outputs) == 1
-                and not is_layer
-                and runs[part.path] < 2
-            ):
-                units.append(_Unit(inputs, outputs[0], inside, part, part.attribute))
-                continue
-            for unit in self.units(inside, part):
-                unit.name = part.attribute if is_layer and self.identity(unit) else ""
-                units.append(unit)
-        return units
-
-    def _boundary(self, nodes: list[Node]) -> tuple[list[Value], list[Value]]:
-        """The values that these nodes take from others, and those that they give to others."""
-        inside, ends = set(nodes), self._graph.outputs.values()
-        inputs = {x: None for n in nodes for x in n.inputs if x.producer not in inside}
-        return list(inputs), [
-            node.output
-            for node in nodes
-            if node.output in ends
-            or not inside.issuperset(self._graph.users(node.output))
-        ]
-
-    def identity(self, unit: _Unit) -> tuple[int, ...]:
-        """Which weights a unit uses."""
-        weights = (self._trace.weights.get(node, {}) for node in unit.nodes)
-        return tuple(storage_of(x) for each in weights for x in each.values())
-
-    def items(self, unit: _Unit) -> list[Item]:
-        label = _usable(unit.name)
-        if unit.region is None:
-            (node,) = unit.nodes
-            if weights := self.identity(unit):
-                self._place(node, weights)
-            kind = "claim" if node.kind == "ShapeClaim" else node.kind
-            return [Item(kind, arguments_of(node.layer), label=label)]
-        module = self._trace.modules[unit.region]
-        is_sequence = isinstance(module, nn.Sequential | nn.ModuleList)
-        chains = _Chains(self, self.units(unit.nodes, unit.region), unit.inputs)
-        body = chains.finish(chains.between(unit.inputs[0], unit.output))
-        is_plain = type(module).__module__.startswith("torch.nn")
-        self_contained = not any(item.referred_to for item in walk(body))
-        if is_sequence and label and self_contained:
-            return [Item("group", chains=[body], label=label)]
-        if is_plain and self_contained and not any(item.label for item in walk(body)):
-            return body
-        return [
-            Item(
-                "block",
-                chains=[body],
-                label=label,
-                block=type(module).__name__,
-                cin=unit.inputs[0].tensor.features,
-            )
-        ]
-
-    def _place(self, node: Node, weights: tuple[int, ...]) -> None:
-        if self._placed.intersection(weights):
-            raise ImportRefused(
-                f"the weights of {node.module} are shared between modules, which the language cannot say"
-            )
-        self._placed.update(weights)
-        self.in_order.append(node)
-
-
-def walk(items: list[Item]) -> Iterator[Item]:
-    """Every item of one definition."""
-    for item in items:
-        yield item
-        for chain in item.chains if item.kind != "block" else ():
-            yield from walk(chain)
-
-
-def _usable(name: str) -> str:
-    reserved = (
-        name in naming.MODULE_ATTRIBUTES | naming.SEQUENTIAL_ATTRIBUTES
-        or name in registry.NAMES
-        or (name in BUILT_INS and name not in FUNCTIONS)
-    )
-    plain = (
-        name.isascii()
-        and name.isidentifier()
-        and name[0].islower()
-        and not keyword.iskeyword(name)
-    )
-    return name if plain and not reserved and name != "cin" else ""
-
-
-class _Chains:
-    """The graph of one module as nested chains. What does not nest is reached through labels."""
+    """Writes the items of a trace's net. `starts` has the first value of each `Param`, by its key."""
 
     def __init__(
-        self, owner: Structurer, units: list[_Unit], inputs: list[Value]
+        self, trace: Trace, measurements: Measurements, starts: Mapping[str, str]
     ) -> None:
-        self._owner = owner
-        self._makers = {unit.output: unit for unit in units}
-        self._graph: nx.DiGraph[Any] = nx.DiGraph([(_ROOT, value) for value in inputs])
-        self._graph.add_edges_from(
-            (value, unit.output) for unit in units for value in unit.inputs
+        self.trace, self.divider = trace, Divider(trace, measurements)
+        self.speller = Speller(trace, measurements, starts)
+        self.placed: set[int] = set()
+        self.embeds: dict[int, list[Item]] = {}
+        """For each tied weight, the items on the way to its `Embed`, the innermost first."""
+
+    def net(self) -> list[Item]:
+        graph = self.trace.graph
+        inputs = {x: x.name if graph.inputs[1:] else "x" for x in graph.inputs}
+        return _Definition(self, self.divider.units(graph.nodes, None), inputs).items(
+            graph.outputs
         )
-        self._forks = nx.immediate_dominators(self._graph, _ROOT)
-        self._depths: dict[Any, int] = {}
-        for value in nx.topological_sort(self._graph):
-            own = len(self._makers[value].nodes) if value in self._makers else 0
-            self._depths[value] = own + max(
-                (self._depths[each] for each in self._graph.pred[value]), default=0
-            )
-        self._labels = {_usable(unit.name) for unit in units} | {
-            value.name for value in inputs
-        }
-        self._entry = Item("Id", label=inputs[0].name if inputs[1:] else "")
-        self._written = {inputs[0]: self._entry} | {
-            value: Item("Id", label=value.name) for value in inputs[1:]
-        }
-        self._named_inputs = bool(inputs[1:])
-        self._runs = Counter(map(owner.identity, units))
+
+
+class _Definition:
+    """The body of one net or block. The first of `inputs` is its current tensor."""
+
+    def __init__(
+        self, owner: Structurer, units: list[Unit], inputs: dict[Value, str]
+    ) -> None:
+        self._owner, self._units, self._inputs = owner, units, inputs
+        self._names = dict(inputs)
+        self._taken = set(inputs.values())
+        self._where: list[Item] = []
         self._by_weights: dict[tuple[int, ...], Item] = {}
+        self._steps: dict[Value, _Step] = {}
+        self._uses = Counter(x for unit in units for x in (*unit.inputs, *unit.others))
+        self._named = {x for unit in units for x in unit.others}
+        """The values that cannot be written where they are used."""
+        self._roles: dict[Value, str] = {}
+        self._after_weights: set[Value] = set()
+        self._give_labels(units, self._taken)
 
-    def finish(self, items: list[Item]) -> list[Item]:
-        return (
-            [self._entry, *items]
-            if self._entry.referred_to and not self._named_inputs
-            else items
-        )
-
-    def between(self, start: Value, end: Value) -> list[Item]:
-        """The items that give `end` when the current tensor is `start`."""
-        units = []
-        while end is not start and end not in self._written:
-            units.append(self._makers[end])
-            fork = self._forks[end]
-            # A merge whose branches part before `start` stands here, and reaches back by labels.
-            parts_earlier = (
-                not isinstance(fork, Value) or self._depths[fork] < self._depths[start]
+    def _give_labels(self, units: list[Unit], taken: set[str]) -> None:
+        """The model's own name if that is unique, or else its whole path."""
+        distinct = {
+            (unit.path, self._owner.divider.identity(unit.nodes)) for unit in units
+        }
+        counts = Counter(path[-1] for path, _ in distinct if path)
+        for unit in units:
+            is_stored = (
+                unit.nodes[0] in self._owner.trace.stored and unit.region is None
             )
-            end = start if units[-1].inputs[1:] and parts_earlier else fork
-        items = (
-            []
-            if end is start
-            else [Item("ref", {"label": self._label_of(self._written[end])})]
-        )
-        for unit in reversed(units):
-            items += self._merge(unit, end) if unit.inputs[1:] else self._single(unit)
-            end, self._written[unit.output] = unit.output, items[-1]
-        return items
+            name = usable(unit.path[-1]) if unit.path else ""
+            if is_stored:
+                name = name or usable(unit.path[-1].strip("_").lower()) or "tensor_"
+            if name and counts[unit.path[-1]] > 1:
+                name = usable("_".join(unit.path)) or name
+            unit.label = name and numbered(name, taken.__contains__)
+            taken.add(unit.label)
+            if unit.is_group:
+                self._give_labels(unit.members, set())
 
-    def forked(self, item: Item, start: Value, ends: list[Value]) -> list[Item]:
-        """The items that all `ends` share, and then `item` with a branch to each."""
-        tree = nx.DiGraph(
-            (fork, each) for each, fork in self._forks.items() if each != _ROOT
-        )
-        fork = reduce(partial(nx.lowest_common_ancestor, tree), ends)
-        fork = fork if isinstance(fork, Value) else start
-        items = self.between(start, fork)
-        item.chains = [self.between(fork, end) for end in ends]
-        return [*items, item]
-
-    def _label_of(self, item: Item) -> str:
-        item.referred_to = True
-        if not item.label:
-            item.label = next(
-                name for n in count(1) if (name := f"skip{n}") not in self._labels
+    def items(self, outputs: Mapping[str, Value]) -> list[Item]:
+        self._uses.update(outputs.values())
+        for unit in self._units:
+            self._steps[unit.output] = self._step(unit)
+        if len(outputs) == 1:
+            runs = [self._opened(*outputs.values())]
+        else:
+            ends = Unit(
+                list(outputs.values()), Value(next(iter(outputs.values())).tensor), []
             )
-            self._labels.add(item.label)
-        return item.label
+            step = self._fork(ends)
+            runs = [self._run_to(step)]
+        anchors: list[Value] = []
+        while anchor := self._anchor(runs[0]):
+            anchors.insert(0, anchor)
+            runs.insert(0, self._run_to(self._steps[anchor]))
+        items, current = [], next(iter(self._inputs))
+        for run, end in zip(runs, [*anchors, None]):
+            items += self._chain(run, current)
+            if current := end:  # type: ignore[assignment]
+                self._label_end(items, end)
+        if len(outputs) > 1:
+            items[-1].arguments = {"names": tuple(outputs)}
+        return items + self._where
 
-    def _single(self, unit: _Unit) -> list[Item]:
-        weights = self._owner.identity(unit)
-        node, embed = unit.nodes[0], self._by_weights.get(weights[:1])
-        if (
-            embed
-            and embed.kind == "Embed"
-            and unit.region is None
-            and node.kind == "Linear"
-        ):
-            self._owner.in_order.append(node)
-            return [
-                Item(
-                    "Linear",
-                    arguments_of(node.layer) | {"tie": Name(self._label_of(embed))},
-                    label=_usable(unit.name),
-                )
-            ]
-        if weights in self._by_weights:
-            return [Item("Reuse", {"label": self._label_of(self._by_weights[weights])})]
-        items = self._owner.items(unit)
-        if unit.region is None and node.input_names:
-            items[0].arguments["like"] = Name(
-                self._label_of(self._written[node.inputs[-1]])
-            )
-        if weights:
-            if items[1:] and self._runs[weights] > 1:
-                items = [Item("group", chains=[items])]
-            self._by_weights[weights] = items[-1]
-        return items
-
-    def _merge(self, unit: _Unit, fork: Value) -> list[Item]:
+    def _step(self, unit: Unit) -> _Step:
+        self._roles |= {value: name for name, value in unit.named.items()}
+        trace = self._owner.trace
+        if any(n in trace.weights for n in unit.nodes) or self._after_weights & {
+            *unit.inputs
+        }:
+            self._after_weights.add(unit.output)
+        if unit.is_merge:
+            return self._fork(unit)
+        if not unit.is_equation:
+            return _Step(unit, [], unit.inputs[0])
         (node,) = unit.nodes
-        ends = list(node.inputs)
-        is_sum = node.kind == "Add" and not vars(node.layer)["broadcast"]
-        if is_sum:
-            ends.sort(key=lambda end: -self._depths[end])
-        item = Item(
-            node.kind,
-            arguments_of(node.layer),
-            [self.between(fork, end) for end in ends],
+        if node in trace.stored:
+            self._named.add(unit.output)
+        if node.kind == "attend":
+            self._roles |= zip(unit.inputs, "qkv")
+        for value in unit.inputs:
+            if self._opened(value).weight() > _LONGEST_OPERAND // (
+                1 + (node.kind in _PRODUCTS)
+            ):
+                self._named.add(value)
+        return _Step(unit, list(map(self._opened, unit.inputs)), None)
+
+    def _fork(self, unit: Unit) -> _Step:
+        """The current tensor is the one at which most branches start."""
+        runs = list(map(self._opened, unit.inputs))
+        heads = Counter(
+            run.head for run in runs if run.head and run.head.tensor.is_batched
         )
-        body, shortcut = item.chains[:2]
-        if (
-            is_sum
-            and body
-            and (
-                not shortcut
-                or (len(shortcut) <= 2 and shortcut[0].kind != "ref" and body[1:])
+        current, count = heads.most_common(1)[0] if heads else (None, 0)
+        if count > 1 and current:
+            self._uses[current] -= count - 1
+            return _Step(unit, runs, current)
+        first = next(iter(self._inputs))
+        if any(run.head is first for run in runs) and self._uses[first] == 1:
+            return _Step(unit, runs, first)
+        at = max(
+            range(len(runs)),
+            key=lambda at: (unit.inputs[at].tensor.is_batched, runs[at].weight()),
+        )
+        runs[at] = _Run(unit.inputs[at], [])
+        return _Step(unit, runs, unit.inputs[at])
+
+    def _opened(self, value: Value | None) -> _Run:
+        """The steps to a value, from the last tensor that something else needs too."""
+        steps: list[_Step] = []
+        while (
+            value in self._steps and self._uses[value] == 1 and value not in self._named
+        ):
+            steps.append(self._steps[value])
+            value = steps[-1].current
+        return _Run(value, steps[::-1])
+
+    def _run_to(self, step: _Step) -> _Run:
+        head, steps = self._opened(step.current)
+        return _Run(head, [*steps, step])
+
+    def _anchor(self, run: _Run) -> Value | None:
+        """The tensor whose steps should stand before these in the chain, and not under `where`."""
+        heads = [x for x in run.heads() if x in self._steps and x.tensor.is_batched]
+        if run.head is None:
+            is_product = run.steps[0].unit.nodes[0].kind in _PRODUCTS
+            heads = [x for x in heads if x in self._after_weights]
+            heads = [] if is_product and heads[1:] else heads
+        order = list(self._steps) if heads[1:] else heads
+        return max(heads, key=order.index, default=None)
+
+    def _new_name(self, value: Value, usual: str) -> str:
+        own = self._owner.trace.names.get(value, "")
+        role = self._roles.get(value, "")
+        options = (role, own) if len(role) == 1 else (own, role)
+        wanted = next(filter(None, map(free_of_functions, options)), usual)
+        name = numbered(wanted, self._taken.__contains__)
+        self._taken.add(name)
+        return name
+
+    def _label_end(self, items: list[Item], value: Value) -> None:
+        last = items[-1]
+        # A label would make a module of a merge, and the others have no result of their own to name.
+        if last.kind in ("claim", "Each", "Reuse") or self._steps[value].unit.is_merge:
+            items.append(last := Item("Id"))
+        last.label, last.referred_to = last.label or self._new_name(value, "y"), True
+        self._names[value] = last.label
+
+    def _ref(self, value: Value) -> Ref:
+        if value not in self._names:
+            step = self._steps[value]
+            chain = self._chain(self._run_to(step), None)
+            is_stored = (
+                step.unit.nodes[0] in self._owner.trace.stored and step.unit.is_equation
             )
+            self._names[value] = (
+                step.unit.label if is_stored else self._new_name(value, "t")
+            )
+            self._where.append(Item("where", chains=[chain], label=self._names[value]))
+        return Ref(self._names[value])
+
+    def _chain(self, run: _Run, current: Value | None) -> list[Item]:
+        items = []
+        if run.head is not current and run.head is not None:
+            items.append(Item("ref", {"label": self._ref(run.head)}))
+        for step in run.steps:
+            unit = step.unit
+            if not unit.nodes or unit.is_merge:
+                items.append(self._merge(step))
+            elif unit.is_equation:
+                items.append(self._equation(step))
+            else:
+                items.append(self._called(unit))
+        return items
+
+    def _merge(self, step: _Step) -> Item:
+        branches = [self._chain(run, step.current) for run in step.runs]
+        if not step.unit.nodes:
+            return Item("Outputs", chains=branches)
+        (node,) = step.unit.nodes
+        item = Item(node.kind, self._owner.speller.arguments(node, self._ref), branches)
+        body, shortcut = branches[:2]
+        is_short = (
+            len(shortcut) <= 2 and body[1:] and not any(x.needs_names for x in shortcut)
+        )
+        if (
+            node.kind == "Add"
+            and not item.arguments["broadcast"]
+            and body
+            and (not shortcut or is_short)
         ):
             item.kind, item.arguments = "Res", {"when": True}
-        return [item]
+        return item
+
+    def _equation(self, step: _Step) -> Item:
+        (node,) = step.unit.nodes
+        operands = [self._chain(run, None) for run in step.runs]
+        arguments = self._owner.speller.arguments(node, self._ref)
+        return Item(
+            node.kind,
+            arguments,
+            operands,
+            tensors=self._tensors(step.unit),
+            is_equation=True,
+        )
+
+    def _tensors(self, unit: Unit) -> dict[str, Ref]:
+        return {name: self._ref(value) for name, value in unit.named.items()}
+
+    def _called(self, unit: Unit) -> Item:
+        owner = self._owner
+        weights = owner.divider.identity(unit.nodes)
+        is_each = unit.region is None and unit.nodes[0] in owner.trace.each
+        if first := self._by_weights.get(weights):
+            item = Item("Reuse", {"label": self._label_of(first)})
+        elif unit.is_group:
+            item = Item(
+                "group",
+                chains=[list(map(self._called, unit.members))],
+                label=unit.label,
+            )
+        else:
+            item = self._block(unit) if unit.region else self._layer(unit, weights)
+        if weights and not first:
+            self._by_weights[weights] = item
+            for storage in set(weights) & owner.embeds.keys():
+                owner.embeds[storage].append(item)
+        return Item("Each", chains=[[item]]) if is_each else item
+
+    def _label_of(self, item: Item) -> Ref:
+        item.referred_to = True
+        item.label = item.label or numbered("shared", self._taken.__contains__)
+        self._taken.add(item.label)
+        return Ref(item.label)
+
+    def _layer(self, unit: Unit, weights: tuple[int, ...]) -> Item:
+        owner, (node,) = self._owner, unit.nodes
+        if node.kind in ("ShapeClaim", "read_as"):
+            return Item("claim", {"shape": _claimed(node)})
+        arguments = owner.speller.arguments(node, self._ref)
+        item = Item(node.kind, arguments, label=unit.label, tensors=self._tensors(unit))
+        is_tied = bool(weights) and owner.divider.is_tied(weights[0])
+        if is_tied and node.kind == "Embed":
+            owner.embeds[weights[0]] = []
+        elif is_tied and weights[0] in owner.embeds:
+            path = map(self._label_of, reversed(owner.embeds.pop(weights[0])))
+            item.tensors["tie"] = Ref(".".join(path))
+        elif owner.placed.intersection(weights):
+            raise ImportRefused(
+                f"the weights of {node.module} are shared with another kind of layer, which the language cannot say"
+            )
+        owner.placed.update(weights)
+        return item
+
+    def _block(self, unit: Unit) -> Item:
+        assert unit.region is not None
+        (x,) = unit.inputs
+        # A tensor's name must not take that of a layer.
+        labels = {each.path[-1] for each in unit.members if each.path}
+        tensors = {
+            numbered(name, labels.__contains__): ref
+            for name, ref in self._tensors(unit).items()
+        }
+        inputs = {x: "x"} | dict(zip(unit.named.values(), tensors))
+        body = _Definition(self._owner, unit.members, inputs).items({"": unit.output})
+        reads_channels = x.tensor.layout is Layout.PLAIN and any(
+            node.layer.reads_plain_as is Layout.FIRST for node in unit.nodes
+        )
+        cin = (
+            0 if reads_channels or x.tensor.layout is Layout.IDS else x.tensor.features
+        )
+        return Item(
+            "block", {}, [body], unit.label, tensors, block=unit.region.title, cin=cin
+        )
+
+
+def _claimed(node: Node) -> object:
+    if node.kind == "ShapeClaim":
+        return vars(node.layer)["shape"]
+    form = "Seq" if node.tensor.layout is Layout.LAST else "Map"
+    return Name(f"{form}({', '.join([repr(WILDCARD)] * len(node.shape))})")

@@ -12,8 +12,7 @@ from torch import nn
 
 from archdsl.graph import Node
 from archdsl.importing.comparing import Diverged, ShapeTracer, paired
-from archdsl.importing.errors import ImportRefused, refusal
-from archdsl.importing.proving import Reference
+from archdsl.importing.errors import ImportRefused, refusal, refuse_obstacles
 from archdsl.importing.spelling import node_text
 from archdsl.runtime.examples import storage_of
 from archdsl.runtime.tracing import Trace
@@ -39,18 +38,15 @@ def refuse_gradient_hooks(model: nn.Module) -> None:
         )
 
 
-def with_dropout(reference: Reference, inputs: Sequence[torch.Tensor]) -> Trace:
+def with_dropout(
+    inference: Trace, inputs: Sequence[torch.Tensor], any_size: bool
+) -> Trace:
     """The model's trace in training, which must differ from that in inference only by dropout.
 
     Modules with parameters that did not run in inference are auxiliary heads. They may feed
     outputs of their own, and nothing else.
     """
-    inference = reference.trace
-    model = inference.modules[None]
-    if not any(each.requires_grad for each in model.parameters()):
-        # It was frozen as a whole for inference, which says nothing about how it trains.
-        model.requires_grad_()
-    trace, bypassed = _record(model, inference, inputs, _heads(model, reference))
+    trace, bypassed = _record(inference, inputs, any_size)
     try:
         pairs = paired(trace, inference)
     except Diverged as diverged:
@@ -65,41 +61,49 @@ def with_dropout(reference: Reference, inputs: Sequence[torch.Tensor]) -> Trace:
         ) from None
     for node in trace.graph:
         if node.output in pairs and (other := pairs[node.output].producer):
-            if node.layer != other.layer:
+            if _in_either_mode(node) != _in_either_mode(other):
                 what = f"this is {node_text(node)} in training, but {node_text(other)} in inference"
                 raise refusal(what, trace.places[node], _SAME_IN_BOTH)
             _refuse_frozen(node, trace)
-            if other in reference.fingerprints:
-                reference.fingerprints[node] = reference.fingerprints[other]
     trace.graph.outputs = dict(
         zip(inference.graph.outputs, trace.graph.outputs.values())
     )
     return trace
 
 
-def _heads(model: nn.Module, reference: Reference) -> list[nn.Module]:
+def _in_either_mode(node: Node) -> dict[str, Any]:
+    """In inference, a model passes `attend` no dropout at all."""
+    return vars(node.layer) | ({"dropout": 0} if node.kind == "attend" else {})
+
+
+def _heads(inference: Trace) -> list[nn.Module]:
     # A module whose `forward` is called directly is not among those entered, but its weights show it.
-    used = reference.trace.storages()
+    entered, used = (
+        set(inference.modules.values()),
+        set(map(storage_of, inference.parameters)),
+    )
+    used |= inference.storages()
     return [
         module
-        for module in model.modules()
-        if module not in reference.entered
+        for module in inference.modules[None].modules()
+        if module not in entered
         and (own := set(map(storage_of, module.parameters())))
         and own.isdisjoint(used)
     ]
 
 
 def _record(
-    model: nn.Module,
-    inference: Trace,
-    inputs: Sequence[torch.Tensor],
-    heads: list[nn.Module],
+    inference: Trace, inputs: Sequence[torch.Tensor], any_size: bool
 ) -> tuple[Trace, list[str]]:
     """The trace without the heads, and the lines at which they ran."""
-    tracer, bypassed = ShapeTracer(model, training=True, repairs=True), []
+    model, heads, bypassed = inference.modules[None], _heads(inference), []
+    tracer = ShapeTracer(model, training=True, importing=True, any_size=any_size)
 
-    def unrecorded(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def unrecorded(
+        head: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         bypassed.append(tracer.recording.place())
+        tracer.trace.parameters.update(dict.fromkeys(head.parameters()))
         with tracer.paused():
             try:
                 return forward(*args, **kwargs)
@@ -110,7 +114,7 @@ def _record(
     draws = _random_states()
     with ExitStack() as stack:
         for head in heads:
-            vars(head)["forward"] = partial(unrecorded, head.forward)
+            vars(head)["forward"] = partial(unrecorded, head, head.forward)
             stack.callback(vars(head).pop, "forward")
         stack.enter_context(torch.enable_grad())
         # No backward pass follows, so nothing need be kept for one.
@@ -121,13 +125,13 @@ def _record(
         model.train()
         tracked = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
         try:
-            trace = tracer.rerun(inference, tracked)
-        except ImportRefused as refused:
-            raise ImportRefused(f"in training, {refused}") from None
+            trace = tracer.rerun(inference.graph.inputs, tracked)
         except Exception as error:
+            refuse_obstacles(tracer.trace, "in training, ")
             raise ImportRefused(
                 f"the model runs in inference, but fails in training: {error!r}"
             ) from error
+    refuse_obstacles(trace, "in training, ")
     if _random_states() != draws:
         raise ImportRefused(
             "in training, the model draws from Python's or NumPy's random numbers.\n"

@@ -1,5 +1,6 @@
 """Layers that grow or trim a map."""
 
+from math import inf
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import PlainValidator
@@ -8,6 +9,7 @@ from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import (
     Flag,
     MaybeSizes,
+    Sizes,
     one_or_several,
     optional,
     per_axis,
@@ -256,4 +258,42 @@ class Pad(Layer):
         return Module(f"nn.{names[self.mode]}Pad{x.rank}d", sides)
 
 
-LAYERS: tuple[type[Layer], ...] = (Up, Crop, Pad)
+class Within(Layer):
+    """Passes its input on, and refuses one whose positions are not from `low` to `high` along each axis.
+
+    Unlike a claim, it holds in the built module too. Each bound is a number, or a list with one for each axis.
+    """
+
+    positional = ("low", "high")
+    takes_ids = True
+    is_view = True
+    keeps = "nothing"
+
+    low: Sizes = 1
+    high: MaybeSizes = None
+
+    def _bounds(self, x: Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        high = inf if self.high is None else self.high
+        return per_axis(self.low, x.rank), per_axis(high, x.rank)
+
+    def check(self, x: Tensor) -> None:
+        low, high = self._bounds(x)
+        if not len(low) == len(high) == x.rank > 0:
+            message = (
+                f"Within needs a bound for each axis of positions in {x.describe()}"
+            )
+            raise Misfit("value", message, result=x)
+        for size, least, most in zip(x.spatial, low, high):
+            if known(size, least, most) and not least <= size <= most:
+                message = (
+                    f"Within({self.arguments()}) does not take {shape_text(x.spatial)}"
+                )
+                raise Misfit("shape-mismatch", message, result=x)
+
+    def formula(self, x: Tensor) -> Formula:
+        low, high = self._bounds(x)
+        template = "within({0}, {first}, {low}, {high})"
+        return Formula(template, first=1 + x.is_map, low=low, high=high)
+
+
+LAYERS: tuple[type[Layer], ...] = (Up, Crop, Pad, Within)

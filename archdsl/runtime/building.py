@@ -16,6 +16,7 @@ from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
 from archdsl.graph import Graph, Node, Value
+from archdsl.helpers.equations import is_blank
 from archdsl.layers import DType, Shape
 from archdsl.layers.experts import MoE
 from archdsl.layers.functions.sources import Buffer
@@ -55,7 +56,7 @@ def classes_of(model: nn.Module) -> dict[str, str]:
 def require_values(model: nn.Module, graph: Graph) -> None:
     """Raises `UsageError` if a `Buffer` is still waiting for its values."""
     for key in graph.shapes(_loaded_buffers):
-        if model.get_buffer(key).flatten()[0].isnan():
+        if is_blank(model.get_buffer(key)):
             raise UsageError(
                 f"the buffer {key} has no values: load weights that have it, or give it an init"
             )

@@ -113,8 +113,10 @@ def named_results(output: Any) -> dict[str, Tensor]:
 
 def storage_of(tensor: Tensor) -> int:
     """A number that a tensor shares with its views."""
-    is_dense = tensor.layout is torch.strided
-    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    storage = tensor.untyped_storage()
+    return id(storage) if tensor.is_meta else storage.data_ptr()
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

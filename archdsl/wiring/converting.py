@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from archdsl.diagnostics import Span
+from archdsl.diagnostics import NOWHERE, Span
 from archdsl.evaluate.equations import call_of
 from archdsl.evaluate.files import Defined
 from archdsl.layers import DType, Layer, Layout, Tensor, registry
@@ -11,9 +11,10 @@ from archdsl.layers.functions import conversions
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.merge import Merge
+from archdsl.memo import Memos
 from archdsl.syntax import tree
 from archdsl.wiring import applying
-from archdsl.wiring.circuit import Wire
+from archdsl.wiring.circuit import LayerStep, Wire
 
 if TYPE_CHECKING:
     from archdsl.wiring.builder import Builder
@@ -35,7 +36,7 @@ def depth(x: Tensor) -> int:
 class Converter:
     """Adds conversions to a builder, on behalf of what is written at `span`."""
 
-    def __init__(self, builder: "Builder", span: Span) -> None:
+    def __init__(self, builder: "Builder | _Sizer", span: Span) -> None:
         self._builder, self._span = builder, span
         self._batch_is_added = False
 
@@ -128,6 +129,43 @@ class Converter:
             else self.expanded(each, like)
             for each, name in zip(wires, names)
         ]
+
+
+class _Sizer:
+    """Stands for a builder, and only gives steps their sizes."""
+
+    def __init__(self, memos: Memos) -> None:
+        self._memos = memos
+        self.steps: list[LayerStep] = []
+
+    def apply(self, step: LayerStep) -> Wire:
+        applying.infer(step, self._memos)
+        self.steps.append(step)
+        return step.output
+
+
+def steps_for(
+    layer: Layer, wires: list[Wire], names: tuple[str, ...], each: bool, memos: Memos
+) -> list[LayerStep]:
+    """The step of a layer that a spec passes these tensors, between the conversions that it needs.
+
+    With `each` it stands in `Each`. Raises `Fault` if the tensors do not fit.
+    """
+    sizer = _Sizer(memos)
+    converter, items = Converter(sizer, NOWHERE), None
+    if isinstance(layer, TensorFunction):
+        wires = list(map(converter.as_values, wires))
+    if each:
+        items = converter.expanded(wires[0], wires[0])
+        wires = [converter.add(conversions.FoldIntoBatch(), items), *wires[1:]]
+    wires = converter.inputs(layer, wires, names)
+    y = sizer.apply(
+        applying.step_of(layer, call_of(type(layer), NOWHERE), wires, names)
+    )
+    converter.restored(
+        converter.add(conversions.UnfoldBatch(), y, items) if items else y
+    )
+    return sizer.steps
 
 
 def plain_reading(block: Defined) -> Layout:

@@ -80,6 +80,15 @@ class RoundFunction(Unary):
     keeps_integers = True
 
 
+class Detach(Unary):
+    """The same values, through which no gradient flows."""
+
+    name = "detach"
+    keeps = "nothing"
+    keeps_integers = True
+    is_view = True
+
+
 FUNCTIONS: tuple[type[TensorFunction], ...] = (
     ExpFunction,
     LogFunction,
@@ -94,4 +103,5 @@ FUNCTIONS: tuple[type[TensorFunction], ...] = (
     RoundFunction,
     Truncate,
     Clamp,
+    Detach,
 )

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator
 
-from archdsl.layers.arguments import Init, Integer, any_number, optional, whole
+from archdsl.layers.arguments import Flag, Init, Integer, any_number, optional, whole
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import Bounds, DType, Shape, Tensor
@@ -27,6 +27,14 @@ def _start(value: Any) -> Any:
         return value if isinstance(value, Init) else any_number(value)
     except ValueError:
         raise ValueError("a number, or an initialiser such as normal(0.02)") from None
+
+
+def _numbers(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Sym):
+        raise ValueNeeded(value)
+    if not (isinstance(value, tuple) and kind_of(value)):
+        raise ValueError("a list of numbers, such as [0.5, 2]")
+    return tuple(value)
 
 
 class Made(TensorFunction):
@@ -71,11 +79,12 @@ class Arange(Made):
 
 
 class ListTensor(Made):
-    """A list of numbers where a tensor is needed."""
+    """A list of numbers, or of such lists, as a tensor. Beside an operator, the list alone will do."""
 
-    name = "list"
+    name = "tensor"
+    positional = ("values",)
 
-    values: Annotated[tuple[Any, ...], PlainValidator(tuple)]
+    values: Annotated[tuple[Any, ...], PlainValidator(_numbers)]
 
     def _flattened(self) -> tuple[Shape, list[Any]]:
         shape: list[int] = []
@@ -113,6 +122,23 @@ class ListTensor(Made):
 
     def formula(self) -> Formula:
         return Formula("torch.tensor({values}, device={device})", values=self.values)
+
+
+class Full(Made):
+    """A tensor that has one value everywhere."""
+
+    name = "full"
+    positional = ("shape", "value")
+
+    shape: Annotated[Shape, PlainValidator(_shape)]
+    value: Annotated[float, PlainValidator(any_number)]
+
+    def output(self) -> Tensor:
+        dtype = DType.INTEGER if kind_of(self.value) is int else DType.FLOAT32
+        return _NOTHING.reshaped(self.shape)._replace(dtype=dtype)
+
+    def formula(self) -> Formula:
+        return Formula("torch.full({shape}, {value}, device={device})", **vars(self))
 
 
 class Stored(Made):
@@ -178,10 +204,31 @@ class Buffer(Stored):
     """A tensor that is stored like a `Param`, but not learned.
 
     Without `init` it has no values until weights are loaded, and running without them is an error.
+    With `integers=true` it holds integers, such as places in a table, which no dtype rounds.
     """
 
     name = "Buffer"
     is_learned = False
 
+    integers: Flag = False
 
-FUNCTIONS: tuple[type[TensorFunction], ...] = (Arange, Param, Buffer)
+    def check(self) -> None:
+        super().check()
+        if self.integers and not (self.init is None or kind_of(self.init) is int):
+            raise self.misfit(
+                "value", f"holds integers, so cannot start as {self.init}"
+            )
+
+    def output(self) -> Tensor:
+        dtype = DType.INTEGER if self.integers else DType.FLOAT
+        return super().output()._replace(dtype=dtype)
+
+    def first_value(self) -> Formula:
+        if not self.integers:
+            return super().first_value()
+        value = "torch.iinfo(torch.long).min" if self.init is None else "{value}"
+        template = f"torch.full({{shape}}, {value})"
+        return Formula(template, shape=self.shape, value=self.init)
+
+
+FUNCTIONS: tuple[type[TensorFunction], ...] = (Arange, Full, ListTensor, Param, Buffer)

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from archdsl.runtime.examples import storage_of
+from archdsl.runtime.examples import results, storage_of
+from archdsl.runtime.tracing import frames, mistakes
 from archdsl.runtime.tracing.recording import Recording
+from archdsl.runtime.tracing.trace import Unreadable
 
 _DRAWS = "rand randn randint randperm bernoulli uniform normal multinomial".split()  # noqa: SIM905
-_READS_DATA = """__bool__ __int__ __float__ __index__ __array__ item tolist numpy equal allclose
-    is_nonzero""".split()  # noqa: SIM905
+READS_DATA = """__bool__ __int__ __float__ __index__ __array__ item tolist numpy equal allclose
+    is_nonzero __contains__""".split()  # noqa: SIM905
+TESTS = ("__bool__", "__contains__")
 _ASSIGNS = """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __iand__
     __ior__""".split()  # noqa: SIM905
 
@@ -21,30 +24,43 @@ def writes(function: str, kwargs: Mapping[str, Any]) -> bool:
     return is_marked or function in _ASSIGNS or bool(kwargs.get("inplace"))
 
 
-def check(
-    r: Recording, function: str, tensors: list[torch.Tensor], on_input: bool
+def check(r: Recording, function: str, tensors: list[torch.Tensor]) -> None:
+    views = [r.traced[each] for each in tensors if each in r.traced]
+    reads = function in READS_DATA
+    changes = function == "__set__" or writes(function, {})
+    if function == "register_hook":
+        what = "a hook on this tensor may change its gradient"
+        r.miss(Unreadable(what, "Remove it for the import."))
+    elif (reads or changes) and any(map(r.is_stored, tensors[:1])):
+        if reads or function != "add_" or tensors[0].is_floating_point():
+            what = "the model reads or changes a parameter's values as it runs"
+            r.miss(Unreadable(what, "Do that in the training loop instead."))
+    elif reads and any(view.base in r.learned for view in views):
+        r.miss(BRANCHES)
+    elif reads and any(view.is_batched for view in views):
+        if function in TESTS:
+            r.trace.mask_tests[frames.models_line()] = r.place()
+        else:
+            r.miss(BRANCHES)
+    elif reads and tensors[0] in r.drawn:
+        r.miss(mistakes.DRAWS, r.drawn[tensors[0]])
+
+
+BRANCHES = Unreadable(
+    "the model reads a tensor's values, as in control flow that depends on data",
+    "Move that out of the model, into the code that calls it.",
+)
+
+
+def note_draws(
+    r: Recording, function: str, args: Any, outputs: list[torch.Tensor]
 ) -> None:
-    """`on_input` says whether any of the tensors comes from the model's input."""
-    touches_values = function in (*_READS_DATA, "__set__") or writes(function, {})
-    if on_input and function == "register_hook":
-        r.miss(
-            "a hook on this tensor may change its gradient", "Remove it for the import."
-        )
-    elif on_input and function in _READS_DATA:
-        r.miss(
-            "the model reads a tensor's values, as in control flow that depends on data",
-            "Move that out of the model, into the code that calls it.",
-        )
-    elif not on_input and function.strip("_").removesuffix("_like") in _DRAWS:
-        r.miss(
-            "the model draws random numbers here, which a spec would hold as constants",
-            'Use nn.Dropout, or torchvision.ops.StochasticDepth(p, "row") to skip a branch.',
-        )
-    elif touches_values and tensors and r.is_learned(tensors[0]):
-        r.miss(
-            "the model reads or changes a parameter's values as it runs",
-            "Do that in the training loop instead.",
-        )
+    """Mark what comes from random numbers alone. `rand() < 0`, for a rate of 0, does not."""
+    is_drawn = function.strip("_").removesuffix("_like") in _DRAWS
+    earlier = [r.drawn[each] for each in results(args) if each in r.drawn]
+    is_never = function.strip("_") == "lt" and not results(args[1:]) and args[1] == 0
+    if (is_drawn or earlier) and not is_never:
+        r.drawn.update((each, (earlier or [r.place()])[0]) for each in outputs)
 
 
 def note_gradient(r: Recording, tensors: list[torch.Tensor]) -> None:
@@ -67,4 +83,11 @@ def note_write(r: Recording, tensor: torch.Tensor) -> None:
         return changed.as_strided(view.shape, view.stride(), view.storage_offset())
 
     cells(tensor).fill_(True)
-    r.overwritten.update((each, r.place()) for each in views if cells(each).any())
+    for each in views:
+        if not cells(each).any():
+            continue
+        if r.is_constant(r.traced[each]) and tensor not in r.traced:
+            # It is read again from its new values.
+            del r.traced[each]
+        else:
+            r.overwritten[each] = r.place()

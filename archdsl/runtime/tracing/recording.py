@@ -1,12 +1,8 @@
 """The graph of a model while it is being traced, and which live tensor is which of its values."""
 
-import inspect
-import linecache
-import os
 from collections import Counter
-from collections.abc import Iterable, MutableMapping
+from collections.abc import MutableMapping, Sequence
 from math import prod
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -14,171 +10,284 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from archdsl.diagnostics import NOWHERE, Fault
 from archdsl.graph import Graph, Node, Opaque, Region, Value
-from archdsl.layers import Layer, Layout, Tensor
-from archdsl.layers.rearrange import WILDCARD
+from archdsl.layers import DType, Layer, Layout, Tensor
+from archdsl.layers.functions.conversions import ReadAs
+from archdsl.layers.functions.sources import Full, Stored
+from archdsl.memo import Memos
 from archdsl.runtime.examples import storage_of
-from archdsl.runtime.tracing import views
-from archdsl.runtime.tracing.trace import Gap, ShapeClaim, Trace, Unreadable, lacking
+from archdsl.runtime.tracing import frames, sizes
+from archdsl.runtime.tracing.arranging import arrangement
+from archdsl.runtime.tracing.sizes import Dim, measured, symbolic
+from archdsl.runtime.tracing.trace import Blame, Gap, Trace, Unreadable
+from archdsl.runtime.tracing.views import Axis, Batch, Factor, View, size_of
+from archdsl.symbols import Undecided, known, opaque
+from archdsl.wiring.circuit import Wire
+from archdsl.wiring.converting import steps_for
 
-_LIBRARIES = (
-    str(Path(torch.__file__).parent) + os.sep,
-    str(Path(__file__).parents[2]) + os.sep,
-)
+Where = tuple[Region | None, str]
+
+
+class Unfit(Unreadable):
+    """A layer does not take its inputs. If PyTorch does not either, the model is broken."""
+
+    def __init__(self, node: Node, fault: Fault) -> None:
+        super().__init__(
+            f"a spec would be refused here, since {fault.diagnostic.message}"
+        )
+        self.node, self.reason = node, fault.diagnostic.message
 
 
 class Recording:
-    """`entry` is the function that calls the model, at which the search for a source line ends."""
+    """`entry` is the function that calls the model, at which the search for a source line ends.
+
+    `importing` says that the model is the importer's copy, which may be given other things than
+    it would get in a plain run: sizes that remember their origin, and made-up results.
+    """
 
     def __init__(
-        self, model: nn.Module, entry: CodeType, training: bool, repairs: bool
+        self, model: nn.Module, entry: CodeType, training: bool, importing: bool
     ) -> None:
         self.trace = Trace(Graph(), {None: model})
-        self.training, self.repairs = training, repairs
+        self.training, self.importing = training, importing
         self.batch = 0
         self.region: Region | None = None
         # Weak, so that a deep net's activations are freed as they are in a plain run.
-        self.traced: MutableMapping[torch.Tensor, Value | views.Moved] = (
-            WeakIdKeyDictionary()
-        )
+        self.traced: MutableMapping[torch.Tensor, View] = WeakIdKeyDictionary()
         self.overwritten: MutableMapping[torch.Tensor, str] = WeakIdKeyDictionary()
         """The views that changed with a write to another tensor, and the line that wrote."""
-        self.latest: Node | None = None
-        self._entry = entry
-        self._buffers = set(map(storage_of, model.buffers()))
-        self._parameters = set(map(storage_of, model.parameters()))
+        self.drawn: MutableMapping[torch.Tensor, str] = WeakIdKeyDictionary()
+        """The tensors that come from random numbers alone, and the line that drew them."""
+        self.made_up: MutableMapping[torch.Tensor, bool] = WeakIdKeyDictionary()
+        self.nodes: list[Node] = []
+        self.spare: set[Value] = set()
+        """The states that RNNs give beside their steps."""
+        self.lookalikes: dict[Any, Any] = {}
+        self.announced: set[Node] = set()
+        self.learned: set[Value] = set()
+        """The values that depend on a float input or on the `state_dict`."""
+        self.guessed: set[Value] = set()
+        """The values past an opaque node, in which the batch may be elsewhere than it seems."""
+        self.state = {
+            storage_of(tensor): (name, tensor)
+            for name, tensor in reversed(model.state_dict(keep_vars=True).items())
+            if torch.is_tensor(tensor) and tensor.numel()
+        }
+        self._entry, self._memos = entry, Memos()
         self._runs: Counter[str] = Counter()
+        self._arranged: dict[Any, Value] = {}
 
     @property
     def module(self) -> nn.Module:
         """The innermost module that is running."""
         return self.trace.modules[self.region]
 
+    @property
+    def layer(self) -> str:
+        """What a message calls that module."""
+        kind = type(self.module).__name__
+        return f"{kind} at {self.region.path}" if self.region else kind
+
     def place(self) -> str:
-        """The innermost running line of the model's own code or, if it has none, the module's name."""
-        frame = inspect.currentframe()
-        while frame and frame.f_code is not self._entry:
-            file, line = frame.f_code.co_filename, frame.f_lineno
-            if not file.startswith(_LIBRARIES):
-                return f"  {file}:{line}: {linecache.getline(file, line).strip()}"
-            frame = frame.f_back
-        path = self.region.path if self.region else "the top"
-        return f"  {type(self.module).__name__} at {path}"
+        """The innermost running line of the user's own code or, if there is none, the module."""
+        return frames.users_line(self._entry) or f"  {self.layer}"
 
-    def miss(self, what: str, cure: str, place: str = "") -> None:
+    def miss(self, why: Unreadable, place: str = "") -> None:
         """Note something that the model does and the graph does not."""
-        self.trace.gaps.append(Gap(Unreadable(what, cure).at(place or self.place())))
+        self.trace.gaps.append(
+            Gap(why.what, place or self.place(), why.cure, why.blame)
+        )
 
-    def is_traced(self, tensor: Any) -> bool:
-        return isinstance(tensor, torch.Tensor) and tensor in self.traced
+    def warn(self, what: str, cure: str) -> None:
+        self.trace.warnings.append(Gap(what, self.place(), cure, Blame.MISTAKE))
 
-    def is_learned(self, tensor: Any) -> bool:
-        """Whether it is a parameter, or a view of one."""
-        is_tensor = isinstance(tensor, torch.Tensor)
-        return is_tensor and storage_of(tensor) in self._parameters
+    def batch_axis(self) -> Axis:
+        return (Factor(measured(self.batch, 1, 1), is_batch=True),)
 
-    def known(self, tensor: torch.Tensor) -> Value | views.Moved:
-        if tensor in self.overwritten:
-            what = "this changes a tensor in place, and the model goes on to use another view of it"
-            self.miss(what, "Compute a new tensor instead.", self.overwritten[tensor])
-        return self.traced[tensor]
+    def new_dim(self, size: int) -> Any:
+        return measured(size, size, Dim(self.trace.guards))
 
-    def settled(self, tensor: torch.Tensor, wanted: Layout | None = None) -> Value:
-        """A tensor's value. If it has been rearranged, the nodes for that are added now."""
-        moved = self.known(tensor)
-        if isinstance(moved, Value):
-            return moved
-        value, where = moved.base, (moved.region, moved.place)
+    def is_stored(self, tensor: Any) -> bool:
+        """Whether it is in the `state_dict`, or is a view of something there."""
+        return torch.is_tensor(tensor) and storage_of(tensor) in self.state
+
+    def owner(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The entry of the `state_dict` that a stored tensor is a view of."""
+        return self.state[storage_of(tensor)][1]
+
+    def is_constant(self, view: View) -> bool:
+        """Whether it depends on neither the values of an input nor the `state_dict`."""
+        return not (view.is_batched or view.base in self.learned)
+
+    def name(self, value: Value, tensor: torch.Tensor) -> None:
+        if self.importing and not self.trace.names.get(value):
+            self.trace.names[value] = frames.variable_for(tensor, self._entry)
+
+    def view(self, value: Value, batch: Batch) -> View:
+        return View.of(value, self.trace.dims[value], batch)
+
+    def settled(self, view: View, wanted: Layout | None = None) -> Value:
+        """One sample of a view. If that is not its base as it stands, the node for it is added now."""
+        view = view.simplified()
+        base, target = view.base, view.sample
+        if not isinstance(base, Value):
+            return self.apply(Full, [], shape=tuple(map(size_of, target)), value=base)
+        x = base.tensor
+        clashes = {x.layout, wanted} == {Layout.FIRST, Layout.LAST} and x.rank
+        if target == view.source and not clashes:
+            return base
+        kind, arguments = arrangement(
+            x, self.trace.dims[base], view.source, target, wanted
+        )
+        where = view.where or (self.region, self.place())
+        key = base, where[0], kind, repr(arguments)
+        if key not in self._arranged:
+            self._arranged[key] = self.apply(kind, [base], where=where, **arguments)
+        y = self._arranged[key]
+        if {y.tensor.layout, wanted} == {Layout.FIRST, Layout.LAST} and y.tensor.rank:
+            return self.settled(self.view(y, Batch()), wanted)
+        return y
+
+    def read_as(self, x: Value, layout: Layout) -> Value:
+        """Say where the features of a plain tensor are."""
+        return self.apply(ReadAs, [x], layout=layout)
+
+    def apply(
+        self,
+        kind: type[Layer],
+        inputs: Sequence[Value],
+        named: dict[str, Value | None] | None = None,
+        /,
+        *,
+        each: bool = False,
+        where: Where | None = None,
+        **arguments: Any,
+    ) -> Value:
+        """Add a node. With `each`, its layer runs on each item along the first axis."""
+        if sizes.follows_batch(arguments):
+            raise Unreadable(
+                "this number depends on the size of the batch, so each sample's result does too",
+                "Use a size of one sample, such as x.size(1).",
+                Blame.MISTAKE,
+            )
+        others = {
+            name: x for name in kind.named_inputs if (x := (named or {}).get(name))
+        }
+        node = Node(
+            kind(**sizes.plain(arguments)),
+            [*inputs, *others.values()],
+            input_names=tuple(others),
+        )
+        self.trace.arguments[node] = arguments
+        if each:
+            self.trace.each.add(node)
         try:
-            for move in views.recognise(moved, self.batch, wanted):
-                value = self.add(Node(move.layer, [value]), move.tensor, where)
-        except Unreadable as why:
-            value = self.add_opaque("view", [value], tensor, why, where)
-        self.traced[tensor] = value
-        return value
+            y = self._result(node, node.layer, [x.tensor for x in node.inputs])
+        except Fault as fault:
+            raise Unfit(node, fault) from None
+        return self.add(node, y, self._dims(node, y), where)
 
-    def value(self, tensor: Any, wanted: Layout | None = None) -> Value:
-        """A tensor's value as the input of a layer, which may need a certain layout."""
-        if not self.is_traced(tensor):
-            raise lacking(
-                "tensor that does not come from the input, such as a constant or an RNN's state"
-            )
-        value = self.settled(tensor, wanted)
-        x = value.tensor
-        if x.layout is Layout.UNKNOWN:
-            raise lacking("tensor without the batch as its first axis")
-        is_guess = value.producer and isinstance(value.producer.layer, Opaque)
-        if wanted and x.rank and is_guess and not self.trace.graph.users(value):
-            value.tensor = Tensor(x.shape, wanted)
-        elif wanted is Layout.FIRST and x.layout is Layout.LAST:
-            raise lacking(
-                "layer that takes the second axis of a features-last tensor as its channels"
-            )
-        return value
+    def _result(self, node: Node, layer: Layer, tensors: list[Tensor]) -> Tensor:
+        wires, each = [Wire(x, NOWHERE) for x in tensors], node in self.trace.each
+        return steps_for(layer, wires, node.input_names, each, self._memos)[
+            -1
+        ].output.tensor
 
-    def claiming(self, x: Value, features: int) -> Value:
-        """`x`, behind a shape claim if a layer was built for another number of features."""
-        if x.tensor.features == features:
-            return x
-        if not self.repairs:
-            raise lacking(f"layer for {features} features that takes {x.tensor}")
-        self.trace.is_broken = True
-        expected = x.tensor.resized(features)
-        pattern = expected.resized(spatial=[WILDCARD] * expected.rank).shape
-        return self.add(Node(ShapeClaim(shape=pattern), [x]), expected)
+    def _dims(self, node: Node, y: Tensor) -> tuple[Any, ...]:
+        """The layer's own rule says which sizes stay the same, and which are constants."""
+        given, arguments = (
+            [self.trace.dims[x] for x in node.inputs],
+            self.trace.arguments[node],
+        )
+        if not sizes.follows_input([given, arguments]):
+            return y.shape
+        try:
+            layer = node.layer
+            if sizes.follows_input(arguments):
+                layer = type(layer)(**symbolic(arguments))
+            tensors = [
+                x.tensor._replace(shape=symbolic(dims), bounds=None)
+                for x, dims in zip(node.inputs, given)
+            ]
+            shape = self._result(node, layer, tensors).shape
+        except (Undecided, Fault):
+            shape = tuple(opaque() for _ in y.shape)
+        return tuple(
+            size
+            if known(form)
+            else measured(size, size, form)
+            if isinstance(form, Dim)
+            else self.new_dim(size)
+            for size, form in zip(y.shape, shape)
+        )
 
-    def weighted(self, layer: Layer, x: Value, **tensors: torch.Tensor | None) -> Node:
-        """A node with these weights and buffers, for `add`."""
-        given = {name: each for name, each in tensors.items() if each is not None}
-        for each in given.values():
-            if not (self.is_learned(each) or storage_of(each) in self._buffers):
-                raise Unreadable(
-                    "the language has no layer whose weights are computed",
-                    "If the layer is in a plain list, use nn.ModuleList. "
-                    "If it has weight_norm, spectral_norm or pruning, "
-                    "apply that to the loaded model instead.",
-                )
-        node = Node(layer, [x])
-        if given:
+    def weighted(self, y: Value, **tensors: torch.Tensor | None) -> Value:
+        """Give the node behind a value these weights and buffers."""
+        node = y.producer
+        assert node is not None
+        if given := {name: each for name, each in tensors.items() if each is not None}:
             self.trace.weights[node] = given
-            buffers = layer.buffers(x.tensor)
-            node.weights = {n: tuple(given[n].shape) for n in given if n not in buffers}
-        return node
+            node.weights = {
+                name: tuple(each.shape)
+                for name, each in given.items()
+                if not name.startswith("running_")
+            }
+            node.params = sum(map(prod, node.weights.values()))
+            self.learned.add(y)
+        return y
 
     def add(
-        self, node: Node, result: Tensor, where: tuple[Region | None, str] | None = None
+        self,
+        node: Node,
+        result: Tensor,
+        dims: tuple[Any, ...] | None = None,
+        where: Where | None = None,
     ) -> Value:
         """Append a node. `where` is its region and line, if not those that are running."""
         node.region, self.trace.places[node] = where or (self.region, self.place())
         node.module = node.region.path if node.region else ""
         stem = node.module or node.kind.lower()
         run = self._runs[stem] = self._runs[stem] + 1
-        node.name = stem if run == 1 else f"{stem}#{run}"
-        node.params = sum(map(prod, node.weights.values()))
-        self.latest = self.trace.graph.add(node, result)
+        node.name, node.params = stem if run == 1 else f"{stem}#{run}", 0
+        self.nodes.append(self.trace.graph.add(node, result))
+        self.trace.dims[node.output] = result.shape if dims is None else dims
+        for marked in (self.learned, self.guessed):
+            if not marked.isdisjoint(node.inputs):
+                marked.add(node.output)
+        if isinstance(node.layer, Stored):
+            self.learned.add(node.output)
         return node.output
 
-    def add_opaque(
-        self,
-        operation: str,
-        inputs: list[Value],
-        result: torch.Tensor,
-        why: Unreadable,
-        where: tuple[Region | None, str] | None = None,
-    ) -> Value:
+    def opaque(
+        self, operation: str, views: list[View], result: torch.Tensor, why: Unreadable
+    ) -> View:
         """Append a node for an operation that no layer does, and note `why` as a gap."""
-        region, place = where or (self.region, self.place())
+        inputs = [view.base for view in views if isinstance(view.base, Value)]
+        place, shape = self.place(), list(result.shape)
         node = Node(Opaque(operation=operation, place=place.strip()), inputs)
-        self.trace.gaps.append(Gap(why.at(place), node))
-        is_batch = result.dim() > 1 and len(result) == self.batch
-        tensor = type_of(result, inputs)
-        if not (is_batch and result.is_floating_point()):
-            tensor = tensor._replace(layout=Layout.UNKNOWN)
-        return self.add(node, tensor, (region, place))
+        if why.blame is not Blame.MISTAKE or self.guessed.isdisjoint(inputs):
+            self.trace.gaps.append(Gap(why.what, place, why.cure, why.blame, node))
+        batch = self._likely_batch(views, shape)
+        if batch.dim is not None:
+            shape[batch.dim] //= self.batch
+            del shape[batch.dim : batch.dim + (not batch.is_folded)]
+        like = next((x.tensor for x in inputs if len(x.shape) == len(shape)), None)
+        y = Tensor((), dtype=dtype_of(result), batch=None if batch.dim is None else ())
+        value = self.add(node, y.reshaped(shape, like.layout if like else Layout.PLAIN))
+        self.guessed.add(value)
+        return self.view(value, batch)
+
+    def _likely_batch(self, views: list[View], shape: list[int]) -> Batch:
+        places = [view.batch for view in views if view.is_batched]
+        places += [Batch(dim, self.batch_axis()) for dim in (0, 1)] if places else []
+        for dim, factors in places:
+            if dim is not None and shape[dim : dim + 1] == [size_of(factors)]:
+                return Batch(dim, factors)
+        return Batch()
 
 
-def type_of(result: torch.Tensor, inputs: Iterable[Value]) -> Tensor:
-    """The type of an operation's result, whose layout is that of its widest input."""
-    widest = max((each.tensor for each in inputs), key=lambda x: x.rank)
-    is_last = widest.layout in (Layout.LAST, Layout.IDS) and result.dim() > 2
-    return Tensor(tuple(result.shape[1:]), Layout.LAST if is_last else Layout.FIRST)
+def dtype_of(tensor: torch.Tensor) -> DType:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return DType.FLOAT
+    return DType.BOOLEAN if tensor.dtype is torch.bool else DType.INTEGER

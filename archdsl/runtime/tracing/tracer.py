@@ -1,7 +1,9 @@
 """Follow a model's run through PyTorch's function modes and module hooks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,32 +12,42 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from archdsl.graph import Node, Region, Value
-from archdsl.layers import Layout
+from archdsl.layers import DType
 from archdsl.runtime.examples import name_of, named_results, results
-from archdsl.runtime.tracing import guards, repairs, views
-from archdsl.runtime.tracing.readers import read_function, read_module
-from archdsl.runtime.tracing.recording import Recording, type_of
-from archdsl.runtime.tracing.trace import DROPOUTS, Trace, Unreadable
+from archdsl.runtime.tracing import constants, guards, mistakes, repairs, sizes
+from archdsl.runtime.tracing.operands import operand
+from archdsl.runtime.tracing.readers import DECOMPOSITIONS, read_function, read_module
+from archdsl.runtime.tracing.readers.table import Reading
+from archdsl.runtime.tracing.recording import Recording
+from archdsl.runtime.tracing.trace import DROPOUTS, Blame, Trace, Unreadable, lacking
+from archdsl.runtime.tracing.views import Batch, View, size_of
 
-Reading = Node | Value | Unreadable
-"""What a call is: a layer, an earlier value unchanged, or something that no layer does."""
-
-_KEEP_VALUES = ("to", "float", "type", "type_as", "expand", "expand_as", "contiguous")
+_QUERIES = frozenset(
+    """shape size numel nelement dim ndim ndimension dtype device requires_grad is_cuda is_meta is_nested
+    is_floating_point is_complex is_contiguous stride layout data_ptr __len__ __hash__""".split()  # noqa: SIM905
+)
 
 
 class Tracer(TorchFunctionMode):
     """Records one run of a model, in the mode that the model is in.
 
-    `training` says that this mode is training. With `repairs`, a model whose sizes do not fit is
-    read to its end on made-up values. A subclass can watch the run through the last three methods.
+    `training` says that this mode is training. With `importing`, a model whose sizes do not fit is
+    read to its end on made-up values. With `any_size`, numbers that come from the input's size are
+    followed. A subclass can watch the run through the last two methods.
     """
 
     def __init__(
-        self, model: nn.Module, *, training: bool = False, repairs: bool = False
+        self,
+        model: nn.Module,
+        *,
+        training: bool = False,
+        importing: bool = False,
+        any_size: bool = False,
     ) -> None:
         super().__init__()
-        self.recording = Recording(model, Tracer.run.__code__, training, repairs)
+        self.recording = Recording(model, Tracer.run.__code__, training, importing)
         self.trace = self.recording.trace
+        self._any_size = any_size
         self._paths = {module: path for path, module in model.named_modules()}
         self._callers: list[Region | None] = []
         self._whole: tuple[nn.Module, Reading] | None = None
@@ -49,26 +61,62 @@ class Tracer(TorchFunctionMode):
         call: Callable[..., Any] | None = None,
     ) -> Trace:
         """`types` give the inputs' names and layouts. `call` runs the model, if not `model(*inputs)`."""
-        recording, graph = self.recording, self.trace.graph
         # The model may change its input in place.
-        inputs, recording.batch = [x.clone() for x in inputs], len(inputs[0])
+        inputs, self.recording.batch = [x.clone() for x in inputs], len(inputs[0])
         for each, x in zip(types, inputs):
-            tensor = each.tensor._replace(shape=tuple(x.shape[1:]))
-            graph.inputs.append(Value(tensor, None, each.name))
-            recording.traced[x] = graph.inputs[-1]
+            self._add_input(each, x)
         with ExitStack() as stack:
             for module in self._paths:
                 if not isinstance(module, torch.jit.ScriptModule):
                     before = module.register_forward_pre_hook
                     after = module.register_forward_hook
-                    stack.enter_context(before(self._enter, with_kwargs=True))
+                    stack.enter_context(
+                        before(self._enter, with_kwargs=True, prepend=True)
+                    )
                     stack.enter_context(after(self._leave, with_kwargs=True))
             stack.enter_context(self)
-            self.trace.returned = (call or recording.module)(*inputs)
-        for name, y in named_results(self.trace.returned).items():
-            if recording.is_traced(y):
-                graph.outputs[name] = recording.settled(y)
+            self.trace.returned = (call or self.recording.module)(*inputs)
+        self._add_outputs(named_results(self.trace.returned))
         return self.trace
+
+    def _add_input(self, like: Value, x: torch.Tensor) -> None:
+        r, tensor = self.recording, like.tensor._replace(shape=tuple(x.shape[1:]))
+        value = Value(tensor, None, like.name)
+        self.trace.graph.inputs.append(value)
+        positions = map(r.new_dim, tensor.spatial) if self._any_size else None
+        self.trace.dims[value] = tensor.resized(spatial=positions).shape
+        r.traced[x] = r.view(value, Batch(0, r.batch_axis()))
+        if tensor.dtype is not DType.INTEGER:
+            r.learned.add(value)
+
+    def _add_outputs(self, outputs: dict[str, torch.Tensor]) -> None:
+        r = self.recording
+        gaps = (gap for gap in self.trace.gaps if gap.blame is Blame.SPARE)
+        spare = r.spare | {gap.node.output for gap in gaps if gap.node}
+        for name, y in outputs.items():
+            view = r.traced.get(y)
+            if (
+                view is None
+                or (r.is_constant(view) and view.batch.dim is None)
+                or (len(outputs) > 1 and view.base in spare)
+            ):
+                self.trace.left_out.append(name)
+                continue
+            place = view.where[1] if view.where else self._place_of(view)
+            if view.base not in r.guessed and view.batch.is_folded:
+                r.miss(mistakes.batch_changed(view), place)
+            elif view.base not in r.guessed and view.batch.dim != 0:
+                r.miss(
+                    lacking("output without the batch as its first dimension"), place
+                )
+            try:
+                self.trace.graph.outputs[name] = operand(r, y)[0]
+            except Unreadable as why:
+                r.miss(why, place)
+
+    def _place_of(self, view: View) -> str:
+        node = view.base.producer if isinstance(view.base, Value) else None
+        return self.trace.places[node] if node else ""
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -82,18 +130,42 @@ class Tracer(TorchFunctionMode):
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_paused or self._whole:
             return
-        recording, tensors = self.recording, results([args, kwargs])
-        self._callers.append(recording.region)
-        if self._paths[module]:
-            recording.region = self._region_for(module)
+        r, tensors = self.recording, results([args, kwargs])
+        self._callers.append(r.region)
         with self.paused():
+            passed = self._settled(
+                module, dict(zip(_parameters(type(module)), args)) | kwargs
+            )
+            if self._paths[module]:
+                r.region = self._region_for(module)
+                r.region.inputs = passed
             if tensors:
-                self.before(recording.region, tensors[0])
-            if any(map(recording.is_traced, tensors)):
-                reading = read_module(recording, module, args, kwargs)
-                self._whole = (module, reading) if reading else None
-                if isinstance(reading, Node) and reading.weights:
-                    self.before(reading, tensors[0])
+                self.before(r.region, tensors[0])
+            if tensors and tensors[0] in r.traced:
+                start = len(r.nodes)
+                if reading := read_module(r, module, args, kwargs):
+                    self._whole = module, reading
+                    self._announce(start, tensors[0])
+
+    def _settled(
+        self, module: nn.Module, given: dict[str, Any]
+    ) -> list[tuple[str, Value]]:
+        """Add the moves that come before or end a module of the model's own, so that they are not split."""
+        r, found = self.recording, []
+        is_torch = type(module).__module__.startswith("torch.nn")
+        for name, each in () if is_torch else given.items():
+            for tensor in results(each):
+                view = r.traced.get(tensor)
+                if (
+                    view
+                    and isinstance(view.base, Value)
+                    and tensor not in r.overwritten
+                ):
+                    with suppress(Unreadable):
+                        value, batch = operand(r, tensor)
+                        r.traced[tensor] = r.view(value, batch)
+                        found.append((name, value))
+        return found
 
     def _region_for(self, module: nn.Module) -> Region:
         """A region for this call, within one for each holder that is not called, such as a ModuleList."""
@@ -102,7 +174,7 @@ class Tracer(TorchFunctionMode):
         *holders, name = (
             path.removeprefix(outer).split(".") if path.startswith(outer) else [""]
         )
-        latest = list(self.recording.latest.regions()) if self.recording.latest else []
+        latest = [each for node in self.recording.nodes[-1:] for each in node.regions()]
         for holder in holders:
             owner, outer = modules[parent].get_submodule(holder), f"{outer}{holder}."
             # Entries that run one after the other share their holder's region.
@@ -117,133 +189,166 @@ class Tracer(TorchFunctionMode):
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if self._is_paused or (self._whole and self._whole[0] is not module):
             return output
-        recording = self.recording
-        with self.paused(), suppress(Unreadable):
+        with self.paused():
             if self._whole:
                 # A module that changes nothing in inference returns the very tensor that it was given.
                 output = output.clone() if torch.is_tensor(output) else output
-                self._record(self._whole[1], module, args, kwargs, results(output))
+                tensors = results([args, kwargs])
+                self._record(
+                    self._whole[1], type(module).__name__, tensors, results(output)
+                )
                 self._whole = None
-            elif recording.is_traced(output):
-                self._settle(output)
-        recording.region = self._callers.pop()
+            elif self._paths[module]:
+                self._settled(module, {"": output})
+        self.recording.region = self._callers.pop()
         return output
-
-    def _settle(self, output: torch.Tensor) -> None:
-        """Add the rearrangement that ends a module, unless only its user can tell its layout."""
-        if isinstance(moved := self.recording.traced[output], views.Moved):
-            moves = views.recognise(moved, self.recording.batch, None)
-            if all(move.kind != "Reshape" for move in moves):
-                self.recording.settled(output)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, recording = kwargs or {}, self.recording
+        kwargs, r = kwargs or {}, self.recording
         if self._is_paused or self._whole:
-            return func(*args, **kwargs)
-        name, tensors = name_of(func), results([*args, *kwargs.values()])
+            return func(*sizes.plain(args), **sizes.plain(kwargs))
+        name = name_of(func)
+        if name in _QUERIES:
+            return self._measured(name, args, kwargs, func(*args, **kwargs))
+        tensors = results([args, kwargs])
         for each in tensors:
             if isinstance(each, nn.Parameter):
                 self.trace.parameters[each] = None
-        traced = [each for each in tensors if each in recording.traced]
-        guards.check(recording, name, tensors, bool(traced))
+        guards.check(r, name, tensors)
+        call = repairs.Call(func, *sizes.plain((args, kwargs)))
         writes = guards.writes(name, kwargs)
-        changes_weight = writes and any(map(recording.is_learned, tensors[:1]))
-        if recording.repairs and (changes_weight or kwargs.get("max_norm")):
-            # The importer's copy of a model shares its weights with the user's.
-            args, kwargs = tree_map_only(
-                recording.is_learned, torch.clone, (args, kwargs)
-            )
-        if not traced:
-            return func(*args, **kwargs)
-        if (moved := self._move(func, name, args, kwargs, traced)) is not None:
-            return moved
-        reading = read_function(recording, name.strip("_"), args, kwargs)
-        if isinstance(reading, Node):
-            if reading in self.trace.weights:
-                self.before(reading, traced[0])
-            result = self.compute(reading, func, args, kwargs)
+        if r.importing and (writes or kwargs.get("max_norm")):
+            call = self._sparing_weights(call, tensors if not writes else tensors[:1])
+        is_variable = any(map(self._is_variable, tensors))
+        if not is_variable and r.importing:
+            call = call.off_meta()
+        is_traced = is_variable or sizes.numbers_in([args, kwargs])
+        if name in guards.READS_DATA or not (
+            is_traced or any(each in r.traced for each in tensors)
+        ):
+            result = call()
+            guards.note_draws(r, name, args, results(result))
+            return result
+
+        start = len(r.nodes)
+        reading = self._read(name, args, kwargs)
+        if tensors:
+            self._announce(start, tensors[0])
+        result = self._result(reading, call, r.nodes[start:], is_variable)
+        outputs = tensors[:1] if writes else results(result)
+        guards.note_gradient(r, tensors)
+        if is_variable or not isinstance(reading, Unreadable):
+            self._record(reading, name.strip("_"), tensors, outputs)
         else:
-            result = func(*args, **kwargs)
-        if writes and not (isinstance(reading, Node) and reading.kind in DROPOUTS):
-            guards.note_write(recording, tensors[0])
-        if outputs := tensors[:1] if writes else results(result):
-            guards.note_gradient(recording, tensors)
-            self._record(reading, func, args, kwargs, outputs)
+            # What comes from constants alone is a constant, whatever made it.
+            for each in outputs:
+                r.traced.pop(each, None)
+            guards.note_draws(r, name, args, outputs)
+        if writes and not any(node.kind in DROPOUTS for node in r.nodes[start:]):
+            guards.note_write(r, tensors[0])
         return result
+
+    def _is_variable(self, tensor: torch.Tensor) -> bool:
+        r = self.recording
+        if tensor in r.traced:
+            return not r.is_constant(r.traced[tensor])
+        if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
+            return True
+        return r.is_stored(tensor) and not constants.is_table(r.owner(tensor))
+
+    def _sparing_weights(
+        self, call: repairs.Call, changed: list[torch.Tensor]
+    ) -> repairs.Call:
+        """The importer's copy of a model shares its weights with the user's."""
+        shared = [each for each in changed if self.recording.is_stored(each)]
+        args, kwargs = tree_map_only(
+            lambda x: any(x is each for each in shared), torch.clone, call[1:]
+        )
+        return call._replace(args=args, kwargs=kwargs)
+
+    def _measured(self, name: str, args: Any, kwargs: Any, answer: Any) -> Any:
+        view = self.recording.traced.get(args[0]) if args else None
+        if not (view and self.recording.importing):
+            return answer
+        if name in ("numel", "nelement"):
+            return size_of(sum(view.axes, ()))
+        if name not in ("shape", "size"):
+            return answer
+        if isinstance(answer, int):
+            return size_of(view.axes[[*args[1:], *kwargs.values()][0]])
+        return torch.Size(view.shape)
+
+    def _read(self, name: str, args: Any, kwargs: Any) -> Reading:
+        r, name = self.recording, name.strip("_")
+        reading = read_function(r, name, args, kwargs)
+        if (
+            name not in DECOMPOSITIONS
+            or getattr(reading, "blame", None) is not Blame.LANGUAGE
+        ):
+            return reading
+        # A decomposition is traced like the model's own code.
+        try:
+            with self:
+                parts = DECOMPOSITIONS[name](*args, **kwargs)
+            return [r.traced[each] for each in results(parts)]
+        except Unreadable as why:
+            return why.with_traceback(None)
+        except (TypeError, ValueError, LookupError, RuntimeError):
+            return lacking(f"function for `{name}` with these arguments")
+
+    def _announce(self, start: int, x: torch.Tensor) -> None:
+        for node in self.recording.nodes[start:]:
+            if node in self.trace.weights and node not in self.recording.announced:
+                self.recording.announced.add(node)
+                self.before(node, x)
+
+    def _result(
+        self, reading: Reading, call: repairs.Call, nodes: list[Node], is_variable: bool
+    ) -> Any:
+        r = self.recording
+        if r.importing and is_variable:
+            call = call.on_meta()
+        try:
+            return self.compute(nodes[-1], call) if nodes and is_variable else call()
+        except (RuntimeError, ValueError, IndexError):
+            if not r.importing or (made_up := repairs.result(r, reading)) is None:
+                raise
+            return made_up
 
     def _record(
         self,
         reading: Reading,
-        func: Callable[..., Any],
-        args: Any,
-        kwargs: Mapping[str, Any],
+        name: str,
+        tensors: list[torch.Tensor],
         outputs: list[torch.Tensor],
     ) -> None:
-        recording = self.recording
-        if isinstance(reading, Value):
-            recording.traced[outputs[0]] = reading
-        elif isinstance(reading, Node):
-            result = type_of(outputs[0], reading.inputs)
-            recording.traced[outputs[0]] = recording.add(reading, result)
-            self.after(reading, outputs[0])
-        else:
-            name = type(func).__name__ if isinstance(func, nn.Module) else name_of(func)
-            traced = list(filter(recording.is_traced, results([args, kwargs])))
-            inputs = [recording.settled(each) for each in traced]
-            for output in outputs:
-                recording.traced[output] = recording.add_opaque(
-                    name.strip("_"), inputs, output, reading
-                )
-
-    def _move(
-        self,
-        func: Callable[..., Any],
-        name: str,
-        args: Any,
-        kwargs: Any,
-        traced: list[torch.Tensor],
-    ) -> Any:
-        """The result of an operation that only rearranges values; None for any other."""
-        if not args or (name not in views.MOVES and name not in _KEEP_VALUES):
-            return None
-        recording, (x, *rest) = self.recording, args
-        if name == "__getitem__" and results(rest):
-            return None
-        if x is not traced[0]:
-            return func(*args, **kwargs)
-        known = recording.known(x)
-        base = known.base if isinstance(known, views.Moved) else known
-        if base.tensor.layout is Layout.UNKNOWN:
-            return None
-        held = known.indices.numel() if isinstance(known, views.Moved) else x.numel()
-        if name in views.MOVES and held != x.numel():
-            # It was expanded, which only a broadcast may ignore.
-            return None
-        guards.note_gradient(recording, [x])
-        if (flat := repairs.wrong_flatten(recording, name, x, rest)) is not None:
-            return flat
-        result = func(*args, **kwargs)
-        if name not in _KEEP_VALUES:
-            moved = views.replayed(known, recording.batch, func, rest, kwargs)
-            where = recording.region, recording.place()
-            for tensor, indices in zip(results(result), moved):
-                recording.traced[tensor] = views.Moved(base, indices, *where)
-        elif torch.is_tensor(result):
-            recording.traced[result] = known
-        return result
+        r = self.recording
+        readings = reading if isinstance(reading, list) else [reading] * len(outputs)
+        views = [r.traced[each] for each in tensors if each in r.traced]
+        for found, output in zip(readings, outputs):
+            if isinstance(found, View) and sizes.plain(found.shape) != output.shape:
+                found = lacking(f"function for `{name}` with these arguments")
+            if isinstance(found, View):
+                r.traced[output] = found
+            elif output not in r.made_up:
+                r.traced[output] = r.opaque(name, views, output, found)
+            r.overwritten.pop(output, None)
 
     def before(self, site: Node | Region | None, x: torch.Tensor) -> None:
         """Called with the first input of each module, and of each layer with weights."""
 
-    def compute(
-        self, node: Node, func: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        """Run a function that has been read as a layer."""
-        if self.recording.repairs:
-            return repairs.result(self.recording, node, func, args, kwargs)
-        return func(*args, **kwargs)
+    def compute(self, node: Node, call: repairs.Call) -> Any:
+        """Run a function that has been read. `node` is the last that was added for it."""
+        return call()
 
-    def after(self, node: Node, result: torch.Tensor) -> None:
-        """Called with the result of each call that has been read as a layer."""
+
+@cache
+def _parameters(kind: type[nn.Module]) -> list[str]:
+    """The names of the arguments of a module's `forward`, with enough for any call."""
+    try:
+        named = list(inspect.signature(kind.forward).parameters)[1:]
+    except (TypeError, ValueError, AttributeError):
+        named = []
+    return named + [f"input{number}" for number in range(len(named) + 1, 65)]

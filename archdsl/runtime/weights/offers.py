@@ -91,9 +91,11 @@ class OfferTracer(Tracer):
         names = {
             storage_of(x): name for name, x in trace.modules[None].named_parameters()
         }
-        unread = {node.region for _, node in trace.gaps if node}
+        unread = {gap.node.region for gap in trace.gaps if gap.node}
+        unread |= {node.region for node in trace.stored}
+        is_whole = not (trace.obstacles() or trace.stored)
         nodes = {node.region: node for node in trace.graph if node in trace.weights}
-        tidy(trace)
+        tidy(trace, fusing=False)
         needed, whole, offers = set(trace.graph), set(), dict[object, Offer]()
         for site, seen in self._seen.items():
             region = site.region if isinstance(site, Node) else site
@@ -119,7 +121,7 @@ class OfferTracer(Tracer):
                 whole |= {region} if tensors else set()
             else:
                 continue
-            is_needed = bool(trace.gaps) or node in needed
+            is_needed = not is_whole or node in needed
             for part, roles in _by_projection(tensors).items():
                 offer = Offer(path, roles, [], node, is_needed)
                 offer = offers.setdefault((key, part), offer)
@@ -154,7 +156,7 @@ class OfferTracer(Tracer):
         }
         found |= {name: {"weight": x} for name, x in loose.items()}
         return [
-            Offer(name, tensors, is_needed=bool(trace.gaps))
+            Offer(name, tensors, is_needed=bool(trace.gaps or trace.stored))
             for name, tensors in found.items()
         ]
 

@@ -1,0 +1,133 @@
+"""The map through which a model's own checkpoints load into its spec."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from archdsl.runtime.examples import storage_of
+from archdsl.runtime.weights.patterns import compiled
+
+Rule = dict[str, Any]
+_COUNTER = "num_batches_tracked"
+
+
+def constants_in(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Those of a spec's tensors that the model's checkpoints lack."""
+    stored = {storage_of(each) for each in _entries(model).values()}
+    return {key: each for key, each in state.items() if storage_of(each) not in stored}
+
+
+def _entries(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: each
+        for name, each in model.state_dict().items()
+        if isinstance(each, Tensor)
+    }
+
+
+def map_for(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any] | None:
+    """`state` has views of the model's tensors, by their keys in the spec. None if the names are the same."""
+    keys: dict[int, list[str]] = defaultdict(list)
+    for key, each in state.items():
+        keys[storage_of(each)].append(key)
+    entries, rules = _entries(model), dict[str, Rule | None]()
+    for name, tensor in entries.items():
+        own = sorted(
+            keys[storage_of(tensor)],
+            key=lambda key: (state[key].storage_offset(), key != name),
+        )
+        rules[name] = _rule(tensor, {key: state[key] for key in own}) if own else None
+    for name in model.state_dict():
+        if name.endswith(_COUNTER) and (
+            mean := rules.get(name.replace(_COUNTER, "running_mean"))
+        ):
+            if mean["to"].endswith("running_mean"):
+                rules[name] = {"to": mean["to"].replace("running_mean", _COUNTER)}
+        rules.setdefault(name, None)
+    if all(rule == {"to": name} for name, rule in rules.items()):
+        return None
+    patterns = _generalised(rules)
+    content = {
+        "ignore": [pattern for pattern, rule in patterns.items() if rule is None],
+        "tensors": {
+            pattern: rule["to"] if rule.keys() == {"to"} else rule
+            for pattern, rule in patterns.items()
+            if rule
+        },
+    }
+    return {name: value for name, value in content.items() if value}
+
+
+def _rule(tensor: Tensor, views: Mapping[str, Tensor]) -> Rule:
+    first, view = next(iter(views.items()))
+    is_split = view.numel() < tensor.numel()
+    rule: Rule = {"split": list(views)} if is_split else {"to": first}
+    if (
+        tensor.dim() == view.dim() == 2
+        and view.stride() != tensor.stride()
+        and view.stride() == tensor.stride()[::-1]
+    ):
+        rule["transpose"] = True
+    elif not is_split and view.shape != tensor.shape:
+        rule["reshape"] = True
+    return rule
+
+
+def _targets(rule: Rule | None) -> list[str]:
+    return [] if rule is None else rule.get("split") or [rule["to"]]
+
+
+def _with_targets(rule: Rule | None, targets: list[str]) -> Rule | None:
+    return rule and rule | (
+        {"split": targets} if "split" in rule else {"to": targets[0]}
+    )
+
+
+def _generalised(rules: Mapping[str, Rule | None]) -> dict[str, Rule | None]:
+    """The fewest patterns that give these rules. A name that keeps itself needs none."""
+    patterns: dict[str, Rule | None] = {}
+    covered = {name for name, rule in rules.items() if rule == {"to": name}}
+    for name, rule in rules.items():
+        for pattern, general in () if name in covered else _candidates(name, rule):
+            matches = {
+                other: m for other in rules if (m := compiled(pattern).fullmatch(other))
+            }
+            if all(
+                _filled(general, match) == rules[other]
+                for other, match in matches.items()
+            ):
+                patterns[pattern] = general
+                covered.update(matches)
+                break
+    return patterns
+
+
+def _candidates(name: str, rule: Rule | None) -> Iterator[tuple[str, Rule | None]]:
+    """From the widest pattern to the name itself. A `*` stands for a part that both sides have."""
+    parts, targets = name.split("."), [each.split(".") for each in _targets(rule)]
+    numbers = [at for at, part in enumerate(parts[:-1]) if part.isdigit()]
+    places = [
+        [at for at, part in enumerate(each[:-1]) if part.isdigit()] for each in targets
+    ]
+    same_end = all(each[-1] == parts[-1] for each in targets)
+    for count in reversed(range(min(map(len, [numbers, *places])) + 1)):
+        for end in ([-1], []) if same_end else ([],):
+            starred = [
+                _starred(each, own[:count] + end) for each, own in zip(targets, places)
+            ]
+            yield _starred(parts, numbers[:count] + end), _with_targets(rule, starred)
+
+
+def _starred(parts: list[str], places: list[int]) -> str:
+    chosen = {at % len(parts) for at in places}
+    return ".".join("*" if at in chosen else part for at, part in enumerate(parts))
+
+
+def _filled(rule: Rule | None, match: re.Match[str]) -> Rule | None:
+    targets = [
+        each.replace("*", "{}").format(*match.groups()) for each in _targets(rule)
+    ]
+    return _with_targets(rule, targets)
