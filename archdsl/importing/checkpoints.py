@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from os.path import commonprefix
 from typing import Any
 
 from torch import Tensor, nn
@@ -106,28 +107,29 @@ def _generalised(rules: Mapping[str, Rule | None]) -> dict[str, Rule | None]:
 
 
 def _candidates(name: str, rule: Rule | None) -> Iterator[tuple[str, Rule | None]]:
-    """From the widest pattern to the name itself. A `*` stands for a part that both sides have."""
-    parts, targets = name.split("."), [each.split(".") for each in _targets(rule)]
-    numbers = [at for at, part in enumerate(parts[:-1]) if part.isdigit()]
-    places = [
-        [at for at, part in enumerate(each[:-1]) if part.isdigit()] for each in targets
-    ]
-    same_end = all(each[-1] == parts[-1] for each in targets)
-    for count in reversed(range(min(map(len, [numbers, *places])) + 1)):
-        for end in ([-1], []) if same_end else ([],):
-            starred = [
-                _starred(each, own[:count] + end) for each, own in zip(targets, places)
-            ]
-            yield _starred(parts, numbers[:count] + end), _with_targets(rule, starred)
+    """From the widest pattern to the name itself. A wildcard stands for what all sides have."""
+    sides = [each.split(".") for each in (name, *_targets(rule))]
+    end = min(
+        len(commonprefix([each[::-1] for each in sides])),
+        *(len(each) - 1 for each in sides),
+    )
+    for cut in reversed(range(end + 1 if rule else min(end, 1) + 1)):
+        stems = [each[: len(each) - cut] for each in sides]
+        numbers = commonprefix([list(filter(str.isdigit, each)) for each in stems])
+        for count in reversed(range(len(numbers) + 1)):
+            pattern, *targets = (_starred(each, count, cut) for each in stems)
+            yield pattern, _with_targets(rule, targets)
 
 
-def _starred(parts: list[str], places: list[int]) -> str:
-    chosen = {at % len(parts) for at in places}
-    return ".".join("*" if at in chosen else part for at, part in enumerate(parts))
+def _starred(parts: list[str], numbers: int, cut: int) -> str:
+    """With a `*` for so many of the first numbers, and a wildcard for the parts that were cut off."""
+    chosen = [at for at, part in enumerate(parts) if part.isdigit()][:numbers]
+    starred = ["*" if at in chosen else part for at, part in enumerate(parts)]
+    return ".".join(starred + ["*" * min(cut, 2)] * bool(cut))
 
 
 def _filled(rule: Rule | None, match: re.Match[str]) -> Rule | None:
     targets = [
-        each.replace("*", "{}").format(*match.groups()) for each in _targets(rule)
+        re.sub(r"\*+", "{}", each).format(*match.groups()) for each in _targets(rule)
     ]
     return _with_targets(rule, targets)

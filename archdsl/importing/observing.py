@@ -54,7 +54,7 @@ class Observation(TorchFunctionMode):
             # The importer's copy of a model shares its weights with the user's.
             is_shared = lambda x: (
                 torch.is_tensor(x) and examples.storage_of(x) in self._names
-            )  # noqa: E731
+            )
             args = [x.clone() if is_shared(x) else x for x in args]
         result = func(*args, **kwargs)
         if name in guards.TESTS:

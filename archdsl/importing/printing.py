@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from archdsl.graph import Value
@@ -15,6 +16,7 @@ from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.wiring.naming import layer_stem
 
 _LONGEST_PERIOD = 4
+_LINE = 100
 _SHARED_ARGUMENTS = ("bias", "eps", "momentum")
 
 
@@ -56,7 +58,15 @@ def spec_text(
         f"net {name} = {head}"
         + (f" → {printer.body(net, follows=True)}" if net else "")
     )
-    return "\n\n".join(paragraphs) + "\n"
+    # Definitions of one line each stand together.
+    text = paragraphs[0]
+    for before, after in pairwise(paragraphs):
+        are_short = all(
+            each.startswith("block") and len(each) < _LINE and "\n" not in each
+            for each in (before, after)
+        )
+        text += "\n" * (2 - are_short) + after
+    return text + "\n"
 
 
 def _drop_needless_labels(

@@ -45,12 +45,14 @@ class Speller:
 
     def arguments(self, node: Node, name_of: Callable[[Value], str]) -> dict[str, Any]:
         given = self._trace.arguments.get(node, {})
-        order = [*type(node.layer).model_fields, *given]
+        order = [*node.layer.positional, *type(node.layer).model_fields, *given]
         arguments = {}
         for name in sorted(given, key=order.index):
             writer = _Writer(lambda dim: self._size(node, dim, name_of))
             if isinstance(node.layer, Index):
                 text = ", ".join(map(writer.index_item, given[name]))
+            elif isinstance(given[name], Tensor):
+                text = f"Seq({', '.join(map(writer.value, given[name].shape))})"
             elif follows_input(given[name]):
                 text = writer.value(given[name])
             else:

@@ -165,6 +165,15 @@ class _Definition:
         if count > 1 and current:
             self._uses[current] -= count - 1
             return _Step(unit, runs, current)
+        if (
+            unit.nodes
+            and unit.nodes[0].kind == "Concat"
+            and not all(run.head for run in runs)
+        ):
+            self._named.update(
+                x for x, run in zip(unit.inputs, runs) if run.weight() > 2
+            )
+            return _Step(unit, list(map(self._opened, unit.inputs)), None)
         first = next(iter(self._inputs))
         if any(run.head is first for run in runs) and self._uses[first] == 1:
             return _Step(unit, runs, first)
@@ -235,10 +244,10 @@ class _Definition:
             items.append(Item("ref", {"label": self._ref(run.head)}))
         for step in run.steps:
             unit = step.unit
-            if not unit.nodes or unit.is_merge:
-                items.append(self._merge(step))
-            elif unit.is_equation:
+            if step.current is None:
                 items.append(self._equation(step))
+            elif not unit.nodes or unit.is_merge:
+                items.append(self._merge(step))
             else:
                 items.append(self._called(unit))
         return items
@@ -267,7 +276,7 @@ class _Definition:
         operands = [self._chain(run, None) for run in step.runs]
         arguments = self._owner.speller.arguments(node, self._ref)
         return Item(
-            node.kind,
+            node.kind.replace("Concat", "concat"),
             arguments,
             operands,
             tensors=self._tensors(step.unit),

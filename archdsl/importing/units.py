@@ -62,6 +62,8 @@ class Divider:
 
     def __init__(self, trace: Trace, measurements: Measurements) -> None:
         self._trace, self._measurements = trace, measurements
+        state = trace.modules[None].named_parameters()
+        self._keys = {storage_of(tensor): name for name, tensor in state}
         self._order = {node: place for place, node in enumerate(trace.graph)}
         self._users: dict[Value, list[Node | None]] = defaultdict(list)
         self._sharers: dict[int, list[Node]] = defaultdict(list)
@@ -112,6 +114,11 @@ class Divider:
         unit.measured = self._measurements.values_for(node)
         if node in self._trace.stored:
             unit.path = (self._trace.stored[node][0].rpartition(".")[2],)
+        elif weight := self.identity([node])[:1]:
+            # The model may use a layer's weights without calling it.
+            owner = self._keys.get(*weight, "").rpartition(".")[0]
+            is_called = owner == node.module or node.kind == "Attention"
+            unit.path = () if is_called else (owner.rpartition(".")[2],)
         return unit
 
     def _of_module(
@@ -132,7 +139,9 @@ class Divider:
         ] in self._trace.weights
         if (is_layer or not weighted) and len(nodes) < _WORTH_A_BLOCK:
             for unit in members:
-                unit.path = (region.attribute,) if self.identity(unit.nodes) else ()
+                unit.path = (
+                    (region.attribute, *unit.path) if self.identity(unit.nodes) else ()
+                )
             return members
         is_torch = type(module).__module__.startswith("torch.nn")
         is_whole = (

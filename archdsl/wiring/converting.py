@@ -197,7 +197,7 @@ def _readings(
                     yield from _readings(block, entries[name], seen)
                 elif member := block.namespace.members.get(name):
                     yield from _readings(member, member.node.body, seen)
-                elif name == "einsum":
+                elif name in ("einsum", "Each"):
                     yield Layout.PLAIN
                 elif name in registry.NAMES and (entry := registry.find(name)):
                     layout = entry.layer.reads_plain_as

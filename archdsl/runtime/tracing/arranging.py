@@ -47,6 +47,18 @@ def _as_layer(
         return rearrange.Reshape, {"shape": tuple(map(size_of, target))}
     if x.is_map and len(source[0]) == 2 and target == (source[0][::-1], *source[1:]):
         return rearrange.Shuffle, {"groups": source[0][0].size}
+    is_in_order = sum(source, ()) == sum(target, ()) and len(target) > len(source)
+    if (
+        x.layout is Layout.LAST
+        and is_in_order
+        and target[-1:] == last
+        and wanted in (None, x.layout)
+    ):
+        sizes = tuple(map(size_of, target[:-1]))
+        if not follows_input(sizes) and any(axis[1:] for axis in source):
+            return rearrange.Reshape, {
+                "shape": Tensor((*sizes, rearrange.WILDCARD), x.layout)
+            }
     if any(axis[1:] for axis in source) or source == target:
         return None
     if x.is_map and wanted is not Layout.FIRST:

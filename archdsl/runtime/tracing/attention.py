@@ -9,6 +9,7 @@ import torch
 from archdsl.graph import Node, Value
 from archdsl.layers import Layout
 from archdsl.layers.attention import Attention
+from archdsl.layers.functions.base import broadcast
 from archdsl.layers.functions.products import SwapLastAxes
 from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.functions.sequences import Attend
@@ -99,8 +100,10 @@ def _from_product(trace: Trace, node: Node) -> None:
         and _hides_later_keys(choice)
     ):
         scores, options["causal"] = choice.inputs[1], True
-    if (total := source(trace, scores, "+")) and total.inputs[1:]:
-        scores, bias = total.inputs
+    sums: list[Node] = []
+    while (total := source(trace, scores, "+")) and total.inputs[1:]:
+        scores = total.inputs[0]
+        sums.insert(0, total)
     scores, scale = _without_factor(trace, scores)
     product = source(trace, scores, "@")
     if (
@@ -113,6 +116,16 @@ def _from_product(trace: Trace, node: Node) -> None:
     is_square = weights.shape[-1] == weights.shape[-2]
     if (options and not is_square) or not (k := _transposed(trace, keys)):
         return
+    for total in sums:
+        if bias:
+            # The sum of the terms so far takes the place of their sum with the scores.
+            trace.graph.set_inputs(total, [bias, total.inputs[1]])
+            total.output.tensor = total.tensor._replace(
+                shape=broadcast([x.shape for x in total.inputs]) or (),
+                batch=() if any(x.tensor.is_batched for x in total.inputs) else None,
+            )
+            trace.dims[total.output] = total.shape
+        bias = total.output if bias else total.inputs[1]
     scale *= q_scale * k_scale
     options["scale"] = (
         None

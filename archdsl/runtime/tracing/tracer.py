@@ -283,10 +283,12 @@ class Tracer(TorchFunctionMode):
     def _read(self, name: str, args: Any, kwargs: Any) -> Reading:
         r, name = self.recording, name.strip("_")
         reading = read_function(r, name, args, kwargs)
-        if (
-            name not in DECOMPOSITIONS
-            or getattr(reading, "blame", None) is not Blame.LANGUAGE
-        ):
+        is_lacking = getattr(reading, "blame", None) is Blame.LANGUAGE
+        # A table that is filled piece by piece is better stored than written out.
+        fills_table = name == "setitem" and not any(
+            map(self._is_variable, results(args))
+        )
+        if fills_table or not (is_lacking and name in DECOMPOSITIONS):
             return reading
         # A decomposition is traced like the model's own code.
         try:

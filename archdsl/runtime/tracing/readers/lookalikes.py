@@ -127,7 +127,9 @@ def _behaviour(
     module: nn.Module, weights: dict[str, Any], x: torch.Tensor
 ) -> list[torch.Tensor]:
     """Its values, and its gradient in one direction."""
-    with torch.enable_grad():
+    # The importer drops what a backward pass needs, and here there is one.
+    keeping = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
+    with torch.enable_grad(), keeping:
         x = x.clone().requires_grad_()
         y = torch.func.functional_call(module, weights, x.clone())
         direction = torch.arange(y.numel()).view(y.shape).cos()
