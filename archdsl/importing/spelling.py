@@ -139,7 +139,7 @@ def node_text(node: Node) -> str:
     return (
         layer_text(node.kind, given)
         if is_plain and node.kind != "Rearrange"
-        else f"`{node.kind}`"
+        else f"`{node.kind}` {node.layer.arguments()}".strip()
     )
 
 

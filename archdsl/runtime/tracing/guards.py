@@ -32,9 +32,9 @@ def check(r: Recording, function: str, tensors: list[torch.Tensor]) -> None:
         what = "a hook on this tensor may change its gradient"
         r.miss(Unreadable(what, "Remove it for the import."))
     elif (reads or changes) and any(map(r.is_stored, tensors[:1])):
-        if reads or function != "add_" or tensors[0].is_floating_point():
-            what = "the model reads or changes a parameter's values as it runs"
-            r.miss(Unreadable(what, "Do that in the training loop instead."))
+        what = "the model reads or changes a parameter's values as it runs"
+        cure = "Do that in the training loop, or apply spectral_norm to the loaded model."
+        r.miss(Unreadable(what, cure))
     elif reads and any(view.base in r.learned for view in views):
         r.miss(BRANCHES)
     elif reads and any(view.is_batched for view in views):

@@ -166,7 +166,8 @@ class Broadcast:
 
     def _trimmed(self, view: View, least: int) -> Value:
         """Leading axes of size 1 are as good as none, so it keeps those that its base has."""
-        view, axes = view.simplified(), list(view.simplified().sample)
+        view = view.simplified()
+        axes = list(view.sample)
         while len(axes) > least and not axes[0] and tuple(axes) != view.source:
             del axes[0]
         return self._r.settled(view.with_axes(axes), Layout.PLAIN)

@@ -310,6 +310,8 @@ class Tracer(TorchFunctionMode):
         self, reading: Reading, call: repairs.Call, nodes: list[Node], is_variable: bool
     ) -> Any:
         r = self.recording
+        if nodes and nodes[-1].kind == "ShapeClaim":
+            return repairs.result(r, reading)
         if r.importing and is_variable:
             call = call.on_meta()
         try:

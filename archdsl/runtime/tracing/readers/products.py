@@ -15,7 +15,7 @@ from archdsl.runtime.tracing.recording import Recording
 from archdsl.runtime.tracing.views import Batch, View
 
 
-@reads("matmul mm bmm mv dot")
+@reads("matmul mm bmm mv dot vdot")
 def _matmul(r: Recording, input: Any, other: Any = None, **named: Any) -> View:
     (other,) = [other] if other is not None else named.values()
     left, right = view_of(r, input), view_of(r, other)
