@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import field
 
+import torch
 from torch import nn
 
 from archdsl.diagnostics.words import numbered
@@ -62,8 +63,12 @@ class Divider:
 
     def __init__(self, trace: Trace, measurements: Measurements) -> None:
         self._trace, self._measurements = trace, measurements
-        state = trace.modules[None].named_parameters()
-        self._keys = {storage_of(tensor): name for name, tensor in state}
+        state = trace.modules[None].state_dict().items()
+        self._keys = {
+            storage_of(tensor): name
+            for name, tensor in state
+            if torch.is_tensor(tensor)
+        }
         self._order = {node: place for place, node in enumerate(trace.graph)}
         self._users: dict[Value, list[Node | None]] = defaultdict(list)
         self._sharers: dict[int, list[Node]] = defaultdict(list)
@@ -133,7 +138,7 @@ class Divider:
         if isinstance(module, nn.ModuleDict):
             # Its keys would keep equal entries from folding.
             for unit in members:
-                unit.path = ()
+                unit.path = () if unit.region else unit.path
         is_layer = [n.region for n in weighted] == [region] and weighted[
             0
         ] in self._trace.weights

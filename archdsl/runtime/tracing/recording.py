@@ -72,7 +72,9 @@ class Recording:
         self.state = {
             storage_of(tensor): (name, tensor)
             for name, tensor in reversed(model.state_dict(keep_vars=True).items())
-            if torch.is_tensor(tensor) and tensor.numel() and not name.endswith("num_batches_tracked")
+            if torch.is_tensor(tensor)
+            and tensor.numel()
+            and not name.endswith("num_batches_tracked")
         }
         self._entry, self._memos = entry, Memos()
         self._runs: Counter[str] = Counter()

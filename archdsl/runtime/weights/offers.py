@@ -62,6 +62,9 @@ class OfferTracer(Tracer):
         self._entered: dict[nn.Module, int] = {}
 
     def before(self, site: Node | Region | None, x: Tensor) -> None:
+        if isinstance(site, Node) and "weight" in site.input_names:
+            # Its module offers the weight that it computes.
+            return
         module = self.recording.module
         has_tensors = module._parameters or module._buffers or is_parametrized(module)
         if isinstance(site, Node) or has_tensors:
@@ -92,9 +95,8 @@ class OfferTracer(Tracer):
             storage_of(x): name for name, x in trace.modules[None].named_parameters()
         }
         unread = {gap.node.region for gap in trace.gaps if gap.node}
-        unread |= {node.region for node in trace.stored}
         is_whole = not (trace.obstacles() or trace.stored)
-        nodes = {node.region: node for node in trace.graph if node in trace.weights}
+        nodes = {node.region: node for node in self._seen if isinstance(node, Node)}
         tidy(trace, fusing=False)
         needed, whole, offers = set(trace.graph), set(), dict[object, Offer]()
         for site, seen in self._seen.items():
