@@ -107,10 +107,12 @@ _ENCODERS = {
     "modernbert": ("MaskedLM", "SequenceClassification"),
     "camembert": ("MaskedLM", "TokenClassification"),
 }
+_DENSE = (
+    "gpt2 llama qwen2 qwen3 mistral gemma2 gemma3_text phi3 opt gpt_neox bloom falcon"
+)
+_MIXTURES = "mixtral qwen3_moe gpt_oss deepseek_v3"
 _DECODERS = dict.fromkeys(
-    """gpt2 llama qwen2 qwen3 mistral gemma2 gemma3_text phi3 opt gpt_neox bloom falcon
-    mixtral qwen3_moe gpt_oss deepseek_v3""".split(),
-    ("CausalLM", "SequenceClassification"),
+    _DENSE.split() + _MIXTURES.split(), ("CausalLM", "SequenceClassification")
 )
 _ENCODER_DECODERS = {
     "t5": ("Seq2SeqLM", "QuestionAnswering"),
@@ -180,10 +182,9 @@ def _small_settings(config: Any, pick: int) -> dict[str, Any]:
             settings[name] = min(value, sizes["vocab_size"] - 1)
         elif name in config.sub_configs:
             settings[name] = _small_settings(getattr(config, name), pick)
-    if "num_key_value_heads" in settings:
+    if defaults.get("num_key_value_heads", 0) == defaults.get("num_attention_heads"):
         # Keys are shared among heads only where they are by default.
-        if config.num_key_value_heads == config.num_attention_heads:
-            settings["num_key_value_heads"] = sizes["num_attention_heads"]
+        settings["num_key_value_heads"] = sizes["num_attention_heads"]
     heads = sizes["num_attention_heads"] // 2
     return settings | {
         "deepseek_v3": {"head_dim": sizes["qk_rope_head_dim"]},
