@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from archdsl.analysis.report import Report
     from archdsl.api import check, diff, draw, emit, fit, fmt, load, sizes
     from archdsl.diagnostics import Diagnostic, SpecError, UsageError
-    from archdsl.importing import ImportRefused, from_module
+    from archdsl.importing import ImportedSpec, ImportRefused, from_module
     from archdsl.layers import Layer, Misfit, Module, Tensor
     from archdsl.layers.registry import register
     from archdsl.runtime.building import DeviceError
@@ -23,6 +23,7 @@ __all__ = [
     "DeviceError",
     "Diagnostic",
     "ImportRefused",
+    "ImportedSpec",
     "Layer",
     "Misfit",
     "Module",
@@ -50,7 +51,7 @@ _HOMES = {
     "analysis.report": ["Report"],
     "api": ["check", "diff", "draw", "emit", "fit", "fmt", "load", "sizes"],
     "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
-    "importing": ["ImportRefused", "from_module"],
+    "importing": ["ImportRefused", "ImportedSpec", "from_module"],
     "layers": ["Layer", "Misfit", "Module", "Tensor"],
     "layers.registry": ["register"],
     "runtime.building": ["DeviceError"],

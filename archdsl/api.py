@@ -27,7 +27,7 @@ _MEMOS = Memos()
 
 def _target(spec: Spec | None, text: str | None) -> Target:
     if text is not None and spec is None:
-        return Target(Source("<text>", text))
+        return Target(Source("<text>", str(text)))
     if spec is not None and text is None:
         return locate(spec)
     raise UsageError("give either a spec (a path or a bundled net's name) or text=")
@@ -86,7 +86,8 @@ def load(
 
     The weights are created on `device` and in `dtype`. `weights` is as for `load_weights`.
     A training run's folder gives its trained model. A model with weights from either starts
-    in evaluation mode, and any other in training mode.
+    in evaluation mode, and any other in training mode. An imported spec brings its constants
+    and its map: from the files beside it, or as the `text` that `from_module` returned.
     """
     report = check(spec, text=text, input=input, **overrides)
     report.sound_circuit()
@@ -98,9 +99,9 @@ def load(
     if weights is None and run and usable_device(device).type != "meta":
         weights = run
     model = (
-        build(report, device, dtype)
+        build(report, device, dtype, text=text)
         if weights is None
-        else build_with(weights, report, device, dtype)
+        else build_with(weights, report, device, dtype, text)
     )
     return model.train(weights is None and run is None)
 

@@ -1,20 +1,92 @@
 """What an import gives."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import safetensors.torch
+import tomlkit
+import torch
+
+from archdsl import files
+from archdsl.analysis.side_files import CONSTANTS, MAP, beside
+from archdsl.diagnostics import UsageError
+from archdsl.runtime.companions import WRITTEN_FOR, AccompaniedText
+
+_PURPOSES = {
+    MAP: "The model's checkpoints load through the {} file beside this one.",
+    CONSTANTS: "Its constants are in the {} file beside this one.",
+}
 
 
-class ImportedSpec(str):
-    """The text of a spec, with what belongs beside it."""
+class ImportedSpec(AccompaniedText):
+    """The text of a spec, with its `map` and its `constants`."""
 
-    map: Mapping[str, Any] | None = None
-    """How the model's checkpoints load into it; None if they do by name."""
-    constants: Mapping[str, "Tensor"] = {}
-    """The values of those of its buffers that no checkpoint has, by their keys."""
     faults: Sequence[str] = ()
     """Why PyTorch cannot run the model, if it cannot."""
     warnings: Sequence[str] = ()
     """Likely mistakes in the model, and what was not proved."""
+
+    @property
+    def side_files(self) -> list[str]:
+        """The suffixes of the files that belong beside it."""
+        return [MAP] * (self.map is not None) + [CONSTANTS] * bool(self.constants)
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write it, with its map and its constants beside it, and return the files. None may exist yet."""
+        path = Path(path).expanduser()
+        require_vacant(path)
+        notes = [f"# {_PURPOSES[each].format(each)}\n" for each in self.side_files]
+        text = with_comments(self, notes)
+        contents = {path: text.encode()}
+        if self.map is not None:
+            contents[beside(path, MAP)] = self._map_text(text).encode()
+        if self.constants:
+            # Each is copied, because safetensors refuses tensors that share memory.
+            copies = {
+                key: x.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                for key, x in self.constants.items()
+            }
+            contents[beside(path, CONSTANTS)] = safetensors.torch.save(
+                copies, {WRITTEN_FOR: text}
+            )
+        # All are written before any appears, and the spec appears last.
+        with ExitStack() as stack:
+            for file, content in contents.items():
+                stack.enter_context(files.replacing(file)).write_bytes(content)
+        return list(contents)
+
+    def _map_text(self, spec: str) -> str:
+        content = dict(self.map or {})
+        rules = content.pop("tensors", {})
+        document = tomlkit.document()
+        for line in (
+            "The new names are those of the spec below. An edited one is aligned with it.",
+            f"Remove {WRITTEN_FOR} if you rewrite the map for the edited spec.",
+        ):
+            document.add(tomlkit.comment(line))
+        document[WRITTEN_FOR] = tomlkit.string(spec, multiline=True)
+        for name, patterns in content.items():
+            document[name] = tomlkit.item(patterns).multiline(True)
+        document["tensors"] = table = tomlkit.table()
+        for pattern, rule in rules.items():
+            # Inline tables keep their order among plain names, and the first pattern that matches is used.
+            inline = tomlkit.inline_table()
+            inline.update({} if isinstance(rule, str) else rule)
+            table[pattern] = inline or rule
+        return tomlkit.dumps(document)
+
+
+def with_comments(text: str, comments: list[str]) -> str:
+    gap = "\n" * bool(comments and not text.startswith("#"))
+    return "".join([*comments, gap, text])
+
+
+def require_vacant(path: Path) -> None:
+    """A side file counts even if the new spec needs none, since it would be taken for that spec's."""
+    for file in (path, beside(path, MAP), beside(path, CONSTANTS)):
+        if file.is_file():
+            raise UsageError(
+                f"{file} exists, and may have been edited; remove it, or choose another name"
+            )

@@ -1,7 +1,7 @@
 """Build a checked net as an `nn.Module`, directly on its device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from archdsl.layers.experts import MoE
 from archdsl.layers.functions.sources import Buffer
 from archdsl.lower import generate
 from archdsl.runtime import code
+from archdsl.runtime.companions import Companions, companions_of
 from archdsl.runtime.deferring import DeferredDraws
 
 _BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1}
@@ -39,6 +40,7 @@ class Origin(NamedTuple):
     """The class of each submodule as it was built, to tell if one has been replaced."""
     overridden: Target | None = None
     """Its spec, if it was built with overrides."""
+    companions: Companions = Companions()
 
 
 def origin_of(model: nn.Module) -> Origin | None:
@@ -55,11 +57,20 @@ def classes_of(model: nn.Module) -> dict[str, str]:
 
 def require_values(model: nn.Module, graph: Graph) -> None:
     """Raises `UsageError` if a `Buffer` is still waiting for its values."""
-    for key in graph.shapes(_loaded_buffers):
+    origin = origin_of(model)
+    advice = origin and origin.companions.advice
+    for key in blank_buffers(graph):
         if is_blank(model.get_buffer(key)):
             raise UsageError(
-                f"the buffer {key} has no values: load weights that have it, or give it an init"
+                f"the buffer {key} has no values. {advice}"
+                if advice
+                else f"the buffer {key} has no values: load weights that have it, or give it an init"
             )
+
+
+def blank_buffers(graph: Graph) -> dict[str, Shape]:
+    """Those that start without values."""
+    return graph.shapes(_loaded_buffers)
 
 
 def _loaded_buffers(node: Node) -> dict[str, Shape]:
@@ -93,8 +104,12 @@ def build(
     device: torch.device | str | int | None,
     dtype: torch.dtype | None,
     draws: DeferredDraws | None = None,
+    text: str | None = None,
 ) -> nn.Module:
-    """With `draws`, random weights are left for the caller to draw or replace."""
+    """With `draws`, random weights are left for the caller to draw or replace.
+
+    Constants come from the file beside the spec, or with the `text` that an import gave.
+    """
     if dtype is not None and not (
         isinstance(dtype, torch.dtype) and dtype.is_floating_point
     ):
@@ -117,10 +132,27 @@ def build(
     for buffer in model.buffers():
         if not buffer.is_contiguous():
             buffer.data = buffer.contiguous()
+    model = model.to(dtype) if dtype else model
+    companions, constants = companions_of(report, text)
+    unfilled = _fill(model, report.flat, constants)
     vars(model)["_archdsl_origin"] = Origin(
-        report.flat, classes_of(model), report.target if report.overridden else None
+        report.flat,
+        classes_of(model),
+        report.target if report.overridden else None,
+        companions._replace(constants=companions.constants - unfilled),
     )
-    return model.to(dtype) if dtype else model
+    return model
+
+
+def _fill(
+    model: nn.Module, graph: Graph, constants: Mapping[str, torch.Tensor]
+) -> set[str]:
+    """Copy constants into the blank buffers of their shapes, and return the keys of those left blank."""
+    blank = blank_buffers(graph) if constants else {}
+    filled = {key for key, x in constants.items() if blank.get(key) == x.shape}
+    for key in filled:
+        model.get_buffer(key).copy_(constants[key])
+    return blank.keys() - filled
 
 
 def _require_room(report: Report, device: torch.device, dtype: torch.dtype) -> None:

@@ -135,8 +135,12 @@ def fit(
     given: Mapping[str, Tensor],
     skip: Collection[str],
     written: Mapping[str, Shape],
+    constants: Collection[str] = (),
 ) -> Fit:
-    """`own` is the model's `state_dict`; `written` has its shapes as they are without overrides."""
+    """`own` is the model's `state_dict`; `written` has its shapes as they are without overrides.
+
+    The `constants` have their values already, so the checkpoint may lack them.
+    """
     result = Fit({}, WeightsReport(), {})
     report = result.report
 
@@ -151,7 +155,8 @@ def fit(
         if not wanted or (not offers and name.endswith(".num_batches_tracked")):
             report.skipped.append(name)
         elif not offers:
-            complain(MISSING, name)
+            if name not in constants:
+                complain(MISSING, name)
         elif offers[0].shape != tensor.shape:
             if written.get(name, tensor.shape) != tensor.shape:
                 report.restarted.append(name)

@@ -15,15 +15,16 @@ from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.graph import Graph
 from archdsl.runtime import examples
-from archdsl.runtime.building import build, origin_of
+from archdsl.runtime.building import blank_buffers, build, origin_of
+from archdsl.runtime.companions import Companions, companions_of
 from archdsl.runtime.deferring import DeferredDraws
 from archdsl.runtime.weights import live, naming, sources
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.fitting import MISSING, Fit, WeightsReport, aliases
-from archdsl.runtime.weights.maps import read_map
+from archdsl.runtime.weights.maps import Map, are_equal, read_map
 from archdsl.runtime.weights.naming import Receiver
 from archdsl.runtime.weights.patterns import is_named
-from archdsl.runtime.weights.sources import Weights
+from archdsl.runtime.weights.sources import Checkpoint, Weights
 
 
 def load_weights(
@@ -38,8 +39,8 @@ def load_weights(
 ) -> WeightsReport:
     """Copy weights into `model` from a file, `"hf:owner/name"`, a `state_dict` or a live module.
 
-    Tensors are matched by name, through `map` or a bundled map if their names differ, and
-    for a live module by running it. Anything missing, extra or misshapen raises
+    Tensors are matched by name, through `map`, an imported spec's own map or a bundled one if
+    their names differ, and for a live module by running it. Anything missing, extra or misshapen raises
     `WeightsError` and leaves the model unchanged, unless `skip` names it or an override
     changed its shape. So does a `config.json` that contradicts the net, unless
     `check_config` is false.
@@ -62,14 +63,15 @@ def load_weights(
     names = None if map is None else read_map(map)
 
     def by_name(receiver: Receiver) -> Fit:
-        found = naming.by_name(receiver, checkpoint, names)
+        found = _by_name(receiver, checkpoint, names, source)
         if check_config:
             naming.check_config(found, checkpoint, receiver.graph)
         return found
 
     origin, written = origin_of(model), _as_written(model)
     shapes = written.flat.state_shapes if written else {}
-    receiver = Receiver(own, origin.graph if origin else None, skip, shapes)
+    companions = origin.companions if origin else Companions()
+    receiver = Receiver(own, origin.graph if origin else None, skip, shapes, companions)
     if saved_from is not None:
         best = _by_alignment(receiver, saved_from, by_name)
     elif isinstance(source, nn.Module) and names is None and key is None:
@@ -79,7 +81,13 @@ def load_weights(
         if not best.faults and (run := _run_in_another_order(source, receiver.graph)):
             best = _by_alignment(receiver, run, by_name)
     if best.faults:
-        raise WeightsError(best.complaint())
+        blank = blank_buffers(origin.graph).keys() if origin else set()
+        lacks_constants = companions.advice and blank & {
+            *best.problems.get(MISSING, ())
+        }
+        raise WeightsError(
+            best.complaint() + (f"\n{companions.advice}" if lacks_constants else "")
+        )
     known = [*own, *best.report.skipped]
     known += [name for each in checkpoint.state_dicts.values() for name in each]
     for pattern in skip:
@@ -101,16 +109,76 @@ def build_with(
     report: Report,
     device: torch.device | str | int | None,
     dtype: torch.dtype | None,
+    text: str | None = None,
 ) -> nn.Module:
     """Build a net and load its weights, drawing at random only those that the source lacks."""
     # A live module is matched by running the model, which then needs values.
     draws = DeferredDraws()
     model = build(
-        report, device, dtype, None if isinstance(source, nn.Module) else draws
+        report, device, dtype, None if isinstance(source, nn.Module) else draws, text
     )
     loaded = set(load_weights(model, source).loaded)
     draws.draw(each for name, each in model.named_parameters() if name not in loaded)
     return model
+
+
+def _by_name(
+    receiver: Receiver, checkpoint: Checkpoint, given: Map | None, source: Weights
+) -> Fit:
+    """By the given map; or else by name, by the spec's own map, or by a bundled one."""
+    if given:
+        return _through(given, receiver, checkpoint)
+    found, own = naming.by_name(receiver, checkpoint, None), receiver.companions.map
+    is_trained = isinstance(source, str | os.PathLike) and is_run(source)
+    if own is None or is_trained:
+        return found
+    fits = found.report.matched_by == "name" and not found.faults
+    try:
+        mapped = _through(read_map(own), receiver, checkpoint, "the spec's own map")
+    except WeightsError:
+        # Names that were meant to match say best what is wrong with them.
+        if MISSING not in found.problems:
+            return found
+        raise
+    if mapped.faults:
+        return min(found, mapped, key=lambda each: each.distance)
+    if not fits or isinstance(source, nn.Module) and not origin_of(source):
+        return mapped
+    differing = [
+        name
+        for name, tensor in mapped.tensors.items()
+        if not are_equal(found.tensors.get(name, tensor), tensor)
+    ]
+    if differing and not isinstance(source, nn.Module):
+        choice = repr(str(own)) if isinstance(own, os.PathLike) else "spec.map"
+        raise WeightsError(
+            f"the checkpoint fits by name and through the spec's own map, with another {differing[0]}. "
+            f"Call load_weights with map={choice} if it is from the model that was imported, "
+            "or with map={} if it is from this spec."
+        )
+    return found
+
+
+def _through(
+    names: Map, receiver: Receiver, checkpoint: Checkpoint, title: str = "the given map"
+) -> Fit:
+    """A map for the spec as it was before an edit fills that net, which is then aligned with this one."""
+
+    def mapped(receiver: Receiver) -> Fit:
+        found = naming.by_name(receiver, checkpoint, names)
+        found.report.matched_by = title
+        return found
+
+    graph = receiver.graph
+    if not (
+        graph and (edit := receiver.companions.renumbered(names.written_for, graph))
+    ):
+        return mapped(receiver)
+    # Whether this net has its constants shows in its own fit.
+    before = Companions(constants=frozenset(blank_buffers(edit[0].flat)))
+    found = _by_alignment(receiver, edit[0], mapped, before)
+    found.report.matched_by = f"{title} and alignment with the spec as it was imported"
+    return found
 
 
 def _as_written(model: nn.Module) -> Report | None:
@@ -149,6 +217,7 @@ def _by_alignment(
     receiver: Receiver,
     saved_from: str | os.PathLike[str] | Report,
     by_name: Callable[[Receiver], Fit],
+    companions: Companions | None = None,
 ) -> Fit:
     if receiver.graph is None:
         raise WeightsError(
@@ -157,7 +226,8 @@ def _by_alignment(
     if not isinstance(saved_from, Report):
         saved_from = _net_of(saved_from)
     old = build(saved_from, "meta", None).state_dict(keep_vars=True)
-    saved = by_name(Receiver(old, saved_from.flat, (), {}))
+    companions = companions or companions_of(saved_from)[0]
+    saved = by_name(Receiver(old, saved_from.flat, (), {}, companions))
     if saved.faults:
         raise WeightsError(
             f"for {saved_from.name}, which they are said to be saved from, {saved.complaint()}"

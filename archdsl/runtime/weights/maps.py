@@ -8,6 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor
 
@@ -67,6 +68,8 @@ class Map(BaseModel):
 
     based_on: str | None = None
     """A bundled map that this one adds to."""
+    written_for: str | None = None
+    """The text of the spec whose names it gives, which may have been edited since."""
     strip: list[str] = []
     suffixes: dict[str, str] = {}
     ignore: list[str] = []
@@ -146,7 +149,7 @@ class Map(BaseModel):
                 if (match := pattern.fullmatch(name))
             )
             for target, part in next(matches, [(name, tensor)]):
-                if result.tensors.setdefault(target, part) is not part:
+                if not are_equal(result.tensors.setdefault(target, part), part):
                     raise WeightsError(
                         f"the map gives two tensors the name {target}; one is {original}"
                     )
@@ -158,6 +161,14 @@ class Map(BaseModel):
             name = name.removeprefix(prefix)
         owner, dot, last = name.rpartition(".")
         return owner + dot + self.suffixes.get(last, last)
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """As the two names of a tied tensor are."""
+    if a is b or a.is_meta or b.is_meta or a.device != b.device:
+        return a is b
+    is_dense = a.layout is b.layout is torch.strided
+    return is_dense and (a.is_set_to(b) or torch.equal(a, b))
 
 
 def _apply(

@@ -10,6 +10,7 @@ from torch import Tensor
 from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph
 from archdsl.layers import Shape
+from archdsl.runtime.companions import Companions
 from archdsl.runtime.weights.config import Loaded
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.fitting import CONFIG, Fit, fit
@@ -34,9 +35,11 @@ class Receiver:
     skip: Collection[str]
     written: Mapping[str, Shape]
     """Its shapes as they are without overrides."""
+    companions: Companions
 
     def fit(self, given: Mapping[str, Tensor]) -> Fit:
-        return fit(self.tensors, given, self.skip, self.written)
+        constants = self.companions.constants
+        return fit(self.tensors, given, self.skip, self.written, constants)
 
 
 def selected(checkpoint: Checkpoint, key: str) -> Checkpoint:

@@ -1,0 +1,172 @@
+"""The weights map and the constants that come with an imported spec."""
+
+import copy
+import pickle
+import tomllib
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+from torch import nn
+
+import archdsl
+from archdsl import UsageError, WeightsError
+
+
+class Net(nn.Module):
+    """Its two constants have one shape, as have the two layers that a spec names otherwise."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.randn(20), persistent=False)
+        self.register_buffer("shift", torch.randn(20), persistent=False)
+        self._first = nn.Linear(20, 20)
+        self._second = nn.Linear(20, 20, bias=False)
+
+    def forward(self, x):
+        return self._second(self._first(x * self.gain + self.shift).tanh())
+
+
+@pytest.fixture(scope="module")
+def imported():
+    torch.manual_seed(0)
+    model = Net()
+    return model, archdsl.from_module(model, (20,))
+
+
+@pytest.fixture
+def saved(imported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, spec = imported
+    spec.save("net.arch")
+    torch.save(model.state_dict(), "own.pt")
+    return model
+
+
+def agree(a, b, shape=(20,)):
+    x = torch.randn(3, *shape)
+    torch.testing.assert_close(a(x), b(x))
+
+
+def test_the_models_own_checkpoint_loads_from_files_and_from_memory(saved, imported):
+    agree(archdsl.load("net.arch", weights="own.pt"), saved)
+    agree(archdsl.load("net.arch", weights=saved), saved)
+    agree(archdsl.load(text=imported[1], weights=saved.state_dict()), saved)
+    copied = pickle.loads(pickle.dumps(copy.deepcopy(archdsl.load("net.arch"))))
+    assert archdsl.load_weights(copied, "own.pt").matched_by == "the spec's own map"
+    agree(copied, saved)
+    assert archdsl.fmt(text := Path("net.arch").read_text()) == text
+
+
+def test_a_state_dict_of_the_loaded_model_loads_by_name(saved):
+    first, second = archdsl.load("net.arch"), archdsl.load("net.arch")
+    assert archdsl.load_weights(second, first.state_dict()).matched_by == "name"
+    agree(first, second)
+
+
+def test_constants_fill_their_buffers_without_weights_in_any_dtype(saved):
+    model = archdsl.load("net.arch", dtype=torch.bfloat16)
+    assert torch.equal(model.gain, saved.gain.bfloat16())
+    assert archdsl.load("net.arch", device="meta").gain.is_meta
+
+
+def test_a_map_keeps_its_rules_and_their_order_in_the_file(tmp_path):
+    model = timm.create_model("vit_tiny_patch16_224", depth=2, img_size=32).eval()
+    spec = archdsl.from_module(model, (3, 32, 32))
+    path, map_file = spec.save(tmp_path / "vit.arch")
+    rules = tomllib.loads(map_file.read_text())["tensors"]
+    assert list(rules.items()) == list(spec.map["tensors"].items())
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "own")
+    agree(archdsl.load(path, weights=tmp_path / "own"), model, (3, 32, 32))
+
+
+@pytest.mark.parametrize("name", ["a.arch", "a.map.toml", "a.constants.safetensors"])
+def test_nothing_is_overwritten(imported, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UsageError, match=f"{name} exists"):
+        imported[1].save(tmp_path / "a.arch")
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(name, "mine")]
+
+
+def test_a_lost_or_damaged_file_of_constants_is_named(saved, run):
+    Path("net.constants.safetensors").write_bytes(b"cut")
+    with pytest.raises(UsageError, match=r"cannot read .*net\.constants\.safetensors"):
+        archdsl.load("net.arch")
+    Path("net.constants.safetensors").unlink()
+    with pytest.raises(RuntimeError, match="has no values"):
+        archdsl.load("net.arch")(torch.zeros(1, 20))
+    with pytest.raises(WeightsError, match=r"net\.constants\.safetensors is missing"):
+        archdsl.load("net.arch", weights="own.pt")
+    assert "net.constants.safetensors is missing" in run("bench", "net.arch").stderr
+
+
+def test_onnx_has_the_constants(saved, run):
+    import onnxruntime
+
+    run("build", "net.arch", "--emit", "onnx", "-o", "net.onnx", "--weights", "own.pt")
+    session, x = onnxruntime.InferenceSession("net.onnx"), torch.randn(2, 20)
+    [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    torch.testing.assert_close(torch.tensor(y), saved(x))
+
+
+def by_hand(tmp_path, text, edited, map=None, constants=None):
+    """The path of a spec that was saved as `text` and then edited."""
+    spec = archdsl.ImportedSpec(text)
+    spec.map, spec.constants = map, constants or {}
+    path = spec.save(tmp_path / "net.arch")[0]
+    path.write_text(edited)
+    return path
+
+
+def test_a_map_follows_layers_that_an_edit_renumbers(tmp_path):
+    path = by_hand(
+        tmp_path,
+        "[4] → Add(Linear(4, bias=false) → Tanh, Linear(4, bias=false) → Sigmoid)",
+        "[4] → Add(Linear(4, bias=false) → Sigmoid, Linear(4, bias=false) → Tanh)",
+        {"tensors": {"a": "fc1.weight", "b": "fc2.weight"}},
+    )
+    a, b = torch.randn(2, 4, 4)
+    model = archdsl.load(path, weights={"a": a, "b": b})
+    agree(model, lambda x: (x @ a.T).tanh() + (x @ b.T).sigmoid(), (4,))
+
+
+def test_an_edit_that_leaves_a_map_in_doubt_loads_nothing(tmp_path):
+    path = by_hand(
+        tmp_path,
+        "[4] → Linear(4, bias=false) → Tanh",
+        "[4] → Linear(4, bias=false) → Linear(4, bias=false) → Tanh",
+        {"tensors": {"a": "fc1.weight"}},
+    )
+    with pytest.raises(WeightsError, match="ambiguous"):
+        archdsl.load(path, weights={"a": torch.randn(4, 4)})
+
+
+def test_constants_follow_buffers_that_an_edit_renumbers(tmp_path):
+    block = "block Scale = x * gain where gain = Buffer([4])\n"
+    text = block + "net N = [4] → Add(Scale → Tanh, Scale → Sigmoid)"
+    edited = block + "net N = [4] → Add(Scale → Sigmoid, Scale → Tanh)"
+    keys, (a, b) = archdsl.load(text=text).state_dict(), torch.randn(2, 4)
+    path = by_hand(tmp_path, text, edited, constants=dict(zip(keys, (a, b))))
+    agree(archdsl.load(path), lambda x: (x * a).tanh() + (x * b).sigmoid(), (4,))
+
+
+def test_a_checkpoint_that_fits_in_two_ways_is_not_guessed(tmp_path):
+    text, weight = "[4] → Linear(4, bias=false)", torch.randn(4, 4)
+    rules = {"tensors": {"fc1.weight": {"to": "fc1.weight", "transpose": True}}}
+    model = archdsl.load(by_hand(tmp_path, text, text, rules))
+    with pytest.raises(WeightsError, match=r"net\.map\.toml.*map=\{\}"):
+        archdsl.load_weights(model, {"fc1.weight": weight})
+    for map, wanted in [({}, weight), (tmp_path / "net.map.toml", weight.T)]:
+        archdsl.load_weights(model, {"fc1.weight": weight}, map=map)
+        assert torch.equal(model.fc1.weight, wanted)
+
+
+def test_two_names_may_share_a_target_if_their_tensors_are_equal():
+    model, weight = archdsl.load(text="[4] → Linear(4, bias=false)"), torch.randn(4, 4)
+    rules = {"tensors": {"a": "fc1.weight", "b": "fc1.weight"}}
+    archdsl.load_weights(model, {"a": weight, "b": weight.clone()}, map=rules)
+    assert torch.equal(model.fc1.weight, weight)
+    with pytest.raises(WeightsError, match="two tensors"):
+        archdsl.load_weights(model, {"a": weight, "b": -weight}, map=rules)
