@@ -15,7 +15,12 @@ from archdsl.importing.comparing import ShapeTracer
 from archdsl.importing.errors import ImportRefused, explained, refusal, refuse_obstacles
 from archdsl.importing.observing import Observation
 from archdsl.importing.result import ImportedSpec
-from archdsl.importing.standing_in import first_values, second_copy, stand_in
+from archdsl.importing.standing_in import (
+    first_values,
+    pass_by_name,
+    second_copy,
+    stand_in,
+)
 from archdsl.layers import DType
 from archdsl.runtime import examples
 from archdsl.runtime.tracing import BATCH, Trace, guards, mistakes, tidy
@@ -36,6 +41,8 @@ class Importer:
         training.refuse_gradient_hooks(module)
         self._given, self._name = given, name
         self._model, self._starts = stand_in(module), first_values(module)
+        if given.inputs[1:] or given.inputs[0].name != "input":
+            pass_by_name(self._model, [each.name for each in given.inputs])
         self._device = examples.placement(self._model)[0]
         self._is_meta = self._device.type == "meta"
         self._runs: nn.Module = second_copy(self._model)
@@ -181,15 +188,18 @@ class Importer:
                 raise ImportRefused(
                     f"on a batch of {BATCH + 1}, the recovered spec computes something else than the model, {where}"
                 )
-        taken = 0
+        failures = []
         for run in others:
             # A spec may take fewer sizes than the model, since it then raises.
-            with contextlib.suppress(RuntimeError, IndexError, AssertionError):
-                if where := run.difference(Observation(built, run.inputs), names):
-                    raise _TakesOneSize(where)
-                taken += 1
-        if others and not taken:
-            raise _TakesOneSize("it fails")
+            try:
+                ours = Observation(built, run.inputs)
+            except (RuntimeError, IndexError, AssertionError) as error:
+                failures.append(str(error))
+                continue
+            if where := run.difference(ours, names):
+                raise _TakesOneSize(where)
+        if others and len(failures) == len(others):
+            raise _TakesOneSize(failures[0])
 
     def _on_other_masks(self, inference: Trace) -> list[Observation]:
         """Runs in which each test of an integer input, as for a mask that hides nothing, goes the other way."""

@@ -1,6 +1,7 @@
 """The copy of a model that the importer runs, so that the user's own is left as it was."""
 
 import copy
+import inspect
 
 import torch
 from torch import nn
@@ -56,6 +57,14 @@ def stand_in(model: nn.Module) -> nn.Module:
                 )
     twin.eval()
     return twin
+
+
+def pass_by_name(model: nn.Module, names: list[str]) -> None:
+    """Inputs go by name if `forward` has all their names, and otherwise in order."""
+    if inspect.signature(model.forward).parameters.keys() >= set(names):
+        model.register_forward_pre_hook(
+            lambda _, inputs, __: ((), dict(zip(names, inputs))), with_kwargs=True
+        )
 
 
 def second_copy(model: nn.Module) -> nn.Module:

@@ -78,7 +78,7 @@ class _Definition:
         self._names = dict(inputs)
         self._taken = set(inputs.values())
         self._where: list[Item] = []
-        self._by_weights: dict[tuple[int, ...], Item] = {}
+        self._by_weights: dict[tuple[object, ...], Item] = {}
         self._steps: dict[Value, _Step] = {}
         self._uses = Counter(x for unit in units for x in (*unit.inputs, *unit.others))
         self._named = {x for unit in units for x in unit.others}
@@ -290,7 +290,8 @@ class _Definition:
         owner = self._owner
         weights = owner.divider.identity(unit.nodes)
         is_each = unit.region is None and unit.nodes[0] in owner.trace.each
-        if first := self._by_weights.get(weights):
+        key = unit.nodes[0].kind, *weights
+        if first := self._by_weights.get(key):
             item = Item("Reuse", {"label": self._label_of(first)})
         elif unit.is_group:
             item = Item(
@@ -301,7 +302,7 @@ class _Definition:
         else:
             item = self._block(unit) if unit.region else self._layer(unit, weights)
         if weights and not first:
-            self._by_weights[weights] = item
+            self._by_weights[key] = item
             for storage in set(weights) & owner.embeds.keys():
                 owner.embeds[storage].append(item)
         return Item("Each", chains=[[item]]) if is_each else item

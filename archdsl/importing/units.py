@@ -93,7 +93,8 @@ class Divider:
         return tuple(storage_of(x) for each in weights for x in each.values())
 
     def is_tied(self, storage: int) -> bool:
-        return [node.kind for node in self._sharers[storage]] == ["Embed", "Linear"]
+        *embeds, last = (node.kind for node in self._sharers[storage])
+        return set(embeds) == {"Embed"} and last == "Linear"
 
     def units(self, nodes: list[Node], holder: Region | None) -> list[Unit]:
         parts: dict[Region | Node, list[Node]] = {}
@@ -122,7 +123,9 @@ class Divider:
         elif weight := self.identity([node])[:1]:
             # The model may use a layer's weights without calling it.
             owner = self._keys.get(*weight, "").rpartition(".")[0]
-            is_called = owner == node.module or node.kind == "Attention"
+            own = self._trace.modules[node.region].state_dict(keep_vars=True).items()
+            is_held = any("." not in key and storage_of(x) in weight for key, x in own)
+            is_called = is_held or node.kind == "Attention"
             unit.path = () if is_called else (owner.rpartition(".")[2],)
         return unit
 

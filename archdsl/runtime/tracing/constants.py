@@ -17,6 +17,7 @@ from archdsl.runtime.tracing.trace import lacking
 from archdsl.runtime.tracing.views import Batch, View, axis_of
 
 _LONGEST_LIST = 16
+_LARGEST = 1e18
 
 
 def introduced(r: Recording, tensor: torch.Tensor) -> View:
@@ -64,11 +65,16 @@ def _uniform(tensor: torch.Tensor) -> Any:
     return number(values[0]) if (values == values[0]).all() else None
 
 
+def limited(number: float) -> float:
+    """A mask's lowest float becomes one that a spec can hold, and that hides as much."""
+    return min(max(number, -_LARGEST), _LARGEST) if isfinite(number) else number
+
+
 def number(value: torch.Tensor) -> Any:
     """With as few digits as give the same float32."""
     if not value.is_floating_point():
         return int(value)
-    return float(str(value.float().cpu().numpy()))
+    return limited(float(str(value.float().cpu().numpy())))
 
 
 def _written_out(r: Recording, tensor: torch.Tensor) -> View:

@@ -25,6 +25,11 @@ DRAWS = Unreadable(
     "the model draws random numbers here, which a spec would hold as constants",
     'Use nn.Dropout, or torchvision.ops.StochasticDepth(p, "row") to skip a branch.',
 )
+PAIRS = Unreadable(
+    "this compares each sample with every other, and a spec is about one sample",
+    "Return the two embeddings, and multiply them in the loss.",
+    Blame.SPARE,
+)
 _NORMS_BY_DIMS = {2: "1d", 3: "1d", 4: "2d", 5: "3d"}
 
 

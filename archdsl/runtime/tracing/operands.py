@@ -136,10 +136,10 @@ class Broadcast:
             for at, view in enumerate(views)
             if not is_number[at] and not self._is_vector(view, kept)
         }
-        others = [each.tensor for each in found.values()]
-        for at, view in enumerate(views):
+        # Columns come first, since a vector beside one needs another axis.
+        for at in sorted(range(len(views)), key=lambda at: any(views[at].axes[-1:])):
             if at not in found and not is_number[at]:
-                found[at] = self._vector(view, others)
+                found[at] = self._vector(views[at], [x.tensor for x in found.values()])
         for at, value in found.items():
             if torch.is_tensor(tensors[at]):
                 r.name(value, tensors[at])

@@ -17,7 +17,7 @@ from archdsl.layers.functions.conversions import ReadAs
 from archdsl.layers.functions.sources import Full, Stored
 from archdsl.memo import Memos
 from archdsl.runtime.examples import storage_of
-from archdsl.runtime.tracing import frames, sizes
+from archdsl.runtime.tracing import frames, mistakes, sizes
 from archdsl.runtime.tracing.arranging import arrangement
 from archdsl.runtime.tracing.sizes import Dim, measured, symbolic
 from archdsl.runtime.tracing.trace import Blame, Gap, Trace, Unreadable
@@ -69,6 +69,8 @@ class Recording:
         """The values that depend on a float input or on the `state_dict`."""
         self.guessed: set[Value] = set()
         """The values past an opaque node, in which the batch may be elsewhere than it seems."""
+        self.pairwise: set[Value] = set()
+        """The values that come from comparing samples with each other."""
         self.state = {
             storage_of(tensor): (name, tensor)
             for name, tensor in reversed(model.state_dict(keep_vars=True).items())
@@ -254,7 +256,7 @@ class Recording:
         node.name, node.params = stem if run == 1 else f"{stem}#{run}", 0
         self.nodes.append(self.trace.graph.add(node, result))
         self.trace.dims[node.output] = result.shape if dims is None else dims
-        for marked in (self.learned, self.guessed):
+        for marked in (self.learned, self.guessed, self.pairwise):
             if not marked.isdisjoint(node.inputs):
                 marked.add(node.output)
         if isinstance(node.layer, Stored):
@@ -278,6 +280,8 @@ class Recording:
         y = Tensor((), dtype=dtype_of(result), batch=None if batch.dim is None else ())
         value = self.add(node, y.reshaped(shape, like.layout if like else Layout.PLAIN))
         self.guessed.add(value)
+        if why.what == mistakes.PAIRS.what:
+            self.pairwise.add(value)
         return self.view(value, batch)
 
     def _likely_batch(self, views: list[View], shape: list[int]) -> Batch:

@@ -53,6 +53,7 @@ class Tracer(TorchFunctionMode):
         self._whole: tuple[nn.Module, Reading] | None = None
         """The running module that is read as one operation, such as an LSTM."""
         self._is_paused = False
+        self._decomposing: list[str] = []
 
     def run(
         self,
@@ -92,13 +93,16 @@ class Tracer(TorchFunctionMode):
     def _add_outputs(self, outputs: dict[str, torch.Tensor]) -> None:
         r = self.recording
         gaps = (gap for gap in self.trace.gaps if gap.blame is Blame.SPARE)
-        spare = r.spare | {gap.node.output for gap in gaps if gap.node}
+        spare = r.spare | r.pairwise | {gap.node.output for gap in gaps if gap.node}
+        has_more = any(
+            r.traced[y].base not in spare for y in outputs.values() if y in r.traced
+        )
         for name, y in outputs.items():
             view = r.traced.get(y)
             if (
                 view is None
                 or (r.is_constant(view) and view.batch.dim is None)
-                or (len(outputs) > 1 and view.base in spare)
+                or (has_more and view.base in spare)
             ):
                 self.trace.left_out.append(name)
                 continue
@@ -216,6 +220,9 @@ class Tracer(TorchFunctionMode):
         for each in tensors:
             if isinstance(each, nn.Parameter):
                 self.trace.parameters[each] = None
+        if name == "__set__" and args[1] is True and args[0].requires_grad:
+            # It asks for a gradient that the importer has asked for already.
+            return None
         guards.check(r, name, tensors)
         call = repairs.Call(func, *sizes.plain((args, kwargs)))
         writes = guards.writes(name, kwargs)
@@ -288,9 +295,11 @@ class Tracer(TorchFunctionMode):
         fills_table = name == "setitem" and not any(
             map(self._is_variable, results(args))
         )
-        if fills_table or not (is_lacking and name in DECOMPOSITIONS):
+        is_circular = self._decomposing.count(name) > 2
+        if fills_table or is_circular or not (is_lacking and name in DECOMPOSITIONS):
             return reading
         # A decomposition is traced like the model's own code.
+        self._decomposing.append(name)
         try:
             with self:
                 parts = DECOMPOSITIONS[name](*args, **kwargs)
@@ -299,6 +308,8 @@ class Tracer(TorchFunctionMode):
             return why.with_traceback(None)
         except (TypeError, ValueError, LookupError, RuntimeError):
             return lacking(f"function for `{name}` with these arguments")
+        finally:
+            self._decomposing.pop()
 
     def _announce(self, start: int, x: torch.Tensor) -> None:
         for node in self.recording.nodes[start:]:

@@ -1,6 +1,6 @@
 """Readers of operators, and of the functions that work value by value."""
 
-from math import isfinite
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ from archdsl.graph import Value
 from archdsl.layers import DType, Layer, activation
 from archdsl.layers.functions import elementwise
 from archdsl.layers.functions.table import FUNCTIONS
+from archdsl.runtime.tracing.constants import limited
 from archdsl.runtime.tracing.operands import Broadcast, operand, view_of
 from archdsl.runtime.tracing.readers.table import reads
 from archdsl.runtime.tracing.recording import Recording
 from archdsl.runtime.tracing.sizes import Measured
 from archdsl.runtime.tracing.views import View
 
-_NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "^": 1, "and": 1, "or": 0}
+_NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "^": 1}
 
 
 def _pair(r: Recording, kind: type[Layer], operands: list[Any], **fields: Any) -> Value:
@@ -30,9 +31,7 @@ def _pair(r: Recording, kind: type[Layer], operands: list[Any], **fields: Any) -
 
 def _rounded(number: Any) -> Any:
     """To the digits that float32 holds."""
-    if type(number) is not float or not isfinite(number) or abs(number) > 1e38:
-        return number
-    return float(f"{number:.8g}")
+    return float(f"{limited(number):.8g}") if type(number) is float else number
 
 
 @reads("add iadd", "+")
@@ -64,12 +63,18 @@ def _operator(
         symbol = "or"
     given = Broadcast(r, [input, other])
     left, right = given.operands
-    for number, value in ((right, left), (left, right))[
-        : 1 + (symbol in ("+", "*", "and", "or"))
-    ]:
+    if symbol in ("and", "or") and len(given.tensors) == 1:
+        # A flag that is the same everywhere either settles it, or leaves the other's truth.
+        (x,), flag = given.tensors, left if right in given.tensors else right
+        if bool(flag) != (symbol == "and"):
+            return replace(given.result(x), base=int(bool(flag)), source=())
+        is_flags = x.tensor.dtype is DType.BOOLEAN
+        return given.result(
+            x if is_flags else _pair(r, elementwise.Operator, [x, 0], symbol="!=")
+        )
+    for number, value in ((right, left), (left, right))[: 1 + (symbol in ("+", "*"))]:
         if not isinstance(number, Value | Measured) and number == _NEUTRAL.get(symbol):
-            if symbol not in ("and", "or") or value.tensor.dtype is DType.BOOLEAN:
-                return given.result(value)
+            return given.result(value)
     return given.result(_pair(r, elementwise.Operator, given.operands, symbol=symbol))
 
 

@@ -72,6 +72,8 @@ def _einsum(r: Recording, equation: str, *given: Any) -> View:
         if v.batch.dim is not None
     ]
     letter, batch = batches[0] if batches else ("", Batch())
+    if any(other != letter and {other, letter} <= set(result) for other, _ in batches):
+        raise mistakes.PAIRS
     if letter not in result or any(other != letter for other, _ in batches):
         raise mistakes.across_batch(r, views)
     dropped = "" if batch.is_folded else letter

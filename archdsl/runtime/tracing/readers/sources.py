@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from archdsl.layers.functions.elementwise import Operator
-from archdsl.runtime.tracing.constants import arange
+from archdsl.runtime.tracing.constants import arange, limited
 from archdsl.runtime.tracing.operands import view_of
 from archdsl.runtime.tracing.readers.moves import axis_for, moved
 from archdsl.runtime.tracing.readers.table import listed_sizes, reads
@@ -24,6 +24,7 @@ def _filled(r: Recording, shape: Any, value: Any, dtype: Any) -> View:
         raise TypeError(value)
     is_whole = dtype is not None and not dtype.is_floating_point
     number = int(value) if is_whole or isinstance(value, bool) else value
+    number = limited(number) if type(number) is float else number
     return moved(r, View(number, (), tuple(axis_for(r, size) for size in shape)))
 
 
