@@ -1,12 +1,10 @@
 """archdsl import"""
 
-import runpy
 import sys
+import warnings
 from contextlib import redirect_stdout
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,7 +13,12 @@ from archdsl.advice.review import review
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.cli import console
-from archdsl.diagnostics import Source, UsageError
+from archdsl.diagnostics import Source
+from archdsl.diagnostics.render import printable
+from archdsl.diagnostics.words import listed
+
+if TYPE_CHECKING:
+    from archdsl.importing import ImportedSpec
 
 
 @click.command("import")
@@ -23,71 +26,78 @@ from archdsl.diagnostics import Source, UsageError
 @click.option(
     "--input",
     "shape",
-    required=True,
     metavar="SHAPE",
-    help="The model's input, as in 3x224x224.",
+    help="The model's input, as in 3x224x224, or 'Inputs(a=[8], b=[4])' for several.",
 )
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="A new file to write.",
+    help="A new file to write. A map and constants go beside it.",
 )
-def command(model: str, shape: str, output: Path | None) -> None:
+@click.option(
+    "--meta",
+    is_flag=True,
+    help="Give the parameters no memory, and prove only shapes and counts.",
+)
+def command(model: str, shape: str | None, output: Path | None, meta: bool) -> None:
     """Write a spec for a PyTorch model. This runs the model's Python, unlike other commands.
 
     MODULE is a module or a .py file. NAME is a model in it, or a class or function that makes
-    one without arguments. If the model is broken, the fault is explained and the exit status is 1.
+    one; its arguments are Python literals. timm:NAME needs no --input. If the model is broken,
+    the fault is explained and the exit status is 1.
 
     \b
     archdsl import torchvision.models:resnet50 --input 3x224x224
-    archdsl import model.py:Net --input 1x28x28 -o net.arch
+    archdsl import 'model.py:Net(3, classes=2)' --input 3x32x32 -o net.arch
+    archdsl import timm:resnet26d
     """
-    if output and output.is_file():
-        raise UsageError(
-            f"{output} exists, and may have been edited; remove it, or choose another name"
-        )
+    from archdsl.importing import finding, from_module, result
 
-    from archdsl.importing import from_module
+    output = None if str(output) == "-" else output
+    is_file = output is not None and not _is_stream(output)
+    if output and is_file:
+        result.require_vacant(output)
+    # What the model's own code prints must not end up in the spec, and libraries' warnings name their lines.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        found = finding.find(model, shape, meta)
+        spec = from_module(found.model, found.input, name=found.name)
 
-    # What the model's own code prints must not end up in the spec.
-    with redirect_stdout(sys.stderr):
-        text = from_module(
-            _make(model), shape, name=model.rpartition(":")[2].rpartition(".")[2]
-        )
-    if output:
-        files.write_text(output, text)
+    for fault in spec.faults:
+        console.complain(fault + "\n")
+    for warning in spec.warnings:
+        _warn(warning)
+    if output and is_file:
+        written = spec.save(output)
+        text = output.read_text("utf-8")
+        if written[1:]:
+            console.say(printable(f"Wrote {listed(written)}."), err=True)
     else:
-        console.say_file(text)
+        text = _alone(spec)
+        if output:
+            files.write_text(output, text)
+        else:
+            console.say_file(text)
     checked = review(Target(Source(str(output or "<imported>"), text)), Overrides())
     console.show_diagnostics(checked.diagnostics)
-    raise click.exceptions.Exit(1 if checked.errors else 0)
+    raise click.exceptions.Exit(1 if spec.faults or checked.errors else 0)
 
 
-def _make(model: str) -> Any:
-    from torch import nn
+def _is_stream(path: Path) -> bool:
+    is_device = path.exists() and not path.is_file()
+    return is_device or (path.is_file() and files.open_descriptor(path) is not None)
 
-    place, _, name = model.rpartition(":")
-    if not place:
-        raise UsageError(
-            f"write the model as module:name or file.py:name, not {model!r}"
-        )
-    first, *rest = name.split(".")
-    is_file = place.endswith(".py")
-    sys.path.insert(0, str(Path(place).resolve().parent if is_file else Path.cwd()))
-    try:
-        names = (
-            runpy.run_path(place, run_name=Path(place).stem)
-            if is_file
-            else vars(import_module(place))
-        )
-        if first not in names:
-            raise UsageError(f"{place} has no {first}")
-        found = reduce(getattr, rest, names[first])
-        return found if isinstance(found, nn.Module) else found()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"making {model} failed: {type(error).__name__}: {error}"
-        ) from error
+
+def _alone(spec: "ImportedSpec") -> str:
+    """Its text, for a stream that no file can go beside."""
+    if not spec.side_files:
+        return spec
+    names = listed(f"a {suffix}" for suffix in spec.side_files)
+    note = f"This spec needs {names} file beside it; import it with -o to get that."
+    _warn(note)
+    return spec.with_comments([note])
+
+
+def _warn(message: str) -> None:
+    lines = "\n".join(map(printable, message.splitlines()))
+    console.say(f"{console.paint('warning', 'warning')}: {lines}", err=True)

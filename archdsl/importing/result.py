@@ -33,12 +33,15 @@ class ImportedSpec(AccompaniedText):
         """The suffixes of the files that belong beside it."""
         return [MAP] * (self.map is not None) + [CONSTANTS] * bool(self.constants)
 
+    def with_comments(self, lines: list[str]) -> str:
+        gap = "\n" * bool(lines and not self.startswith("#"))
+        return "".join([*(f"# {line}\n" for line in lines), gap, self])
+
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write it, with its map and its constants beside it, and return the files. None may exist yet."""
         path = Path(path).expanduser()
         require_vacant(path)
-        notes = [f"# {_PURPOSES[each].format(each)}\n" for each in self.side_files]
-        text = with_comments(self, notes)
+        text = self.with_comments([_PURPOSES[x].format(x) for x in self.side_files])
         contents = {path: text.encode()}
         if self.map is not None:
             contents[beside(path, MAP)] = self._map_text(text).encode()
@@ -76,11 +79,6 @@ class ImportedSpec(AccompaniedText):
             inline.update({} if isinstance(rule, str) else rule)
             table[pattern] = inline or rule
         return tomlkit.dumps(document)
-
-
-def with_comments(text: str, comments: list[str]) -> str:
-    gap = "\n" * bool(comments and not text.startswith("#"))
-    return "".join([*comments, gap, text])
 
 
 def require_vacant(path: Path) -> None:
