@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,12 +110,15 @@ def checkpoint(model: nn.Module, folder: Path) -> Path:
     return folder / "model.pt"
 
 
-def compare(found: Any, expected: Any, where: str) -> None:
+def compare(found: Any, expected: Any, where: str, is_partial: bool) -> None:
+    """A spec `is_partial` if it says that it leaves some of the model's outputs out."""
     if isinstance(found, Mapping) and isinstance(expected, Mapping):
         names = [name for name, y in expected.items() if results(y)]
         if set(names) == set(found):
             found = [found[name] for name in names]
     found, expected = results(found), results(expected)
+    if is_partial and found:
+        expected = [min(expected, key=partial(relative_error, y)) for y in found]
     if len(found) != len(expected):
         raise Disagreement(f"{len(found)} outputs for the model's {len(expected)}")
     for ours, theirs in zip(found, expected):
@@ -127,7 +131,7 @@ def compare(found: Any, expected: Any, where: str) -> None:
             raise Disagreement(f"off by {error:.1e} {where}")
 
 
-def agreement(net: nn.Module, model: nn.Module, input: Any) -> str:
+def agreement(net: nn.Module, model: nn.Module, input: Any, is_partial: bool) -> str:
     """Which sizes the spec was seen to take. Raises `Disagreement`."""
     inputs, where = inputs_for(model, input), f"on a batch of {BATCH}"
     expected = run(model, input, inputs)
@@ -135,7 +139,7 @@ def agreement(net: nn.Module, model: nn.Module, input: Any) -> str:
         found = net(*inputs)
     except Exception as error:
         raise Disagreement(f"fails {where}: {first_line(error)}") from error
-    compare(found, expected, where)
+    compare(found, expected, where, is_partial)
     sizes = "one size like the model"
     for resize in RESIZINGS:
         # Either may refuse a size, in any way.
@@ -146,7 +150,7 @@ def agreement(net: nn.Module, model: nn.Module, input: Any) -> str:
             found = net(*inputs)
         except Exception:  # noqa: BLE001, S112
             continue
-        compare(found, expected, f"at {list(inputs[0].shape)}")
+        compare(found, expected, f"at {list(inputs[0].shape)}", is_partial)
         return "any size"
     return sizes
 
@@ -161,6 +165,7 @@ def survey(model: nn.Module, input: Any, folder: Path) -> Outcome:
     path = folder / "spec" / "net.arch"
     path.parent.mkdir()
     spec.save(path)
+    is_partial = "outputs are left out" in spec
     with torch.no_grad():
         # Only now, so that weights which import wrote into the spec are found out.
         perturb(model, input)
@@ -168,15 +173,16 @@ def survey(model: nn.Module, input: Any, folder: Path) -> Outcome:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 net = archdsl.load(path, weights=file)
-            kind, verdict = "counts", agreement(net, model, input)
+            kind, verdict = "counts", agreement(net, model, input, is_partial)
         except (archdsl.WeightsError, archdsl.SpecError) as error:
-            kind, verdict = "not loaded", first_line(error)
+            kind, verdict = "not loaded", " ".join(str(error).split())[:300]
         except Disagreement as error:
             kind, verdict = "WRONG", str(error)
     details = [
         f"{len(spec.splitlines())} lines",
         "by name" if spec.map is None else "by map",
         verdict,
+        *["some outputs left out"] * is_partial,
         *(f"warning: {first_line(each)}" for each in spec.warnings),
         *(f"warning on loading: {first_line(each.message)}" for each in caught),
     ]
