@@ -84,6 +84,7 @@ def test_arguments_are_literals(importing):
         ("m.py", "as in m.py:NAME; its models are Net and small"),
         ("m.py:mean([1])", "not a float"),
         ("other.py:Net", "there is no file other.py"),
+        ("torchvision.models:resnet19", "its models are resnet18"),
         ("timm:resnet81", "did you mean resnet18"),
         ("net.onnx", "an ONNX model"),
         ("net.keras", "a Keras model"),

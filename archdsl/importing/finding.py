@@ -77,7 +77,7 @@ def _literals(name: str, arguments: str) -> _Call:
 
     def value(node: ast.AST) -> Any:
         try:
-            return ast.literal_eval(node)  # type: ignore[arg-type]
+            return ast.literal_eval(node)
         except (ValueError, TypeError):
             raise UsageError(
                 f"{ast.unparse(node)} is not a Python literal, such as 3, [2, 2] or a string in quotes.\n"
@@ -135,20 +135,23 @@ def _choices(holder: object, place: str, name: str) -> str:
 
 
 def _is_model(found: object, names: dict[str, Any]) -> bool:
-    """A model, a class of the module's own package, or a function that calls such a class."""
+    """A model, a class of the module's own package, or a function that comes to such a class."""
     package = names["__name__"].partition(".")[0]
     if isinstance(found, nn.Module):
         return True
     if str(getattr(found, "__module__", "")).partition(".")[0] != package:
         return False
-    if inspect.isfunction(found):
-        used = (found.__globals__.get(name) for name in found.__code__.co_names)
-        return any(each is nn or _is_class(each) for each in used)
-    return _is_class(found)
+    return _makes_model(found, set())
 
 
-def _is_class(found: object) -> bool:
-    return isinstance(found, type) and issubclass(found, nn.Module)
+def _makes_model(found: Any, seen: set[object]) -> bool:
+    if not inspect.isfunction(found):
+        return found is nn or isinstance(found, type) and issubclass(found, nn.Module)
+    if (found := inspect.unwrap(found)) in seen or not inspect.isfunction(found):
+        return False
+    seen.add(found)
+    used = (found.__globals__.get(name) for name in found.__code__.co_names)
+    return any(_makes_model(each, seen) for each in used)
 
 
 def _made(found: Any, place: str, name: str, call: _Call | None) -> nn.Module:
