@@ -240,6 +240,11 @@ class _Unifier:
             found = {
                 number: item for number, row in rows.items() if (item := row[position])
             }
+            if found[0].kind == "DropPath":
+                found = {
+                    n: found.get(n, replace(found[0], arguments={"p": 0.0}))
+                    for n in rows
+                }
             result.append(item := self._item(found))
             stem = (
                 "activate"

@@ -17,7 +17,7 @@ Place = tuple[Value, int]
 
 
 class Measurements:
-    """A size that no tensor has any more is missing, and is written as the number that it was."""
+    """A size that no tensor has any more is computed from those that it came from."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._graph = trace, trace.graph
@@ -30,7 +30,7 @@ class Measurements:
             forms = tuple(
                 each.expression for each in numbers_in(trace.arguments.get(node))
             )
-            if dims := [dim for dim in variables_of(forms) if self._holders[dim.key]]:
+            if dims := list(self._held(forms)):
                 self._places[node] = {
                     dim.key: self._nearest(node, self._holders[dim.key]) for dim in dims
                 }
@@ -40,6 +40,12 @@ class Measurements:
         for axis, size in enumerate(symbolic(self._trace.dims[value])):
             if isinstance(size, Dim):
                 self._holders[size.key].append((value, axis))
+
+    def _held(self, form: Any) -> Iterator[Dim]:
+        """The sizes that give an expression, each of which some tensor has."""
+        for dim in variables_of(form):
+            assert isinstance(dim, Dim)
+            yield from [dim] if self._holders[dim.key] else self._held(dim.form)
 
     def place(self, node: Node, dim: Dim) -> Place | None:
         return self._places.get(node, {}).get(dim.key)

@@ -62,7 +62,10 @@ class Observation(TorchFunctionMode):
         elif name.startswith(_WATCHED) and not result.is_meta:
             weights = examples.results([args[1:], kwargs])
             if weights and all(x.data_ptr() in self._names for x in weights):
-                key = name, *sorted((x.data_ptr(), x.numel()) for x in weights)
+                key = (
+                    (name, result.numel()),
+                    *sorted((x.data_ptr(), x.numel()) for x in weights),
+                )
                 self.layers[key].append(Fingerprint.of(result))
         return result
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from archdsl.graph import Value
@@ -40,15 +39,11 @@ def spec_text(
                 for kind, arguments in printer.defaults.items()
             )
         )
-    for block in blocks:
-        parameters = [
-            f"{each} = {value_text(block.defaults[each])}"
-            if each in block.defaults
-            else each
-            for each in block.parameters
-        ]
-        signature = _bracketed(block.name, block.tensors + parameters)
-        paragraphs.append(f"block {signature} = {printer.body(block.body)}")
+    definitions = [printer.definition(block) for block in blocks]
+    # Those of one line each stand together.
+    short = [each for each in definitions if len(each) <= _LINE and "\n" not in each]
+    paragraphs += ["\n".join(short)] * bool(short)
+    paragraphs += [each for each in definitions if each not in short]
     head = value_text(inputs[0].tensor)
     if inputs[1:]:
         head = _bracketed(
@@ -58,15 +53,7 @@ def spec_text(
         f"net {name} = {head}"
         + (f" → {printer.body(net, follows=True)}" if net else "")
     )
-    # Definitions of one line each stand together.
-    text = paragraphs[0]
-    for before, after in pairwise(paragraphs):
-        are_short = all(
-            each.startswith("block") and len(each) < _LINE and "\n" not in each
-            for each in (before, after)
-        )
-        text += "\n" * (2 - are_short) + after
-    return text + "\n"
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def _drop_needless_labels(
@@ -120,6 +107,16 @@ def _common_arguments(items: list[Item]) -> dict[str, dict[str, Any]]:
 class _Printer:
     def __init__(self, defaults: dict[str, dict[str, Any]]) -> None:
         self.defaults = defaults
+
+    def definition(self, block: Block) -> str:
+        parameters = [
+            f"{each} = {value_text(block.defaults[each])}"
+            if each in block.defaults
+            else each
+            for each in block.parameters
+        ]
+        signature = _bracketed(block.name, block.tensors + parameters)
+        return f"block {signature} = {self.body(block.body)}"
 
     def body(self, items: list[Item], follows: bool = False) -> str:
         """`follows` says that an arrow comes before it."""

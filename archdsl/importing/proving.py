@@ -13,10 +13,15 @@ from archdsl.runtime.tracing import Trace
 from archdsl.runtime.tracing.trace import DROPOUTS
 
 
-def _past_conversions(value: Value) -> Value:
-    while value.producer and isinstance(value.producer.layer, Conversion):
+def _is_idle(node: Node) -> bool:
+    is_off = node.kind in DROPOUTS and not vars(node.layer)["p"]
+    return is_off or isinstance(node.layer, Conversion)
+
+
+def _source(value: Value) -> Node | None:
+    while value.producer and _is_idle(value.producer):
         value = value.producer.inputs[0]
-    return value
+    return value.producer
 
 
 def _outline(node: Node) -> object:
@@ -31,7 +36,7 @@ def counterparts(spec: Graph, traced: Graph) -> dict[Node, Node]:
     found: dict[Node, Node] = {}
     pending = list(zip(spec.outputs.values(), traced.outputs.values()))
     while pending:
-        ours, theirs = (_past_conversions(each).producer for each in pending.pop())
+        ours, theirs = map(_source, pending.pop())
         if ours is theirs is None or ours in found:
             continue
         if not (ours and theirs and _outline(ours) == _outline(theirs)):

@@ -64,9 +64,9 @@ class Speller:
         return arguments
 
     def _size(self, node: Node, dim: Dim, name_of: Callable[[Value], str]) -> str:
-        if (place := self._measurements.place(node, dim)) is None:
-            raise _Unsaid
-        return f"{name_of(place[0])}.shape[{place[1]}]"
+        """Empty if no tensor has it."""
+        place = self._measurements.place(node, dim)
+        return f"{name_of(place[0])}.shape[{place[1]}]" if place else ""
 
 
 class _Writer:
@@ -98,10 +98,10 @@ class _Writer:
 
     def _expression(self, form: Any) -> str:
         if isinstance(form, Dim):
-            return self._size(form)
+            return self._size(form) or self._operand(form.form)
         if isinstance(form, Polynomial):
             return self._sum(form)
-        if not isinstance(form, Sym):
+        if isinstance(form, int | float):
             return self.value(form)
         if isinstance(form, Operation) and form.function in _SYMBOLS:
             return f" {_SYMBOLS[form.function]} ".join(

@@ -165,11 +165,8 @@ class _Definition:
         if count > 1 and current:
             self._uses[current] -= count - 1
             return _Step(unit, runs, current)
-        if (
-            unit.nodes
-            and unit.nodes[0].kind == "Concat"
-            and not all(run.head for run in runs)
-        ):
+        has_equation = not all(run.head and run.head.tensor.is_batched for run in runs)
+        if unit.nodes and unit.nodes[0].kind == "Concat" and has_equation:
             self._named.update(
                 x for x, run in zip(unit.inputs, runs) if run.weight() > 2
             )

@@ -208,12 +208,20 @@ class Divider:
         named: dict[str, Value] = {}
         for value in ordered:
             if value is not first:
-                wanted = (
-                    usable(names.get(value) or self._trace.names.get(value, ""))
-                    or "other"
-                )
+                wanted = usable(names.get(value) or self._name_of(value)) or "other"
                 named[numbered(wanted, named.__contains__)] = value
         return first, named
+
+    def _name_of(self, value: Value) -> str:
+        """What the model calls it, or else what its users take it as."""
+        users = self._trace.graph.users(value)
+        roles = (
+            role
+            for user in users
+            for role, x in zip(user.input_names[::-1], user.inputs[::-1])
+            if x is value
+        )
+        return self._trace.names.get(value) or next(roles, value.input_name)
 
     def _boundary(self, nodes: list[Node]) -> tuple[list[Value], list[Value]]:
         """The values that these nodes take from others, and those that they give to others."""

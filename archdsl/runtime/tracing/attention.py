@@ -1,26 +1,20 @@
-"""Recognise attention: as `attend` where it is written out, and as the layer where that is exact."""
+"""Recognise attention that is written out, as `attend`."""
 
 import re
 from math import isclose, prod
 from typing import Any
 
-import torch
-
 from archdsl.graph import Node, Value
 from archdsl.layers import Layout
-from archdsl.layers.attention import Attention
 from archdsl.layers.functions.base import broadcast
 from archdsl.layers.functions.products import SwapLastAxes
 from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.functions.sequences import Attend
-from archdsl.runtime.examples import storage_of
-from archdsl.runtime.modules import FormulaLayer
-from archdsl.runtime.tracing.editing import rewrite, shared_region, source
+from archdsl.runtime.tracing.editing import rewrite, source
 from archdsl.runtime.tracing.positions import causal_side
 from archdsl.runtime.tracing.sizes import follows_input
 from archdsl.runtime.tracing.trace import Trace
 
-_MOVES = ("Rearrange", "[]", "Slice", ".T")
 # A score this low has no weight beside an ordinary one.
 _NEGLIGIBLE = -1e4
 
@@ -161,124 +155,3 @@ def _transposed(trace: Trace, keys: Value) -> Value | None:
 
 def _groups(side: str) -> list[str]:
     return re.findall(r"\(.*?\)|\w+", side)
-
-
-def _origin(value: Value) -> tuple[Node | None, list[Node]]:
-    """The node before the moves that give a value, and those moves in order."""
-    moves: list[Node] = []
-    while (node := value.producer) and node.kind in _MOVES and len(node.inputs) == 1:
-        moves.insert(0, node)
-        value = node.inputs[0]
-    return node, moves
-
-
-def _replayed(moves: list[Node], x: torch.Tensor) -> torch.Tensor:
-    for node in moves:
-        x = FormulaLayer(node)(x[None])[0]
-    return x
-
-
-def _rows(value: Value) -> tuple[Node, slice, list[Node]] | None:
-    """The `Linear` whose features, or a run of them, are the heads of a value; which; and the moves."""
-    linear, moves = _origin(value)
-    if not (
-        linear
-        and linear.kind == "Linear"
-        and len(linear.shape) == 2
-        and len(linear.inputs) == 1
-    ):
-        return None
-    places = torch.arange(prod(linear.shape), device="cpu").view(linear.shape)
-    found, (heads, _, features) = _replayed(moves, places), value.shape
-    rows = slice(start := int(found[0, 0, 0]), start + heads * features)
-    if rows.stop > linear.shape[1] or not linear.x.is_batched or linear.x.rank != 1:
-        return None
-    wanted = places[:, rows].unflatten(1, (heads, -1)).transpose(0, 1)
-    return (linear, rows, moves) if torch.equal(found, wanted) else None
-
-
-def as_layer(trace: Trace, node: Node) -> None:
-    """`attend` between projections that nothing else uses."""
-    graph = trace.graph
-    if (
-        node.kind != "attend"
-        or "mask" in node.input_names
-        or any(len(x.shape) != 3 for x in node.inputs[:3])
-    ):
-        return
-    merge = graph.only_user(node.output)
-    out = graph.only_user(merge.output) if merge and merge.kind == "Rearrange" else None
-    parts = [part for x in node.inputs[:3] if (part := _rows(x))]
-    if not (
-        merge
-        and out
-        and out.kind == "Linear"
-        and len(out.inputs) == 1
-        and len(parts) == 3
-    ):
-        return
-    places = torch.arange(prod(node.shape), device="cpu").view(node.shape)
-    linears = [linear for linear, _, _ in parts]
-    x, context, other = (linear.inputs[0] for linear in linears)
-    inside = {node, merge, *linears, *(move for _, _, moves in parts for move in moves)}
-    q, k, v = node.inputs[:3]
-    if not (
-        torch.equal(_replayed([merge], places), places.transpose(0, 1).flatten(1))
-        and context is other
-        and k.shape == v.shape
-        and q.shape[0] >= k.shape[0]
-        and out.shape == x.shape
-        and not (context is not x and trace.arguments[node].get("causal"))
-        and _has_own_weights(trace, parts, out)
-        and all(
-            inside.issuperset(graph.users(each.output)) for each in inside - {merge}
-        )
-        and not any(each.output in graph.outputs.values() for each in inside)
-    ):
-        return
-    weights = {
-        f"{letter}_proj.{role}": tensor[rows]
-        for letter, (linear, rows, _) in zip("qkvo", [*parts, (out, slice(None), [])])
-        for role, tensor in trace.weights[linear].items()
-    }
-    biases = "".join(name[0] for name in weights if name.endswith("bias"))
-    heads, _, features = q.shape
-    rewrite(
-        trace,
-        out,
-        Attention,
-        [x],
-        {
-            "context": None if context is x else context,
-            "score_bias": (node.inputs[3:] or [None])[0],
-        },
-        heads=heads,
-        head_dim=None if heads * features == x.shape[-1] else features,
-        kv_heads=None if k.shape[0] == heads else k.shape[0],
-        bias={"": False, "qkvo": True}.get(biases, biases),
-        **{name: vars(node.layer)[name] for name in ("causal", "scale", "dropout")},
-    )
-    trace.weights[out], out.region = weights, shared_region([*linears, out])
-    out.weights = {name: tuple(each.shape) for name, each in weights.items()}
-    out.params, out.module = (
-        sum(map(prod, out.weights.values())),
-        out.region.path if out.region else "",
-    )
-
-
-def _has_own_weights(
-    trace: Trace, parts: list[tuple[Node, slice, list[Node]]], out: Node
-) -> bool:
-    """Whether each row of the projections is used once, here and nowhere else."""
-    nodes = {out, *(linear for linear, _, _ in parts)}
-    own = {storage_of(trace.weights[each]["weight"]) for each in nodes}
-    users = sum(
-        storage_of(x["weight"]) in own for x in trace.weights.values() if "weight" in x
-    )
-    rows = {(linear, rows.start) for linear, rows, _ in parts}
-    widths = sum(rows.stop - rows.start for _, rows, _ in parts)
-    return (
-        users == len(nodes)
-        and len(rows) == 3
-        and widths == sum(each.shape[-1] for each in nodes - {out})
-    )

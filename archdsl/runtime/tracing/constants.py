@@ -100,7 +100,7 @@ def _attribute_name(r: Recording, tensor: torch.Tensor) -> str:
     for module in (r.module, *r.trace.modules[None].modules()):
         for name, each in (*module.named_buffers(recurse=False), *vars(module).items()):
             if torch.is_tensor(each) and storage_of(each) == storage_of(tensor):
-                return name
+                return name.strip("_").rpartition("_")[2]
     return "table"
 
 

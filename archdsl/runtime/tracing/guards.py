@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from archdsl.runtime.examples import results, storage_of
-from archdsl.runtime.tracing import frames, mistakes
+from archdsl.runtime.tracing import frames, mistakes, sizes
 from archdsl.runtime.tracing.recording import Recording
 from archdsl.runtime.tracing.trace import Unreadable
 
@@ -63,6 +63,22 @@ def note_draws(
     is_never = function.strip("_") == "lt" and not results(args[1:]) and args[1] == 0
     if (is_drawn or earlier) and not is_never:
         r.drawn.update((each, (earlier or [r.place()])[0]) for each in outputs)
+
+
+def note_length_test(r: Recording, function: str, args: Any) -> None:
+    """A model may compare a length that it holds in a tensor, as in `positions.max() + 1 > 4096`."""
+    match args:
+        case [torch.Tensor() as x, int() | float() as bound] if (
+            x.numel() == 1 and x in r.traced
+        ):
+            if (
+                r.is_constant(r.traced[x])
+                and r.traced[x].base in r.sized
+                and not x.is_meta
+            ):
+                r.trace.guards += sizes.guards_of(
+                    function.strip("_"), x.item(), sizes.plain(bound)
+                )
 
 
 def note_gradient(r: Recording, tensors: list[torch.Tensor]) -> None:

@@ -1,10 +1,16 @@
-"""Recognise learned positions and causal masks."""
+"""Recognise learned positions, the rotary encoding, and causal masks."""
+
+from math import prod
+
+import torch
 
 from archdsl.graph import Node, Value
 from archdsl.layers import Layout
 from archdsl.layers.embedding import PosEmbed
+from archdsl.layers.functions.elementwise import Negative
 from archdsl.layers.functions.indexing import Range
-from archdsl.runtime.tracing.editing import rewrite, source
+from archdsl.layers.functions.sequences import Rope
+from archdsl.runtime.tracing.editing import MOVES, places_in, replayed, rewrite, source
 from archdsl.runtime.tracing.trace import Trace
 
 _ORDERINGS = {">=": "<", "<=": ">", ">": "<=", "<": ">="}
@@ -29,8 +35,8 @@ def _past_cuts(value: Value) -> Value:
     return value
 
 
-def counts_from_zero(value: Value) -> bool:
-    node = _past_cuts(value).producer
+def counts_from_zero(value: object) -> bool:
+    node = _past_cuts(value).producer if isinstance(value, Value) else None
     return bool(node and node.kind == "arange" and vars(node.layer)["stop"] is None)
 
 
@@ -68,6 +74,93 @@ def as_pos_embed(trace: Trace, node: Node) -> None:
                 embed.params,
             )
             return
+
+
+def _past_moves(value: Value) -> Node | None:
+    """The node before those that keep all of a value, and only turn it or add axes."""
+    while (node := value.producer) and node.kind in MOVES and not node.inputs[1:]:
+        if prod(node.x.shape) != prod(node.shape):
+            break
+        value = node.inputs[0]
+    return node
+
+
+def _rotary_base(waves: Value, kind: str) -> float | None:
+    """The base of `cos` or `sin` of each position times each rate, twice over."""
+    wave = _past_moves(waves)
+    twice = _past_moves(wave.inputs[0]) if wave and wave.kind == kind else None
+    if not (
+        twice
+        and twice.kind == "Concat"
+        and len(twice.inputs) == 2 == twice.inputs.count(twice.inputs[0])
+    ):
+        return None
+    angles = _past_moves(twice.inputs[0])
+    if not (
+        angles
+        and angles.kind in ("*", "@", "einsum")
+        and twice.shape[-2:] == waves.shape[-2:]
+    ):
+        return None
+    factors = {node.kind: node for node in map(_past_moves, angles.inputs) if node}
+    if factors.keys() != {"^", "arange"} or not counts_from_zero(
+        factors["arange"].output
+    ):
+        return None
+    steps, half = factors["^"].inputs[0].producer, waves.shape[-1] // 2
+    if not (
+        steps
+        and steps.kind == "/"
+        and vars(steps.layer)["right"] == -half == -steps.shape[0]
+    ):
+        return None
+    return (
+        vars(factors["^"].layer)["left"] if counts_from_zero(steps.inputs[0]) else None
+    )
+
+
+def _is_half_turn(trace: Trace, turned: Value, x: Value) -> bool:
+    """Whether it is `concat(-second half, first half)` of the features of `x`."""
+    joined = source(trace, turned, "Concat")
+    negated = (
+        source(trace, joined.inputs[0], "-")
+        if joined and len(joined.inputs) == 2
+        else None
+    )
+    if not (
+        joined
+        and negated
+        and isinstance(negated.layer, Negative)
+        and turned.shape == x.shape
+    ):
+        return False
+    places = places_in(x)
+    halves = (
+        source(trace, each, "[]", "Slice")
+        for each in (joined.inputs[1], negated.inputs[0])
+    )
+    return all(
+        half and half.inputs == [x] and torch.equal(replayed([half], places), wanted)
+        for half, wanted in zip(halves, places.chunk(2, -1))
+    )
+
+
+def as_rope(trace: Trace, node: Node) -> None:
+    """`x * cos + rotate_half(x) * sin`."""
+    products = (
+        [source(trace, each, "*") for each in node.inputs] if node.kind == "+" else []
+    )
+    match [each.inputs for each in products if each]:
+        case [[x, cos], [turned, sin]] if x.tensor.is_batched and x.shape == node.shape:
+            base = _rotary_base(cos, "cos")
+            if (
+                base
+                and base == _rotary_base(sin, "sin")
+                and _is_half_turn(trace, turned, x)
+            ):
+                rewrite(
+                    trace, node, Rope, [x], base=int(base) if base % 1 == 0 else base
+                )
 
 
 def causal_side(value: Value) -> bool | None:

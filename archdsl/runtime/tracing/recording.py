@@ -69,6 +69,8 @@ class Recording:
         """The values that depend on a float input or on the `state_dict`."""
         self.guessed: set[Value] = set()
         """The values past an opaque node, in which the batch may be elsewhere than it seems."""
+        self.sized: set[Value] = set()
+        """The values that are computed from a size of the input."""
         self.pairwise: set[Value] = set()
         """The values that come from comparing samples with each other."""
         self.state = {
@@ -109,8 +111,8 @@ class Recording:
     def batch_axis(self) -> Axis:
         return (Factor(measured(self.batch, 1, 1), is_batch=True),)
 
-    def new_dim(self, size: int) -> Any:
-        return measured(size, size, Dim(self.trace.guards))
+    def new_dim(self, size: int, form: Any = None) -> Any:
+        return measured(size, size, Dim(self.trace.guards, form))
 
     def is_stored(self, tensor: Any) -> bool:
         """Whether it is in the `state_dict`, or is a view of something there."""
@@ -222,7 +224,7 @@ class Recording:
             if known(form)
             else measured(size, size, form)
             if isinstance(form, Dim)
-            else self.new_dim(size)
+            else self.new_dim(size, form)
             for size, form in zip(y.shape, shape)
         )
 
@@ -256,9 +258,11 @@ class Recording:
         node.name, node.params = stem if run == 1 else f"{stem}#{run}", 0
         self.nodes.append(self.trace.graph.add(node, result))
         self.trace.dims[node.output] = result.shape if dims is None else dims
-        for marked in (self.learned, self.guessed, self.pairwise):
+        for marked in (self.learned, self.guessed, self.pairwise, self.sized):
             if not marked.isdisjoint(node.inputs):
                 marked.add(node.output)
+        if sizes.follows_input(self.trace.arguments.get(node)):
+            self.sized.add(node.output)
         if isinstance(node.layer, Stored):
             self.learned.add(node.output)
         return node.output

@@ -22,9 +22,14 @@ class Guard(NamedTuple):
 class Dim(Variable):
     """The size of an axis, where that changes with the size of the model's input."""
 
-    def __init__(self, guards: list[Guard]) -> None:
+    # To the rules of sizes, this says that it is not negative.
+    is_counter = True
+
+    def __init__(self, guards: list[Guard], form: Any = None) -> None:
         super().__init__("size")
         self.guards = guards
+        self.form = form
+        """How it follows from earlier ones, unless it is an input's."""
 
 
 class Measured:
@@ -149,15 +154,20 @@ def _compared(name: str, left: Any, right: Any) -> Any:
         return NotImplemented
     size, bound = plain(left), plain(right)
     holds = getattr(operator, name)(size, bound)
-    # Comparisons with 0 and 1 are of remainders and paddings, which do not grow with the input.
-    is_guard = (
-        name in _ORDERINGS and not follows_input(right) and size > 0 and bound > 1
-    )
-    if is_guard and follows_input(left) and not follows_batch(left):
-        last_below = bound - (name in ("lt", "ge"))
-        span = (0, last_below) if size <= last_below else (last_below + 1, math.inf)
-        next(iter(left.expression.variables)).guards.append(Guard(size, *span))
+    if follows_input(left) and not (follows_input(right) or follows_batch(left)):
+        next(iter(left.expression.variables)).guards.extend(
+            guards_of(name, size, bound)
+        )
     return holds
+
+
+def guards_of(ordering: str, size: float, bound: float) -> list[Guard]:
+    """Comparisons with 0 and 1 are of remainders and paddings, which do not grow with the input."""
+    if ordering not in _ORDERINGS or size <= 0 or bound <= 1:
+        return []
+    last_below = bound - (ordering in ("lt", "ge"))
+    span = (0, last_below) if size <= last_below else (last_below + 1, math.inf)
+    return [Guard(size, *span)]
 
 
 def _define_operators() -> None:

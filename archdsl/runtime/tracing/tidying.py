@@ -11,7 +11,7 @@ from archdsl.layers.linear import Affine
 from archdsl.layers.merge import Add, Mul, Sub
 from archdsl.layers.noise import DO, ChannelDropout
 from archdsl.layers.pooling import GAP, GMP
-from archdsl.runtime.tracing import attention, positions
+from archdsl.runtime.tracing import attention, positions, projections
 from archdsl.runtime.tracing.editing import rewrite, shared_region, source
 from archdsl.runtime.tracing.sizes import follows_input
 from archdsl.runtime.tracing.trace import Trace
@@ -29,9 +29,10 @@ def tidy(trace: Trace, fusing: bool = True) -> None:
         _pad_as_same,
         _pool_globally,
         _norm_in_place,
+        positions.as_rope,
         attention.as_attend,
     ]
-    rules += [positions.as_pos_embed, attention.as_layer] * fusing
+    rules += [positions.as_pos_embed, projections.as_attention] * fusing
     for rule in rules:
         for node in graph:
             rule(trace, node)

@@ -224,6 +224,7 @@ class Tracer(TorchFunctionMode):
             # It asks for a gradient that the importer has asked for already.
             return None
         guards.check(r, name, tensors)
+        guards.note_length_test(r, name, args)
         call = repairs.Call(func, *sizes.plain((args, kwargs)))
         writes = guards.writes(name, kwargs)
         if r.importing and (writes or kwargs.get("max_norm")):

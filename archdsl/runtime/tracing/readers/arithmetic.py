@@ -11,6 +11,7 @@ from archdsl.layers.functions import elementwise
 from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.runtime.tracing.constants import limited
 from archdsl.runtime.tracing.operands import Broadcast, operand, view_of
+from archdsl.runtime.tracing.positions import counts_from_zero
 from archdsl.runtime.tracing.readers.table import reads
 from archdsl.runtime.tracing.recording import Recording
 from archdsl.runtime.tracing.sizes import Measured
@@ -63,6 +64,17 @@ def _operator(
         symbol = "or"
     given = Broadcast(r, [input, other])
     left, right = given.operands
+    if symbol in ("and", "or") and all(
+        type(view_of(r, x).base) is int for x in (input, other)
+    ):
+        flags = [view_of(r, x).base for x in (input, other)]
+        return replace(
+            given.result(left),
+            base=int((all if symbol == "and" else any)(flags)),
+            source=(),
+        )
+    if symbol == ">=" and type(right) is int and right <= 0 and counts_from_zero(left):
+        return replace(given.result(left), base=1, source=())
     if symbol in ("and", "or") and len(given.tensors) == 1:
         # A flag that is the same everywhere either settles it, or leaves the other's truth.
         (x,), flag = given.tensors, left if right in given.tensors else right
@@ -133,8 +145,8 @@ def _masked_fill(r: Recording, input: Any, mask: Any, value: Any) -> View:
 
 def _unary(kind: type[Layer], r: Recording, input: Any) -> View:
     view = view_of(r, input)
-    if not isinstance(view.base, Value):
-        raise TypeError(view.base)
+    if kind is elementwise.Not and not isinstance(view.base, Value):
+        return replace(view, base=int(not view.base))
     x, batch = operand(r, input)
     return r.view(r.apply(kind, [x]), batch)
 

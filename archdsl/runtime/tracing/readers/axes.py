@@ -217,7 +217,10 @@ def _gather(
 ) -> View:
     if torch.is_tensor(dim):
         dim, index = index, dim
-    values, batch = _joined(r, [input, named.get("indices", index)])
+    index = named.get("indices", index)
+    if not isinstance(number := view_of(r, input).base, Value):
+        return View(number, (), view_of(r, index).axes)
+    values, batch = _joined(r, [input, index])
     axis = own_axis(r, batch, dim, input.dim())
     return r.view(r.apply(axes.Gather, values, axis=axis), batch)
 

@@ -178,6 +178,20 @@ def _numbers_samples(view: View) -> bool:
     )
 
 
+def _is_whole_axis(r: Recording, places: View, axis: Axis) -> bool:
+    """Whether an index only counts through an axis, and so leaves it as it is."""
+    node = places.base.producer if isinstance(places.base, Value) else None
+    if not (
+        node
+        and node.kind == "arange"
+        and [*filter(None, places.sample)] == [*places.source]
+    ):
+        return False
+    return same(
+        symbolic(tuple(r.trace.arguments[node].values())), symbolic((size_of(axis),))
+    )
+
+
 def _look_up(r: Recording, view: View, items: list[Any], input: Any) -> View:
     """An index with tensors in it, which must stand together."""
     places = [dim for dim, each in enumerate(items) if torch.is_tensor(each)]
@@ -202,6 +216,21 @@ def _look_up(r: Recording, view: View, items: list[Any], input: Any) -> View:
         after = (
             batch._replace(dim=batch.dim + rank - len(places)) if is_behind else batch
         )
+    if (
+        len(arrays) == 1
+        and len(places) == len(items)
+        and _is_whole_axis(r, arrays[0], view.axes[-1])
+    ):
+        axes = [
+            view.axes[-1] if axis and not has_batch(axis) else axis
+            for axis in arrays[0].axes
+        ]
+        if batch.dim is None or (
+            after.dim is not None and view.axes[:-1] == (batch.factors,)
+        ):
+            return moved(
+                r, view.with_axes(batch.factors if has_batch(a) else a for a in axes)
+            )
     x, values = r.settled(view), [r.settled(each, Layout.PLAIN) for each in arrays]
     r.name(x, input)
     own = [

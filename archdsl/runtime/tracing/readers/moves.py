@@ -1,5 +1,6 @@
 """Readers of the functions that only move values, or change nothing but their type."""
 
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -8,13 +9,23 @@ import torch
 
 from archdsl.layers import Layout
 from archdsl.layers.functions.elementwise import Operator, Truncate
+from archdsl.layers.functions.factors import Quotient
 from archdsl.layers.functions.maths import Detach
 from archdsl.layers.rearrange import Flatten
 from archdsl.runtime.tracing import mistakes, repairs
 from archdsl.runtime.tracing.operands import operand, view_of
 from archdsl.runtime.tracing.readers.table import listed_sizes, reads
 from archdsl.runtime.tracing.recording import Recording
-from archdsl.runtime.tracing.sizes import divided, follows_batch, is_one, plain
+from archdsl.runtime.tracing.sizes import (
+    divided,
+    follows_batch,
+    follows_input,
+    for_one_sample,
+    is_one,
+    measured,
+    plain,
+    symbolic,
+)
 from archdsl.runtime.tracing.trace import Blame, Unreadable
 from archdsl.runtime.tracing.views import (
     Axis,
@@ -46,7 +57,19 @@ def _reshape(r: Recording, input: Any, *given: Any, **named: Any) -> View:
     total, known = size_of(sum(view.axes, ())), prod(n for n in shape if plain(n) != -1)
     if plain(total) % plain(known) or (-1 not in shape and total != known):
         raise mistakes.wrong_view(view, plain(shape))
-    return reshaped(r, view, [divided(total, known) if n == -1 else n for n in shape])
+    rest = divided(total, known)
+    if isinstance(symbolic(rest), Quotient) and follows_input(shape) and -1 in shape:
+        # Sizes may cancel although their expressions do not, as a length does with rows×columns.
+        fixed = measured(plain(rest), for_one_sample(rest), for_one_sample(rest))
+        with suppress(Tangled):
+            found = view.simplified().reshaped([fixed if n == -1 else n for n in shape])
+            own = {factor for axis in view.axes for factor in axis}
+            if all(
+                f in own and not follows_input(f.size)
+                for f in found.axes[shape.index(-1)]
+            ):
+                return moved(r, found)
+    return reshaped(r, view, [rest if n == -1 else n for n in shape])
 
 
 def reshaped(r: Recording, view: View, shape: list[Any]) -> View:

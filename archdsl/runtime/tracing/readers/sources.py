@@ -1,5 +1,6 @@
 """Readers of the functions that make a tensor from sizes."""
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -79,19 +80,20 @@ def _arange(r: Recording, *given: Any, **named: Any) -> View:
     names = (
         ("end",) if len(given) == 1 and "end" not in named else ("start", "end", "step")
     )
-    bounds = {"start": 0, "step": 1} | dict(zip(names, given)) | named
-    start, stop, step = (bounds[name] for name in ("start", "end", "step"))
+    given_as = {"start": 0, "step": 1} | dict(zip(names, given)) | named
+    start, stop, step = (given_as[name] for name in ("start", "end", "step"))
     if follows_batch(stop) and (start, stop, step) == (0, r.batch, 1):
         why = Unreadable(
             "the language has no numbers of samples, except as the first index in x[arange(batch), …]"
         )
         samples = View(r.trace.graph.inputs[0], (), (r.batch_axis(),))
         return r.opaque(SAMPLE_NUMBERS, [samples], torch.arange(r.batch), why)
-    if isinstance(start, float) and isinstance(step, int) and start % 1 and stop % 1:
-        places = arange(r, 0, round(stop - start), step)
-        return r.view(r.apply(Operator, [places], symbol="+", right=start), Batch())
-    whole = [
+    bounds = [
         int(n) if type(n) is float and n.is_integer() else n
         for n in (start, stop, step)
     ]
-    return r.view(arange(r, *whole), Batch())
+    if all(isinstance(n, int) for n in bounds):
+        return r.view(arange(r, *bounds), Batch())
+    steps = arange(r, 0, ceil((stop - start) / step), 1)
+    scaled = steps if step == 1 else r.apply(Operator, [steps], symbol="*", right=step)
+    return r.view(r.apply(Operator, [scaled], symbol="+", right=start), Batch())
