@@ -130,6 +130,7 @@ def test_a_map_follows_layers_that_an_edit_renumbers(tmp_path):
     a, b = torch.randn(2, 4, 4)
     model = archdsl.load(path, weights={"a": a, "b": b})
     agree(model, lambda x: (x @ a.T).tanh() + (x @ b.T).sigmoid(), (4,))
+    agree(archdsl.load(path, weights=model.state_dict()), model, (4,))
 
 
 def test_an_edit_that_leaves_a_map_in_doubt_loads_nothing(tmp_path):

@@ -133,8 +133,12 @@ def _by_name(
     if own is None or is_trained:
         return found
     fits = found.report.matched_by == "name" and not found.faults
+    names = read_map(own)
+    # The imported model's checkpoints have a tensor for each rule.
+    if fits and not (receiver.skip or names.has_use_for_each_rule(receiver.tensors)):
+        return found
     try:
-        mapped = _through(read_map(own), receiver, checkpoint, "the spec's own map")
+        mapped = _through(names, receiver, checkpoint, "the spec's own map")
     except WeightsError:
         # Names that were meant to match say best what is wrong with them.
         if MISSING not in found.problems:

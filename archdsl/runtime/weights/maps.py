@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
@@ -125,6 +125,10 @@ class Map(BaseModel):
         for each in self.settings:
             part = net.of_type(each.layer_type, given) if each.layer_type else net
             yield from each.conflicts(given, part)
+
+    def has_use_for_each_rule(self, names: Collection[str]) -> bool:
+        patterns = map(compiled, (*self.ignore, *self.tensors))
+        return all(any(map(each.fullmatch, names)) for each in patterns)
 
     def _rules(self) -> list[tuple[str, Rule]]:
         return [
