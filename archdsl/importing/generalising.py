@@ -26,6 +26,7 @@ _PARAMETER_NAMES = {
     "items": "at",
 }
 _PARAMETER_NAMES |= {"left": "factor", "right": "factor"}
+_NO_TERM: list[Item] = []
 # Uses that differ in one of these are different blocks.
 _FORMS = ("pattern", "axis", "symbol", "keep", "piece", "label", "names", "integers")
 
@@ -145,17 +146,37 @@ def _families(uses: list[Item]) -> Iterator[list[Item]]:
 
 def _aligned(template: list[Item], items: list[Item]) -> list[Item | None] | None:
     """For each item of the template, its counterpart."""
+    if items is _NO_TERM:
+        return [None]
+    found = _in_order(template, items)
+    match template:
+        case [Item("+", chains=[first, [_]]) as total] if found is None and items:
+            # One use of a block may add a term, such as a mask, that another lacks.
+            if _aligned(first, items) is not None:
+                return [replace(total, chains=[items, _NO_TERM])]
+    return found
+
+
+def _in_order(template: list[Item], items: list[Item]) -> list[Item | None] | None:
     found: list[Item | None] = []
     pending = list(reversed(items))
     for each in template:
         found.append(
             pending.pop() if pending and _is_alike(each, pending[-1]) else None
         )
-        if found[-1] is None and any(
-            inner.needs_names
-            or inner.tensors
-            or any(map(_is_template, inner.arguments.values()))
-            for inner in walk([each])
+        is_stored = each.kind == "where" and each.chains[0][0].kind in (
+            "Param",
+            "Buffer",
+        )
+        if (
+            found[-1] is None
+            and not is_stored
+            and any(
+                inner.needs_names
+                or inner.tensors
+                or any(map(_is_template, inner.arguments.values()))
+                for inner in walk([each])
+            )
         ):
             return None
     return None if pending else found
@@ -246,14 +267,10 @@ class _Unifier:
                     for n in rows
                 }
             result.append(item := self._item(found))
-            stem = (
-                "activate"
-                if is_activation(found[0])
-                else f"has_{item.label or item.kind.lower()}"
-            )
-            item.condition = self._expression(
-                stem, {number: number in found for number in chains}
-            )
+            stem = "activate" if is_activation(found[0]) else f"has_{_word_for(item)}"
+            # A named tensor is computed only where it is needed.
+            if item.kind != "where":
+                item.condition = self._expression(stem, {n: n in found for n in chains})
         return result
 
     def _item(self, uses: dict[int, Item]) -> Item:
@@ -321,6 +338,13 @@ class _Unifier:
         name = numbered(stem, taken.__contains__)
         self._block.parameters[name] = column
         return Name(name)
+
+
+def _word_for(item: Item) -> str:
+    names = (each.arguments["label"] for each in walk([item]) if each.kind == "ref")
+    return item.label or next(
+        names, item.kind.lower() if item.kind.isidentifier() else "term"
+    )
 
 
 def _formula(name: str, known: Column, column: Column, argument: str) -> str | None:

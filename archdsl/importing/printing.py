@@ -132,6 +132,9 @@ class _Printer:
 
     def _operand(self, items: list[Item]) -> Text:
         *before, last = items
+        if last.condition is not True and not before:
+            term = self._operand([replace(last, condition=True)]).at_least(OPERAND)
+            return Text(f"{term} if {last.condition} else 0", CHAIN)
         is_plain = not last.label and last.condition is True and last.times == 1
         if is_plain and before and last.kind in FUNCTIONS and not last.is_equation:
             last, before = replace(last, chains=[before], is_equation=True), []

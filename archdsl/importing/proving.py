@@ -15,7 +15,8 @@ from archdsl.runtime.tracing.trace import DROPOUTS
 
 def _is_idle(node: Node) -> bool:
     is_off = node.kind in DROPOUTS and not vars(node.layer)["p"]
-    return is_off or isinstance(node.layer, Conversion)
+    adds_nothing = node.kind == "+" and vars(node.layer)["right"] == 0
+    return is_off or adds_nothing or isinstance(node.layer, Conversion)
 
 
 def _source(value: Value) -> Node | None:

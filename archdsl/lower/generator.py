@@ -34,6 +34,7 @@ from archdsl.symbols import (
     Variable,
     key_of,
     kind_of,
+    known,
     opaque,
     same,
     variables_of,
@@ -148,12 +149,10 @@ class Generator:
             name: self._staged(ParameterOrigin(defined, name), value)
             for name, value in given.items()
         }
-        size = Variable(_SIZE, origin=ParameterOrigin(defined, _SIZE))
-        is_sized = self._decisions.is_fixed(size.origin)
-        if is_sized:
-            self._decisions.require_known(
-                size.origin, tuple(x.spatial for x in tensors)
-            )
+        inputs = [
+            self._staged_tensor(x, staged[name], ParameterOrigin(defined, name))
+            for name, x in zip(names, tensors)
+        ]
         wants_output = use.output in caller.live[use] or not (use.taps and call.keep)
         paths = [()] * wants_output + list(use.taps)
         key = (
@@ -166,20 +165,19 @@ class Generator:
                 else ("fixed", key_of(value))
                 for value in staged.values()
             ),
-            *((form_of(x), x.spatial if is_sized else None) for x in tensors),
+            *(
+                (
+                    form_of(x),
+                    *(n if known(n) else None for n in x.spatial + (x.batch or ())),
+                )
+                for x in inputs
+            ),
         )
         is_base = not caller.slots[use].name
         if key not in self._blocks:
             # Recursion on a fixed value, stopped only by a variable, would need classes without end.
             if len(self._unfinished) > limits.CALL_DEPTH:
                 raise ValueNeeded(*(given[name] for name in defined.parameters))
-            inputs = [
-                x.resized(
-                    staged[name],
-                    None if is_sized else (opaque(size) for _ in x.spatial),
-                )._replace(batch=x.batch and tuple(opaque(size) for _ in x.batch))
-                for name, x in zip(names, tensors)
-            ]
             graph = caller.graph if is_base else None
             self._write_block(key, use, staged, inputs, paths, graph)
         block = self._blocks[key]
@@ -195,6 +193,24 @@ class Generator:
             [use.taps[path].outside if path else use.output for path in paths],
             numbers=[given[name] for name in block.numbers],
         )
+
+    def _staged_tensor(
+        self, x: Tensor, features: Any, origin: ParameterOrigin
+    ) -> Tensor:
+        """An input of a block, whose sizes are unknown but for those that its class is made for."""
+
+        def staged(axis: str, size: Any) -> Any:
+            own = origin._replace(name=f"{origin.name} {axis}")
+            if not self._decisions.is_fixed(own):
+                return opaque(Variable(_SIZE, origin=own))
+            self._decisions.require_known(own, size)
+            return size
+
+        spatial = (staged(f"axis {at}", size) for at, size in enumerate(x.spatial))
+        batch = x.batch and tuple(
+            staged(f"item {at}", size) for at, size in enumerate(x.batch)
+        )
+        return x.resized(features, spatial)._replace(batch=batch)
 
     def _staged(self, origin: ParameterOrigin, value: Any) -> Any:
         """A variable for a block's parameter, or its value if the class is made for that value."""

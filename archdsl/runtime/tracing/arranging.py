@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from archdsl.layers import DType, Layer, Layout, Tensor, rearrange
+from archdsl.layers.functions.factors import Quotient
 from archdsl.layers.functions.indexing import Index, Range
 from archdsl.layers.functions.products import SwapLastAxes
 from archdsl.layers.functions.rearranging import Rearrange
-from archdsl.runtime.tracing.sizes import follows_input
+from archdsl.runtime.tracing.sizes import follows_input, symbolic
 from archdsl.runtime.tracing.views import Axis, Factor, size_of
 
 Call = tuple[type[Layer], dict[str, Any]]
@@ -113,6 +114,7 @@ def _pattern(
             names[factor] = f"{letter}{number}" if axis[1:] else letter
         is_features = at == (0 if x.layout is Layout.FIRST else len(source) - 1)
         free = [factor for factor in axis if follows_input(factor.size)]
+        free.sort(key=lambda factor: not isinstance(symbolic(factor.size), Quotient))
         # If the model gives every part of an axis that can change, the pattern must insist on them too.
         if not follows_input(dims[at]):
             free = list(axis[::-1] if is_features else axis)

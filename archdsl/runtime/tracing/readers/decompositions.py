@@ -155,7 +155,14 @@ def _batch_norm(
         return _affine(
             _standardised(x, list(range(2, x.dim())), eps), weight, bias, after
         )
-    raise lacking("batch norm with computed weights")
+    if weight is bias is None:
+        raise lacking("batch norm with computed statistics")
+    return _affine(F.batch_norm(x, mean, variance, **options), weight, bias, after)
+
+
+@decomposes("group_norm")
+def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    return _affine(F.group_norm(x, groups, eps=eps), weight, bias, x.dim() - 2)
 
 
 @decomposes("linear")

@@ -49,6 +49,11 @@ def _require_own(r: Recording, *tensors: Any) -> None:
         raise lacking("such layer with computed weights")
 
 
+def _require_both(weight: Any, bias: Any) -> None:
+    if (weight is None) != (bias is None):
+        raise lacking("such norm with only one of its weight and its bias")
+
+
 def with_channels(r: Recording, samples: Samples, channels: int) -> Samples:
     x = samples.x
     item = x.tensor.reshaped(x.shape[samples.each :])
@@ -222,6 +227,7 @@ def _running_norm(
             Blame.MISTAKE,
         )
     _require_own(r, weight, bias, running_mean, running_var)
+    _require_both(weight, bias)
     if running_mean is None and not view_of(r, input).is_batched:
         raise lacking("norm of a weight")
     samples = Samples.of(r, input)
@@ -287,6 +293,7 @@ def _group_norm(
     eps: float = 1e-5,
 ) -> View:
     _require_own(r, weight, bias)
+    _require_both(weight, bias)
     samples = Samples.of(r, input)
     samples = samples if weight is None else with_channels(r, samples, len(weight))
     y = samples.apply(GN, groups=num_groups, eps=eps, affine=weight is not None)
