@@ -1,6 +1,7 @@
 """The weights map and the constants that come with an imported spec."""
 
 import copy
+import json
 import pickle
 import tomllib
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import transformers
 from torch import nn
 
 import archdsl
@@ -109,6 +111,46 @@ def test_onnx_has_the_constants(saved, run):
     session, x = onnxruntime.InferenceSession("net.onnx"), torch.randn(2, 20)
     [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     torch.testing.assert_close(torch.tensor(y), saved(x))
+
+
+def test_a_model_of_transformers_loads_under_the_names_that_it_saves(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.ViTConfig(num_hidden_layers=2, image_size=32, **sizes)
+    model = transformers.ViTForImageClassification(config).eval()
+    path = archdsl.from_module(model, (3, 32, 32)).save(tmp_path / "net.arch")[0]
+    model.save_pretrained(tmp_path)
+    names = safetensors.torch.load_file(tmp_path / "model.safetensors").keys()
+    assert names != model.state_dict().keys()
+    for weights in (tmp_path, model.state_dict(), model):
+        agree(
+            archdsl.load(path, weights=weights), lambda x: model(x).logits, (3, 32, 32)
+        )
+
+
+@pytest.mark.filterwarnings("error:Loaded")
+def test_config_json_is_compared_with_the_imported_models(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    tokens = {"vocab_size": 20, "pad_token_id": 0, "eos_token_id": 1}
+    config = transformers.Phi3Config(num_hidden_layers=1, **sizes, **tokens)
+    model = transformers.Phi3ForCausalLM(config).eval()
+    path = archdsl.from_module(model, "Ids(6)").save(tmp_path / "net.arch")[0]
+    model.save_pretrained(tmp_path)
+    net, file = archdsl.load(path), tmp_path / "config.json"
+    written = json.loads(file.read_text())
+
+    def load(**changes):
+        file.write_text(json.dumps(written | changes))
+        return archdsl.load_weights(net, tmp_path)
+
+    assert load(attention_dropout=0.3, eos_token_id=2).config_checked
+    with pytest.raises(WeightsError, match='hidden_act is "gelu", but .* "silu"'):
+        load(hidden_act="gelu")
+    with pytest.warns(UserWarning, match="lacks novelty"):
+        assert not load(novelty=True).config_checked
+    del written["rope_parameters"]
+    assert load(rope_theta=10000.0).config_checked
+    with pytest.raises(WeightsError, match=r"rope_theta is 500\.0"):
+        load(rope_theta=500.0)
 
 
 def by_hand(tmp_path, text, edited, map=None, constants=None):

@@ -1,6 +1,8 @@
 """The map through which a model's own checkpoints load into its spec."""
 
+import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from os.path import commonprefix
@@ -9,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from archdsl.runtime.examples import storage_of
+from archdsl.runtime.weights.imported_config import effective
 from archdsl.runtime.weights.patterns import compiled
 
 Rule = dict[str, Any]
@@ -30,7 +33,7 @@ def _entries(model: nn.Module) -> dict[str, Tensor]:
 
 
 def map_for(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any] | None:
-    """`state` has views of the model's tensors, by their keys in the spec. None if the names are the same."""
+    """`state` has views of the model's tensors, by their keys in the spec. None if it has nothing to say."""
     keys: dict[int, list[str]] = defaultdict(list)
     for key, each in state.items():
         keys[storage_of(each)].append(key)
@@ -42,16 +45,14 @@ def map_for(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any] | N
         )
         rules[name] = _rule(tensor, {key: state[key] for key in own}) if own else None
     for name in model.state_dict():
-        if name.endswith(_COUNTER) and (
-            mean := rules.get(name.replace(_COUNTER, "running_mean"))
-        ):
-            if mean["to"].endswith("running_mean"):
-                rules[name] = {"to": mean["to"].replace("running_mean", _COUNTER)}
+        mean = rules.get(name.replace(_COUNTER, "running_mean"))
+        if name.endswith(_COUNTER) and mean and mean["to"].endswith("running_mean"):
+            rules[name] = {"to": mean["to"].replace("running_mean", _COUNTER)}
         rules.setdefault(name, None)
-    if all(rule == {"to": name} for name, rule in rules.items()):
-        return None
     patterns = _generalised(rules)
     content = {
+        "imported_config": _config(model),
+        "aliases": _aliases(model),
         "ignore": [pattern for pattern, rule in patterns.items() if rule is None],
         "tensors": {
             pattern: rule["to"] if rule.keys() == {"to"} else rule
@@ -59,7 +60,35 @@ def map_for(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any] | N
             if rule
         },
     }
-    return {name: value for name, value in content.items() if value}
+    return {name: value for name, value in content.items() if value} or None
+
+
+def _config(model: nn.Module) -> str | None:
+    """A model of the transformers library carries what its `config.json` has."""
+    settings = getattr(getattr(model, "config", None), "to_diff_dict", None)
+    return json.dumps(effective(settings()), indent=2) if settings else None
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    """The transformers library saves some tensors under the names of its older releases."""
+    library = sys.modules.get("transformers.core_model_loading")
+    revert = getattr(library, "revert_weight_conversion", None)
+    if not (revert and hasattr(model, "save_pretrained") and _config(model)):
+        return {}
+    blanks = {
+        name: x.new_empty(x.shape, device="meta") for name, x in _entries(model).items()
+    }
+    names = {id(x): name for name, x in blanks.items()}
+    # A tensor that it cuts or joins comes back as another object, and has no alias.
+    saved = {
+        old: names[id(x)]
+        for old, x in revert(model, dict(blanks)).items()
+        if id(x) in names
+    }
+    rules = {
+        old: {"to": name} for old, name in (saved | {x: x for x in blanks}).items()
+    }
+    return {old: rule["to"] for old, rule in _generalised(rules).items() if rule}
 
 
 def _rule(tensor: Tensor, views: Mapping[str, Tensor]) -> Rule:

@@ -62,7 +62,6 @@ class ImportedSpec(AccompaniedText):
 
     def _map_text(self, spec: str) -> str:
         content = dict(self.map or {})
-        rules = content.pop("tensors", {})
         document = tomlkit.document()
         for line in (
             "The new names are those of the spec below. An edited one is aligned with it.",
@@ -70,14 +69,17 @@ class ImportedSpec(AccompaniedText):
         ):
             document.add(tomlkit.comment(line))
         document[WRITTEN_FOR] = tomlkit.string(spec, multiline=True)
-        for name, patterns in content.items():
-            document[name] = tomlkit.item(patterns).multiline(True)
-        document["tensors"] = table = tomlkit.table()
-        for pattern, rule in rules.items():
-            # Inline tables keep their order among plain names, and the first pattern that matches is used.
-            inline = tomlkit.inline_table()
-            inline.update({} if isinstance(rule, str) else rule)
-            table[pattern] = inline or rule
+        if config := content.pop("imported_config", None):
+            document["imported_config"] = tomlkit.string(config, multiline=True)
+        if ignore := content.pop("ignore", None):
+            document["ignore"] = tomlkit.item(ignore).multiline(True)
+        for name, rules in content.items():
+            document[name] = table = tomlkit.table()
+            for pattern, rule in rules.items():
+                # Inline tables keep their order among plain names, and the first match is used.
+                inline = tomlkit.inline_table()
+                inline.update({} if isinstance(rule, str) else rule)
+                table[pattern] = inline or rule
         return tomlkit.dumps(document)
 
 

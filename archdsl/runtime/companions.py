@@ -22,7 +22,7 @@ class AccompaniedText(str):
     """The text of a spec, with what would be in the files beside it."""
 
     map: Mapping[str, Any] | None = None
-    """How the model's checkpoints load into it; None if they do by name."""
+    """How the model's checkpoints load into it; None if they do by name, with no config.json to check."""
     constants: Mapping[str, Tensor] = {}
     """The values of those of its buffers that no checkpoint has, by their keys."""
 

@@ -65,7 +65,7 @@ def load_weights(
     def by_name(receiver: Receiver) -> Fit:
         found = _by_name(receiver, checkpoint, names, source)
         if check_config:
-            naming.check_config(found, checkpoint, receiver.graph)
+            naming.check_config(found, checkpoint, receiver, names)
         return found
 
     origin, written = origin_of(model), _as_written(model)

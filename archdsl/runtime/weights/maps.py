@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    Json,
+    ValidationError,
+    model_validator,
+)
 from torch import Tensor
 
 from archdsl.diagnostics.words import listed
@@ -72,8 +79,12 @@ class Map(BaseModel):
     """The text of the spec whose names it gives, which may have been edited since."""
     strip: list[str] = []
     suffixes: dict[str, str] = {}
+    aliases: dict[str, str] = {}
+    """Other names that the checkpoint's tensors may have, which are replaced before any rule applies."""
     ignore: list[str] = []
     tensors: dict[str, str | Rule] = {}
+    imported_config: Json[dict[str, Any]] | None = None
+    """The `config.json` of the model that the spec was imported from."""
     families: list[str] = []
     """The values of `model_type` in `config.json` that it is for."""
     section: str | None = None
@@ -83,7 +94,8 @@ class Map(BaseModel):
 
     @model_validator(mode="after")
     def _has_enough_wildcards(self) -> Self:
-        for pattern, rule in self._rules():
+        aliases = [(old, Rule(to=new)) for old, new in self.aliases.items()]
+        for pattern, rule in (*aliases, *self._rules()):
             if any(
                 len(_WILDCARD.findall(target)) > len(_WILDCARD.findall(pattern))
                 for target in rule.targets
@@ -107,6 +119,7 @@ class Map(BaseModel):
         inherited = {
             "strip": self.strip + base.strip,
             "suffixes": base.suffixes | self.suffixes,
+            "aliases": self.aliases | base.aliases | self.aliases,
             "ignore": self.ignore + base.ignore,
             # Its own patterns come first, and keep their rules.
             "tensors": self.tensors | base.tensors | self.tensors,
@@ -164,7 +177,11 @@ class Map(BaseModel):
         for prefix in self.strip:
             name = name.removeprefix(prefix)
         owner, dot, last = name.rpartition(".")
-        return owner + dot + self.suffixes.get(last, last)
+        name = owner + dot + self.suffixes.get(last, last)
+        for pattern, usual in self.aliases.items():
+            if match := compiled(pattern).fullmatch(name):
+                return _filled(usual, iter(match.groups()))
+        return name
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:

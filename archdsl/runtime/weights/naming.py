@@ -14,6 +14,7 @@ from archdsl.runtime.companions import Companions
 from archdsl.runtime.weights.config import Loaded
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.fitting import CONFIG, Fit, fit
+from archdsl.runtime.weights.imported_config import differences
 from archdsl.runtime.weights.maps import Map, bundled_maps, read_map
 from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Checkpoint
@@ -149,8 +150,33 @@ def _without_prefixes(
             yield skipped | {name[dot.end() :]: each for name, each in form.items()}
 
 
-def check_config(found: Fit, checkpoint: Checkpoint, graph: Graph | None) -> None:
+def check_config(
+    found: Fit, checkpoint: Checkpoint, receiver: Receiver, given: Map | None
+) -> None:
     """Add what the checkpoint's `config.json` holds against the net to the fit's problems."""
+    own = receiver.companions.map
+    if own is not None and not (given and (given.settings or given.imported_config)):
+        given = read_map(own)
+    if not (given and given.imported_config):
+        _check_family(found, checkpoint, receiver.graph)
+    elif (config := checkpoint.config()) is not None:
+        conflicts, unknown = differences(given.imported_config, config)
+        if conflicts:
+            found.problems = {CONFIG: conflicts} | found.problems
+        elif unknown:
+            found.report.cautions.append(
+                "config.json was checked only in part, since either it or the imported model lacks "
+                f"{listed(abridged(unknown, 6))}."
+            )
+            return
+        # What was proved says nothing of an edited spec.
+        found.report.config_checked = given.written_for in (
+            None,
+            receiver.companions.text,
+        )
+
+
+def _check_family(found: Fit, checkpoint: Checkpoint, graph: Graph | None) -> None:
     used = found.map if found.map and found.map.settings else None
     if not (used or graph and any(node.kind in _CONFIGURED for node in graph.nodes)):
         return
