@@ -153,6 +153,21 @@ def test_config_json_is_compared_with_the_imported_models(tmp_path):
         load(rope_theta=500.0)
 
 
+def test_a_table_that_transformers_does_not_save_is_a_constant():
+    model = Net()
+    model.shift = nn.Parameter(model.shift, requires_grad=False)
+    model._keys_to_ignore_on_save = {"shift"}
+    weights = {name: x for name, x in model.state_dict().items() if name != "shift"}
+    agree(archdsl.load(text=archdsl.from_module(model, 20), weights=weights), model)
+
+
+def test_a_constant_never_excuses_a_missing_weight(tmp_path):
+    text = "[4] → Linear(4, bias=false)"
+    path = by_hand(tmp_path, text, text, constants={"fc1.weight": torch.ones(4, 4)})
+    with pytest.raises(WeightsError, match="missing"):
+        archdsl.load(path, weights={})
+
+
 def by_hand(tmp_path, text, edited, map=None, constants=None):
     """The path of a spec that was saved as `text` and then edited."""
     spec = archdsl.ImportedSpec(text)

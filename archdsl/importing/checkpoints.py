@@ -18,10 +18,20 @@ Rule = dict[str, Any]
 _COUNTER = "num_batches_tracked"
 
 
-def constants_in(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """Those of a spec's tensors that the model's checkpoints lack."""
-    stored = {storage_of(each) for each in _entries(model).values()}
-    return {key: each for key, each in state.items() if storage_of(each) not in stored}
+def constants_in(
+    state: Mapping[str, Tensor], model: nn.Module, original: nn.Module
+) -> dict[str, Tensor]:
+    """Those of a spec's tensors that checkpoints lack. `model` is the stand-in for `original`."""
+    names = {storage_of(each): name for name, each in _entries(model).items()}
+    # The transformers library leaves some tables out of its files.
+    unsaved = getattr(original, "_keys_to_ignore_on_save", None) or ()
+    tables, constants = original.state_dict(keep_vars=True), {}
+    for key, each in state.items():
+        if (name := names.get(storage_of(each))) is None:
+            constants[key] = each
+        elif name in unsaved and tables[name].shape == each.shape:
+            constants[key] = tables[name].detach()
+    return constants
 
 
 def _entries(model: nn.Module) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ class _TakesOneSize(ImportRefused):
 class Importer:
     def __init__(self, module: nn.Module, given: Graph, name: str) -> None:
         training.refuse_gradient_hooks(module)
-        self._given, self._name = given, name
+        self._original, self._given, self._name = module, given, name
         self._model, self._starts = stand_in(module), first_values(module)
         if given.inputs[1:] or given.inputs[0].name != "input":
             pass_by_name(self._model, [each.name for each in given.inputs])
@@ -151,7 +151,7 @@ class Importer:
                     )
         spec = ImportedSpec(f"{text}  expect params {report.params:_}\n")
         spec.map = checkpoints.map_for(state, self._model)
-        constants = checkpoints.constants_in(state, self._model)
+        constants = checkpoints.constants_in(state, self._model, self._original)
         spec.constants = {
             key: x.clone() for key, x in constants.items() if not x.is_meta
         }

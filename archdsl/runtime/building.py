@@ -134,25 +134,29 @@ def build(
             buffer.data = buffer.contiguous()
     model = model.to(dtype) if dtype else model
     companions, constants = companions_of(report, text)
-    unfilled = _fill(model, report.flat, constants)
     vars(model)["_archdsl_origin"] = Origin(
         report.flat,
         classes_of(model),
         report.target if report.overridden else None,
-        companions._replace(constants=companions.constants - unfilled),
+        companions._replace(constants=_fill(model, report.flat, constants)),
     )
     return model
 
 
 def _fill(
     model: nn.Module, graph: Graph, constants: Mapping[str, torch.Tensor]
-) -> set[str]:
-    """Copy constants into the blank buffers of their shapes, and return the keys of those left blank."""
-    blank = blank_buffers(graph) if constants else {}
+) -> frozenset[str]:
+    """Copy constants into the blank buffers of their shapes. Returns those that now have values."""
+    if not constants:
+        return frozenset()
+    blank, buffers = (
+        blank_buffers(graph),
+        dict(model.named_buffers(remove_duplicate=False)),
+    )
     filled = {key for key, x in constants.items() if blank.get(key) == x.shape}
     for key in filled:
-        model.get_buffer(key).copy_(constants[key])
-    return blank.keys() - filled
+        buffers[key].copy_(constants[key])
+    return frozenset(filled | (constants.keys() & buffers.keys()) - blank.keys())
 
 
 def _require_room(report: Report, device: torch.device, dtype: torch.dtype) -> None:
