@@ -175,16 +175,11 @@ def test_the_model_is_left_as_it_was():
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
-        (lambda m, x: m.a(x).cumsum(1), "no layer for `cumsum`"),
-        (lambda m, x: m.a(x) if x.sum() > 0 else x, "no layer for `sum`"),
-        (
-            lambda m, x: m.a(x) if x[0, 0, 0, 0] else x,
-            "control flow that depends on data",
-        ),
-        (lambda m, x: F.conv2d(x, 2 * m.a.weight), "weights are computed"),
-        (lambda m, x: m.a(x.transpose(2, 3)), "rearranges"),
+        (lambda m, x: m.a(x).sort(1)[0], "no function for `sort`"),
+        (lambda m, x: m.a(x) if x.sum() > 0 else x, "depends on data"),
+        (lambda m, x: m.a(x) if x[0, 0, 0, 0] else x, "depends on data"),
         (lambda m, x: F.dropout3d(m.a(x), 0.1, m.training), "of another rank"),
-        (lambda m, x: m.a(x).unfold(2, 2, 2), "no layer for `unfold`"),
+        (lambda m, x: m.a(x)[x > 0].sum() * x, "indexing by a mask"),
     ],
 )
 def test_a_refusal_names_the_operation_and_its_line(forward, words):
@@ -193,9 +188,19 @@ def test_a_refusal_names_the_operation_and_its_line(forward, words):
     assert f"test_import.py:{forward.__code__.co_firstlineno}: " in str(raised.value)
 
 
+def test_a_refusal_lists_every_missing_operation():
+    def forward(m, x):
+        y = m.a(x).sort(1)[0]
+        return torch.fft.fft(y.atan()).abs()
+
+    with pytest.raises(archdsl.ImportRefused) as raised:
+        archdsl.from_module(Custom(forward, a=conv()), input=(4, 8, 8))
+    assert all(name in str(raised.value) for name in ["`sort`", "`atan`", "fft`"])
+
+
 def test_the_proof_catches_what_the_trace_misreads():
-    model = Custom(lambda m, x: m.a(x).to(torch.int32).float(), a=conv())
-    with pytest.raises(archdsl.ImportRefused, match="other outputs"):
+    model = Custom(lambda m, x: m.a(x) / len(x), a=conv())
+    with pytest.raises(archdsl.ImportRefused, match="computes something else"):
         archdsl.from_module(model, input=(4, 8, 8))
 
 

@@ -1,5 +1,8 @@
 """At another size, an imported spec gives the model's answer or raises."""
 
+import contextlib
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,11 +13,19 @@ from torchvision.transforms.functional import center_crop
 import archdsl
 
 
+class Refused(Exception):
+    """The spec's `Within` does not take a size."""
+
+
 def assert_agree_at(model, text, *shapes):
     loaded = archdsl.load(text=text, weights=model.state_dict()).eval()
     for shape in shapes:
         x = torch.randn(1, *shape)
-        torch.testing.assert_close(loaded(x), model.eval()(x))
+        try:
+            y = loaded(x)
+        except AssertionError as error:
+            raise Refused from error
+        torch.testing.assert_close(y, model.eval()(x))
 
 
 @pytest.mark.parametrize(
@@ -98,36 +109,81 @@ def test_computed_padding_becomes_same():
     [
         lambda x: x[:, :, 2:6, 2:6],
         lambda x: x[:, :, :8, :8],
+        lambda x: x[..., : x.size(3) // 2],
         lambda x: F.interpolate(x, [n // 2 for n in x.shape[2:]]),
         lambda x: F.adaptive_avg_pool2d(x, x.size(2) // 2),
         lambda x: F.pad(x, [0, x.size(3) % 2]),
-        lambda x: x / x.size(2),
-        lambda x: x / len(x),
-        lambda x: x.relu() if x.size(2) > 8 else x,
+        lambda x: F.pad(x, [0, math.ceil(x.size(3) / 5) * 5 - x.size(3)]),
+        lambda x: x / x.size(2) ** 0.5,
+        lambda x: x + torch.arange(x.size(3)) / x.shape[-1],
+        lambda x: x.flatten(2).tanh().view(-1, 4, *x.shape[2:]),
+        lambda x: torch.cat([x, x.new_ones(x.size(0), 1, *x.shape[2:])], 1),
     ],
 )
-def test_what_would_differ_at_another_size_is_refused(function):
+def test_sizes_that_are_computed_stay_expressions(function):
     model = Custom(lambda m, x: function(m.a(x)), a=conv())
-    with pytest.raises(archdsl.ImportRefused, match="3 inputs of 4×33×33") as raised:
-        archdsl.from_module(model, (4, 8, 8))
-    assert f"{__file__}:{function.__code__.co_firstlineno}: " in str(raised.value)
-
-
-def test_a_crop_that_rounds_the_other_way_is_refused():
-    model = Custom(lambda m, x: center_crop(m.a(x), 6), a=conv())
-    with pytest.raises(archdsl.ImportRefused, match="rearranges"):
-        archdsl.from_module(model, (4, 8, 8))
-
-
-def test_a_spec_may_take_fewer_sizes_than_the_model():
-    def forward(m, x):
-        y = m.up(F.max_pool2d(x, 2))
-        return x + F.pad(y, [0, x.size(3) - y.size(3), 0, x.size(2) - y.size(2)])
-
-    model = Custom(forward, up=nn.ConvTranspose2d(4, 4, 2, 2))
     text = archdsl.from_module(model, (4, 8, 8))
-    assert_agree_at(model, text, (4, 12, 10))
-    assert not archdsl.check(text=text, input=(4, 9, 9)).ok
+    assert_agree_at(model, text, (4, 8, 8), (4, 13, 21), (4, 40, 9))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.relu() if x.size(2) % 2 else x,
+        lambda x: x.relu() if x.size(2) > 8 else x,
+        lambda x: x / int(x.size(2)),
+        lambda x: sum(x[:, :, row] for row in range(x.size(2))),
+        lambda x: center_crop(x, 6),
+    ],
+)
+@pytest.mark.parametrize("size", [8, 9])
+def test_a_spec_never_answers_differently_at_another_size(function, size):
+    model = Custom(lambda m, x: function(m.a(x)), a=conv())
+    text = archdsl.from_module(model, (4, size, size))
+    assert_agree_at(model, text, (4, size, size))
+    for other in (7, 8, 9, 12, 21):
+        with contextlib.suppress(Refused):
+            assert_agree_at(model, text, (4, other, other))
+
+
+def test_a_branch_far_from_the_given_size_bounds_the_spec():
+    model = Custom(
+        lambda m, x: m.a(x).relu() if x.size(1) > 1000 else m.a(x), a=nn.Linear(2, 2)
+    )
+    text = archdsl.from_module(model, "Seq(8, 2)")
+    assert_agree_at(model, text, (1, 2), (1000, 2))
+    with pytest.raises(Refused):
+        assert_agree_at(model, text, (1001, 2))
+    assert not archdsl.check(text=text, input="Seq(1001, 2)").ok
+
+
+def test_a_length_that_is_tested_in_a_tensor_bounds_the_spec():
+    def forward(m, x):
+        places = torch.arange(x.size(1))
+        return m.a(x) * (places / 2 if places.max() + 1 > 500 else places)[:, None]
+
+    text = archdsl.from_module(Custom(forward, a=nn.Linear(2, 2)), "Seq(8, 2)")
+    assert [archdsl.check(text=text, input=f"Seq({n}, 2)").ok for n in (500, 501)] == [
+        True,
+        False,
+    ]
+
+
+def test_a_unet_takes_the_odd_sizes_that_the_model_takes():
+    def grow(m, x, skip):
+        x = m.up(x)
+        x = F.pad(x, [0, skip.size(3) - x.size(3), 0, skip.size(2) - x.size(2)])
+        return m.a(torch.cat([skip, x], 1))
+
+    def forward(m, x):
+        skip = m.stem(x)
+        return m.grow(F.max_pool2d(skip, 2), skip)
+
+    up = Custom(grow, up=nn.ConvTranspose2d(4, 4, 2, 2), a=conv(8, 2))
+    model = Custom(forward, stem=conv(), grow=up)
+    text = archdsl.from_module(model, (4, 8, 8))
+    assert text.map is None
+    assert_agree_at(model, text, (4, 12, 10), (4, 9, 15))
 
 
 def test_a_view_with_fixed_sizes_means_that_the_model_takes_one_size():

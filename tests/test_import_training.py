@@ -169,7 +169,7 @@ def hooked(m, x):
             "different layers, at Softmax",
         ),
         (lambda m, x: x + torch.randn_like(x) if m.training else x, "different layers"),
-        (lambda m, x: x * (2 if m.training else 3), r"Affine\(2\) in training"),
+        (lambda m, x: x * (2 if m.training else 3), "2 in training"),
         (lambda m, x: m.b(x) if m.training else x, "runs only in training"),
         (lambda m, x: x if m.training else m.b(x), "different layers, at Conv"),
         (lambda m, x: F.dropout(x, 0.2), "training=self.training"),
@@ -180,9 +180,6 @@ def hooked(m, x):
         (lambda m, x: x.detach() if m.training else x, "`detach`"),
         (lambda m, x: (m.training and x[:, :2].mul_(2), x)[1], "in place"),
         (lambda m, x: torch.no_grad()(m.b)(x), "no_grad"),
-        (lambda m, x: x * m.b.bias.exp().view(4, 1, 1), "computed from a parameter"),
-        (lambda m, x: x * m.b.bias.detach().view(4, 1, 1), "frozen"),
-        (lambda m, x: x * m.b.bias[0].expand(4, 1, 1), "arithmetic with a parameter"),
         (lambda m, x: x * m.b.bias[0].item(), "a parameter's values"),
         (
             lambda m, x: (m.training and m.b.weight.data.zero_(), m.b(x))[1],
@@ -213,7 +210,6 @@ def with_fixed_statistics(norm):
     return norm
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -249,16 +245,42 @@ def with_fixed_statistics(norm):
             "fails in training",
         ),
         (lambda: nn.LazyConv2d(4, 1), "run it once first"),
-        (lambda: parametrizations.weight_norm(conv()), "weight_norm"),
         (lambda: parametrizations.spectral_norm(conv()), "spectral_norm"),
-        (lambda: nn.utils.weight_norm(conv()), "weight_norm"),
         (lambda: nn.utils.spectral_norm(conv()), "spectral_norm"),
-        (lambda: prune.identity(conv(), "weight"), "pruning"),
     ],
 )
 def test_a_layer_that_trains_in_its_own_way_is_refused(make, words):
     with pytest.raises(archdsl.ImportRefused, match=words):
         archdsl.from_module(nn.Sequential(conv(), make()), SHAPE)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: parametrizations.weight_norm(conv()),
+        lambda: nn.utils.weight_norm(conv()),
+        lambda: prune.l1_unstructured(conv(), "weight", 0.5),
+        lambda: Custom(
+            lambda m, x: x * m.b.exp().view(4, 1, 1), b=nn.Parameter(torch.rand(4))
+        ),
+        lambda: Custom(lambda m, x: m.b(x) * x.detach(), b=conv()),
+    ],
+)
+def test_computed_weights_get_the_models_gradients(make):
+    model, x = (
+        Custom(lambda m, x: m.b(m.a(x)), a=conv(), b=make()),
+        torch.randn(3, *SHAPE),
+    )
+    loaded = archdsl.load(
+        text=archdsl.from_module(model, SHAPE), weights=model.state_dict()
+    )
+    found, expected = (
+        sorted(each.grad.norm() for each in net.parameters())
+        for net in (loaded, model)
+        if after_two_steps(net, x)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 
 
 def test_a_module_that_runs_twice_with_different_dropout_is_refused():

@@ -33,6 +33,9 @@ def net(forward):
     [
         lambda m, x: F.adaptive_avg_pool2d(m.block(x), 1).view(len(x), -1),
         lambda m, x: {"map": m.block(m.a(x)), "same": m.a(x).relu_()},
+        lambda m, x: m.a(x)[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2),
+        lambda m, x: m.a(x).cumsum(2) * m.a.bias.exp().view(4, 1, 1),
+        lambda m, x: m.a(torch.stack([x, -x], 1).flatten(0, 1)).view(len(x), -1),
         # A trace sees only one of the branches, and the size as a number.
         lambda m, x: m.a(x) if len(x) < 4 else m.block(x),
         lambda m, x: F.interpolate(F.max_pool2d(m.a(x), 2), size=x.shape[2:]),
@@ -50,7 +53,7 @@ def test_an_optimised_module_answers_as_the_module_does_at_any_size(forward):
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
-        (lambda m, x: m.a(x.cumsum(1)), "cumsum"),
+        (lambda m, x: m.a(x.sort(1)[0]), "sort"),
         (lambda m, x: m.a(x) if x[0, 0, 0, 0] else x, "depends on data"),
         (lambda m, x: (m.a(x), x), "returns a tensor"),
         (lambda m, x: m.a(x) if len(x) < 3 else m.block(x), "is off by"),
@@ -69,20 +72,13 @@ def test_nodes_have_layers_regions_and_weight_shapes():
 
 
 def test_an_unknown_operation_is_an_opaque_node_with_its_line():
-    trace = traced(Custom(lambda m, x: m.a(x.cumsum(1)), a=conv()))
+    trace = traced(Custom(lambda m, x: m.a(x.atan()), a=conv()))
     unknown, after = trace.graph
     assert isinstance(unknown.layer, Opaque)
-    assert "m.a(x.cumsum(1))" in unknown.layer.place
+    assert "m.a(x.atan())" in unknown.layer.place
     assert (after.kind, [gap.node for gap in trace.gaps]) == ("Conv", [unknown])
 
 
 def test_a_branch_on_data_is_a_gap_without_a_node():
     trace = traced(Custom(lambda m, x: m.a(x) if x[0, 0, 0, 0] else x, a=conv()))
-    assert [gap.node for gap in trace.gaps] == [None]
-
-
-def test_a_reshape_of_an_expanded_tensor_is_a_gap():
-    def repeat(m, x):
-        return m.a(x)[:, :, None].expand(-1, -1, 2, -1, -1).reshape(len(x), 8, 6, 6)
-
-    assert traced(net(repeat)).gaps
+    assert [gap.node for gap in trace.obstacles()] == [None]

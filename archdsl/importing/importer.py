@@ -58,16 +58,19 @@ class Importer:
         )
 
     def spec(self) -> ImportedSpec:
-        others = []
-        # The trace of a model that fails says best why.
-        with contextlib.suppress(Exception):
-            others = self._first and sizes.at_other_sizes(
-                self._runs, self._given, self._device
-            )
+        others = self._at_other_sizes()
         if others:
             with contextlib.suppress(_TakesOneSize):
                 return self._attempt(others)
         return self._attempt([], only_its_size=bool(others))
+
+    def _at_other_sizes(self) -> list[Observation]:
+        try:
+            _ = self._first
+        except Exception:  # noqa: BLE001
+            # The trace of a model that fails says best why.
+            return []
+        return sizes.at_other_sizes(self._runs, self._given, self._device)
 
     def _traced(self, any_size: bool) -> Trace:
         tracer = ShapeTracer(
@@ -128,6 +131,7 @@ class Importer:
         names = dict(zip(writing.output_names(trace), trace.graph.outputs))
         trace.graph.outputs = dict(zip(names, trace.graph.outputs.values()))
         trace.left_out = inference.left_out
+        trace.guards += inference.guards
         tidy(trace)
         sizes.hold_to_sizes(trace, only_its_size)
         text = writing.spec_text(
@@ -157,7 +161,8 @@ class Importer:
         }
         if unknown := [key for key, x in constants.items() if x.is_meta]:
             warnings.append(
-                f"The constants {listed(abridged(unknown, 3))} have no values, and the net cannot run without them."
+                f"The constants {listed(abridged(unknown, 3))} have no values, "
+                "and the net cannot run without them."
             )
         spec.warnings = warnings + [_UNPROVED] * self._is_meta
         return spec
@@ -186,7 +191,8 @@ class Importer:
                 where = f"and fails: {error}"
             if where:
                 raise ImportRefused(
-                    f"on a batch of {BATCH + 1}, the recovered spec computes something else than the model, {where}"
+                    f"on a batch of {BATCH + 1}, the model computes something else than its spec, {where}.\n"
+                    "Its results may depend on the size of the batch, as through len(x)."
                 )
         failures = []
         for run in others:
@@ -202,7 +208,7 @@ class Importer:
             raise _TakesOneSize(failures[0])
 
     def _on_other_masks(self, inference: Trace) -> list[Observation]:
-        """Runs in which each test of an integer input, as for a mask that hides nothing, goes the other way."""
+        """Runs in which each test of an integer input, such as `mask.all()`, goes the other way."""
         runs, given = [self._first], self._first.inputs
         places = [
             at

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from archdsl.runtime import examples
 from archdsl.runtime.examples import Fingerprint
@@ -52,10 +53,7 @@ class Observation(TorchFunctionMode):
                 variance.mul_(power / variance.mean())
         if guards.writes(name, kwargs) or kwargs.get("max_norm"):
             # The importer's copy of a model shares its weights with the user's.
-            is_shared = lambda x: (
-                torch.is_tensor(x) and examples.storage_of(x) in self._names
-            )
-            args = [x.clone() if is_shared(x) else x for x in args]
+            args = tree_map_only(self._is_stored, torch.clone, args)
         result = func(*args, **kwargs)
         if name in guards.TESTS:
             self.branches[frames.models_line()].add(bool(result))
@@ -68,6 +66,9 @@ class Observation(TorchFunctionMode):
                 )
                 self.layers[key].append(Fingerprint.of(result))
         return result
+
+    def _is_stored(self, x: object) -> bool:
+        return isinstance(x, Tensor) and examples.storage_of(x) in self._names
 
     def _name(self, key: Any) -> str:
         return self._names[key[1][0]].rpartition(".")[0] or "the first layer"

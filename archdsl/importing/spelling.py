@@ -80,8 +80,11 @@ class _Writer:
             return ":".join(
                 "" if each is None else self.value(each) for each in item
             ).removesuffix(":")
-        if item is None or item is ... or isinstance(item, str):
-            return {None: "none", ...: "..."}.get(item, "#")
+        if item is None or item is ...:
+            return "none" if item is None else "..."
+        if isinstance(item, str):
+            # An operand takes this place.
+            return "#"
         return self.value(item)
 
     def value(self, value: Any) -> str:
@@ -170,11 +173,9 @@ def _bracketed_number(number: Any) -> str:
 
 
 def layer_named(kind: str) -> type[Layer]:
-    if kind in FUNCTIONS:
-        return FUNCTIONS[kind]
-    entry = registry.find(kind)
-    assert entry is not None
-    return entry.layer
+    entry = None if kind in FUNCTIONS else registry.find(kind)
+    layer: type[Layer] = entry.layer if entry else FUNCTIONS[kind]
+    return layer
 
 
 def arguments_text(

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -74,7 +75,7 @@ def second_copy(model: nn.Module) -> nn.Module:
     )
 
 
-def _copied(model: nn.Module, given: dict[int, torch.Tensor]) -> nn.Module:
+def _copied(model: nn.Module, given: Mapping[int, torch.Tensor]) -> nn.Module:
     # The old weight_norm and pruning keep a computed weight, which cannot be copied as it is.
     computed = {
         id(each): each.detach()

@@ -1,4 +1,4 @@
-"""Write the units of each definition as one chain, with merges where they nest and names where they do not."""
+"""Write a definition's units as one chain, with merges where they nest and names where they do not."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -324,7 +324,7 @@ class _Definition:
             item.tensors["tie"] = Ref(".".join(path))
         elif owner.placed.intersection(weights):
             raise ImportRefused(
-                f"the weights of {node.module} are shared with another kind of layer, which the language cannot say"
+                f"{node.module} shares its weights in a way that neither Reuse nor tie can say"
             )
         owner.placed.update(weights)
         return item

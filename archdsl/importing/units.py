@@ -122,7 +122,7 @@ class Divider:
             unit.path = (self._trace.stored[node][0].rpartition(".")[2],)
         elif weight := self.identity([node])[:1]:
             # The model may use a layer's weights without calling it.
-            owner = self._keys.get(*weight, "").rpartition(".")[0]
+            owner = self._keys.get(weight[0], "").rpartition(".")[0]
             own = self._trace.modules[node.region].state_dict(keep_vars=True).items()
             is_held = any("." not in key and storage_of(x) in weight for key, x in own)
             is_called = is_held or node.kind == "Attention"

@@ -77,6 +77,6 @@ def _left_out(trace: Trace) -> list[str]:
     if trace.left_out:
         outputs = listed(abridged(trace.left_out, 6))
         sentences.append(
-            f"These outputs are left out, as constants, inner states or comparisons between samples: {outputs}."
+            f"Outputs left out, as constants, inner states or comparisons between samples: {outputs}."
         )
     return sentences

@@ -261,7 +261,8 @@ class Pad(Layer):
 class Within(Layer):
     """Passes its input on, and refuses one whose positions are not from `low` to `high` along each axis.
 
-    Unlike a claim, it holds in the built module too. Each bound is a number, or a list with one for each axis.
+    Unlike a claim, it holds in the built module too. Each bound is a number, or a list with one
+    for each axis.
     """
 
     positional = ("low", "high")

@@ -29,9 +29,9 @@ def arrangement(
     is_values = x.is_batched and x.dtype is DType.FLOAT
     if is_values and (call := _as_layer(x, source, target, wanted)):
         return call
-    if not is_split and source[1:] and target == (*source[:-2], *source[:-3:-1]):
-        if wanted is Layout.PLAIN:
-            return SwapLastAxes, {}
+    swaps = source[1:] and target == (*source[:-2], *source[:-3:-1])
+    if swaps and not is_split and wanted is Layout.PLAIN:
+        return SwapLastAxes, {}
     only_ones = not is_split and [*filter(None, source)] == [*filter(None, target)]
     if only_ones and source != target and (not is_values or wanted is Layout.PLAIN):
         return Index, {"items": _ones_as_index(source, target)}

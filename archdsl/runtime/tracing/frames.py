@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -65,3 +66,16 @@ def failing_line(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     return next((line_text(*each) for each in reversed(lines) if is_users(each[0])), "")
+
+
+def line_that_sets(kind: type[object], attribute: str) -> str:
+    """Where a constructor of the user's own first mentions an attribute; empty for a library's."""
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return ""
+    file, first = code.co_filename, code.co_firstlineno
+    lines = enumerate(linecache.getlines(file)[first - 1 :], first)
+    mention = re.compile(rf"self\.{re.escape(attribute)}\b")
+    return line_text(
+        file, next((at for at, text in lines if mention.search(text)), first)
+    )

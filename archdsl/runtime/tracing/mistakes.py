@@ -1,7 +1,5 @@
 """The classic mistakes in PyTorch models, each with its cure in PyTorch's terms."""
 
-import linecache
-import re
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -211,51 +209,28 @@ def failure(r: "Recording", error: Exception) -> Gap:
 
 def never_called(*traces: Trace) -> list[Gap]:
     """The layers with weights that a class of the user's own makes, and that run in neither mode."""
-    called = {region.path for trace in traces for region in trace.modules if region}
-    used = {storage_of(x) for trace in traces for x in trace.parameters} | traces[
-        -1
-    ].storages()
-    gaps = []
-    for path, owner in traces[0].modules[None].named_modules():
-        file, line, _ = _source(type(owner))
-        for name, module in (
-            owner.named_children()
-            if frames.is_users(file) and (path in called or not path)
-            else ()
-        ):
-            own, whole = (
-                set(map(storage_of, module.parameters())),
-                f"{path}.{name}".lstrip("."),
+    called = {
+        "",
+        *(region.path for trace in traces for region in trace.modules if region),
+    }
+    used = {storage_of(x) for trace in traces for x in trace.parameters}
+    used |= traces[-1].storages()
+    model, gaps = traces[0].modules[None], []
+    for path, module in model.named_modules():
+        parent, _, name = path.rpartition(".")
+        own = set(map(storage_of, module.parameters()))
+        if path in called or parent not in called or not own or own & used:
+            continue
+        if line := frames.line_that_sets(type(model.get_submodule(parent)), name):
+            count = sum(each.numel() for each in module.parameters())
+            what = f"{type(module).__name__} at {path} is never called"
+            what += f", so its {count:,} parameters never train"
+            gaps.append(
+                Gap(
+                    what,
+                    line,
+                    f"Call self.{name} in forward, or remove it.",
+                    Blame.MISTAKE,
+                )
             )
-            if own and own.isdisjoint(used) and whole not in called:
-                lines = _source(type(owner))[2]
-                at = next(
-                    (
-                        n
-                        for n, text in enumerate(lines)
-                        if re.search(rf"self\.{name}\b", text)
-                    ),
-                    0,
-                )
-                count = sum(each.numel() for each in module.parameters())
-                gaps.append(
-                    Gap(
-                        f"{type(module).__name__} at {whole} is never called, so its {count:,} parameters never train",
-                        frames.line_text(file, line + at),
-                        f"Call self.{name} in forward, or remove it.",
-                        Blame.MISTAKE,
-                    )
-                )
     return gaps
-
-
-def _source(kind: type) -> tuple[str, int, list[str]]:
-    """The file, the first line and the lines of a class's constructor."""
-    code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
-    if code is None or not frames.is_users(code.co_filename):
-        return torch.__file__, 0, []
-    return (
-        code.co_filename,
-        code.co_firstlineno,
-        linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :],
-    )

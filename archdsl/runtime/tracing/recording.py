@@ -1,7 +1,7 @@
 """The graph of a model while it is being traced, and which live tensor is which of its values."""
 
 from collections import Counter
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from math import prod
 from types import CodeType
 from typing import Any
@@ -163,7 +163,7 @@ class Recording:
         self,
         kind: type[Layer],
         inputs: Sequence[Value],
-        named: dict[str, Value | None] | None = None,
+        named: Mapping[str, Value | None] | None = None,
         /,
         *,
         each: bool = False,

@@ -3,7 +3,7 @@
 from torch import nn
 
 from archdsl.graph import Node, Value
-from archdsl.layers import DType, Layout
+from archdsl.layers import DType, Layer, Layout
 from archdsl.layers.arguments import per_axis
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.functions.elementwise import Operator
@@ -16,7 +16,7 @@ from archdsl.runtime.tracing.editing import rewrite, shared_region, source
 from archdsl.runtime.tracing.sizes import follows_input
 from archdsl.runtime.tracing.trace import Trace
 
-_MERGES = {"+": Add, "-": Sub, "*": Mul}
+_MERGES: dict[str, type[Layer]] = {"+": Add, "-": Sub, "*": Mul}
 
 
 def tidy(trace: Trace, fusing: bool = True) -> None:
@@ -89,19 +89,15 @@ def _pool_globally(trace: Trace, node: Node) -> None:
 
 def _norm_in_place(trace: Trace, node: Node) -> None:
     """A norm works on the channels of a map where they are."""
-    norm = (
-        source(trace, node.inputs[0], "LN", "RMSNorm")
-        if node.kind == "ChannelsFirst"
-        else None
-    )
-    if norm and (move := source(trace, norm.inputs[0], "ChannelsLast", "Tokens")):
-        if move.x.is_map and move.x.shape == node.shape:
-            norm.output.tensor, trace.dims[norm.output] = (
-                node.tensor,
-                trace.dims[node.output],
-            )
-            trace.graph.bypass(move)
-            trace.graph.bypass(node)
+    if node.kind != "ChannelsFirst":
+        return
+    norm = source(trace, node.inputs[0], "LN", "RMSNorm")
+    move = source(trace, norm.inputs[0], "ChannelsLast", "Tokens") if norm else None
+    if norm and move and move.x.is_map and move.x.shape == node.shape:
+        norm.output.tensor = node.tensor
+        trace.dims[norm.output] = trace.dims[node.output]
+        trace.graph.bypass(move)
+        trace.graph.bypass(node)
 
 
 def _is_equation(node: Node | None) -> bool:

@@ -138,7 +138,7 @@ class Tracer(TorchFunctionMode):
         self._callers.append(r.region)
         with self.paused():
             passed = self._settled(
-                module, dict(zip(_parameters(type(module)), args)) | kwargs
+                module, dict(zip(_parameters(type(module).forward), args)) | kwargs
             )
             if self._paths[module]:
                 r.region = self._region_for(module)
@@ -361,10 +361,10 @@ class Tracer(TorchFunctionMode):
 
 
 @cache
-def _parameters(kind: type[nn.Module]) -> list[str]:
+def _parameters(forward: Callable[..., Any]) -> list[str]:
     """The names of the arguments of a module's `forward`, with enough for any call."""
     try:
-        named = list(inspect.signature(kind.forward).parameters)[1:]
+        named = list(inspect.signature(forward).parameters)[1:]
     except (TypeError, ValueError, AttributeError):
         named = []
     return named + [f"input{number}" for number in range(len(named) + 1, 65)]

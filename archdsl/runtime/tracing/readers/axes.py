@@ -129,7 +129,9 @@ def _softmax(
     dim = int(input.dim() not in (1, 3)) if dim is None else dim
     axis = own_axis(r, batch, dim, input.dim())
     is_default = is_features(x.tensor, axis) or (axis == -1 and not x.tensor.is_map)
-    return r.view(r.apply(kind, [x], **({} if is_default else {"axis": axis})), batch)
+    return r.view(
+        r.apply(kind, [x]) if is_default else r.apply(kind, [x], axis=axis), batch
+    )
 
 
 def _on_features(

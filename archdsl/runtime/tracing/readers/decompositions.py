@@ -1,6 +1,8 @@
 """PyTorch's functions that the language lacks, in terms of those that it has."""
 
 import math
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from archdsl.runtime.tracing.readers.table import decomposes, listed_sizes
 from archdsl.runtime.tracing.sizes import plain
 from archdsl.runtime.tracing.trace import lacking
 
-for _name, _function in {
+_IN_ONE_LINE: dict[str, Callable[..., Any]] = {
     "square": lambda x: x**2,
     "reciprocal": lambda x: 1 / x,
     "log1p": lambda x: (1 + x).log(),
@@ -37,12 +39,13 @@ for _name, _function in {
     "softmin": lambda x, dim, **_: (-x).softmax(dim),
     "threshold": lambda x, bound, value, **_: torch.where(x > bound, x, value),
     "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
-}.items():
+}
+for _name, _function in _IN_ONE_LINE.items():
     decomposes(_name)(_function)
 
 
 @decomposes("div")
-def _divide(a: Tensor, b: Any, rounding_mode: str) -> Tensor:
+def _divide(a: Tensor, b: Tensor | float, rounding_mode: str) -> Tensor:
     return (a / b).long().to(a.dtype)
 
 
@@ -90,12 +93,13 @@ def _norm(
 ) -> Tensor:
     if math.isinf(p):
         return x.abs().amax(dim, keepdim=keepdim)
-    return (x.abs() ** p).sum(dim, keepdim=keepdim) ** (1 / p)
+    return x.abs().pow(p).sum(dim, keepdim=keepdim).pow(1 / p)
 
 
 @decomposes("normalize")
 def _normalize(x: Tensor, p: float, dim: int, eps: float, out: None = None) -> Tensor:
-    return x / x.norm(p, dim, keepdim=True).clamp(min=eps)
+    length: Tensor = x.norm(p, dim, keepdim=True)
+    return x / length.clamp(min=eps)
 
 
 @decomposes("cosine_similarity")
@@ -106,7 +110,8 @@ def _cosine(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
 @decomposes("weight_norm")
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     others = [at for at in range(v.dim()) if at != dim]
-    return v * (g / v.norm(2, others, keepdim=True))
+    length: Tensor = v.norm(2, others, keepdim=True)
+    return v * (g / length)
 
 
 def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
@@ -118,7 +123,7 @@ def _affine(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, after: int = 0
 ) -> Tensor:
     """`after` counts the dimensions behind those of the weights."""
-    spread = (..., *[None] * after)
+    spread: Any = ..., *[None] * after
     x = x if weight is None else x * weight[spread]
     return x if bias is None else x + bias[spread]
 
@@ -215,7 +220,7 @@ def _meshgrid(*given: Any, indexing: str | None = None) -> list[Tensor]:
 
 @decomposes("broadcast_tensors")
 def _broadcast(*tensors: Tensor) -> list[Tensor]:
-    total = sum(torch.zeros_like(each) for each in tensors)
+    total = reduce(torch.add, map(torch.zeros_like, tensors))
     return [each.expand_as(total) for each in tensors]
 
 
@@ -238,7 +243,8 @@ def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     dim = dimension % x.dim()
     starts = torch.arange(0, x.size(dim) - size + 1, step)
     places = starts[:, None] + torch.arange(size)[None, :]
-    return x[(*[ALL] * dim, places)].movedim(dim + 1, -1)
+    index: Any = *[ALL] * dim, places
+    return x[index].movedim(dim + 1, -1)
 
 
 @decomposes("pad")
@@ -335,6 +341,10 @@ def _attention(
         x if x.is_floating_point() else torch.where(x, -math.inf, 0.0) for x in masks
     ]
     y = F.scaled_dot_product_attention(
-        q, k, v, sum(scores) if scores else None, dropout * options["training"]
+        q,
+        k,
+        v,
+        reduce(torch.add, scores) if scores else None,
+        dropout * options["training"],
     )
     return F.linear(y.permute(2, 0, 1, 3).flatten(2), out_weight, out_bias)

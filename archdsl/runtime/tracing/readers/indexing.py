@@ -8,7 +8,6 @@ import torch
 from archdsl.graph import Opaque, Value
 from archdsl.layers import DType, Layout, Tensor
 from archdsl.layers.embedding import Select
-from archdsl.layers.functions.axes import Stack
 from archdsl.layers.functions.indexing import ARRAY, Index, Range
 from archdsl.layers.lowering import compact
 from archdsl.layers.rearrange import Slice
@@ -147,9 +146,11 @@ def _as_layer(r: Recording, x: Value, items: list[Any]) -> Value | None:
     (at, item), *others = [each for each in enumerate(items) if each[1] is not ALL]
     if follows_input(items):
         return None
-    if node and isinstance(node.layer, Stack) and isinstance(item, int) and not others:
-        if at == (node.layer.axis or 0) % len(items):
-            return node.inputs[item]
+    stacked = (
+        vars(node.layer)["axis"] % len(items) if node and node.kind == "stack" else None
+    )
+    if node and at == stacked and isinstance(item, int) and not others:
+        return node.inputs[item]
     if not (tensor.is_batched and tensor.dtype is DType.FLOAT):
         return None
     if isinstance(item, int):

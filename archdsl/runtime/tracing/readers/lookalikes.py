@@ -98,14 +98,14 @@ def _lookalike(
         name: torch.randn(each.shape, generator=generator) for name, each in own.items()
     }
     answers = {}
-    for layout, dim in ((Layout.LAST, -1), (Layout.FIRST, 1)):
+    for features, dim in ((Layout.LAST, -1), (Layout.FIRST, 1)):
         shape = [len(_SCALES), *[3] * (input.dim() - 1)]
         shape[dim] = input.size(dim)
         scales = torch.tensor(_SCALES).view(-1, *[1] * (input.dim() - 1))
         x = torch.randn(shape, generator=generator) * scales
         # It is the model's own code, on a shape that it may not take.
         with suppress(Exception), torch.random.fork_rng(devices=[]):
-            answers[layout] = x, _behaviour(module, weights, x)
+            answers[features] = x, _behaviour(module, weights, x)
     for kind, arguments, names, layout in _candidates(module, list(own)):
         if (answer := answers.get(layout or Layout.LAST)) is None:
             continue

@@ -1,4 +1,4 @@
-"""The table of readers. A reader takes the arguments of a PyTorch function, and gives a view of each result."""
+"""The table of readers. One takes the arguments of a PyTorch function, and gives a view of each result."""
 
 from collections.abc import Callable
 from functools import partial

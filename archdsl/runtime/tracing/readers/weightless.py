@@ -26,6 +26,9 @@ def _on_values(
     r: Recording, kind: type[Layer], input: Any, /, **arguments: Any
 ) -> View:
     x, batch = operand(r, input)
+    is_random = kind is Noise or arguments.get("p")
+    if is_random and batch.dim is not None and not x.tensor.is_batched:
+        raise lacking("noise that differs between samples on a tensor that does not")
     return r.view(r.apply(kind, [x], **arguments), batch)
 
 
