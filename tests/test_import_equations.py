@@ -280,7 +280,7 @@ SMALL = {
         (
             "mistral",
             {"num_key_value_heads": 2, "sliding_window": 4096},
-            "Within(1, 4095)",
+            "Within(high=4095)",
         ),
         ("gemma2", {"num_key_value_heads": 2, "head_dim": 8}, "rope("),
     ],

@@ -62,7 +62,7 @@ def complaint(model, input):
             lambda m, x: m.a(x.view(6, x.size(0), -1))[0][-1],
             nn.LSTM(4, 8),
             "Seq(6, 4)",
-            ["batch×6×4", "cuts across the samples"],
+            ["cuts across the samples", "transpose(0, 1)"],
         ),
         (
             lambda m, x: m.a(x.view(-1, 400)),
@@ -193,7 +193,7 @@ def test_a_size_fault_comes_before_a_gap_in_the_language():
 def test_a_line_in_a_library_is_never_shown():
     import timm
 
-    model = timm.create_model("test_vit")
+    model = timm.create_model("vit_tiny_patch16_224", depth=1)
     said = complaint(model, (3, 64, 64))
     assert "PatchEmbed at patch_embed" in said
     assert ".py" not in said

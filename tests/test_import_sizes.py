@@ -46,7 +46,10 @@ def assert_agree_at(model, text, *shapes):
         (nn.AdaptiveAvgPool2d(9), "AdaptiveAP(9)"),
         (lambda x: F.avg_pool2d(x, x.shape[2:]).flatten(1), "GAP"),
         (lambda x: F.max_pool2d(x, x.shape[2:]), "AdaptiveMP(1)"),
-        (lambda x: x.flatten(2).mean(2), "Reshape([4, _]) → GAP"),
+        (
+            lambda x: x.flatten(2).mean(2),
+            'Rearrange("c h w → c (h w)") → mean(axis=-1)',
+        ),
     ],
 )
 def test_fixed_and_computed_sizes_keep_their_meaning(function, chain):

@@ -11,6 +11,7 @@ from archdsl.diagnostics import UsageError
 from archdsl.importing.errors import ImportRefused
 from archdsl.importing.importer import Importer
 from archdsl.importing.result import ImportedSpec
+from archdsl.layers import registry
 
 __all__ = ["ImportRefused", "ImportedSpec", "from_module"]
 
@@ -31,4 +32,6 @@ def from_module(
             f"only an nn.Module can be imported, not a {type(module).__name__}"
         )
     name = re.sub(r"\W|^(?=\d)", "_", name or type(module).__name__, flags=re.ASCII)
+    # A net hides the layer that has its name.
+    name += "Net" * (name in registry.NAMES)
     return Importer(module, input_graph(input), name).spec()

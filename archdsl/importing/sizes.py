@@ -17,9 +17,9 @@ from archdsl.runtime.tracing import BATCH, Trace
 _ENOUGH = 2
 _RESIZINGS: tuple[Callable[[int, bool], int], ...] = (
     # These stay odd through five halvings: the first if they round up, the second if down.
-    # If the given size is odd itself, the second stays even.
-    lambda n, is_last: n - n % 32 + 33,
-    lambda n, is_last: n - n % 32 + 31 + n % 2 if is_last else n,
+    # If the given size is odd itself, the first stays even instead.
+    lambda n, is_last: n - n % 32 + 33 - n % 2,
+    lambda n, is_last: n - n % 32 + 31 if is_last else n,
     # For models that take only multiples, only shorter sequences, or few sizes.
     lambda n, is_last: 2 * n if is_last else n,
     lambda n, is_last: 2 * n,

@@ -133,7 +133,8 @@ class _Definition:
         return items + self._where
 
     def _step(self, unit: Unit) -> _Step:
-        self._roles |= {value: name for name, value in unit.named.items()}
+        if unit.region is None:
+            self._roles |= {value: name for name, value in unit.named.items()}
         trace = self._owner.trace
         if any(n in trace.weights for n in unit.nodes) or self._after_weights & {
             *unit.inputs
@@ -207,8 +208,7 @@ class _Definition:
 
     def _new_name(self, value: Value, usual: str) -> str:
         own = self._owner.trace.names.get(value, "")
-        role = self._roles.get(value, "")
-        options = (role, own) if len(role) == 1 else (own, role)
+        options = self._roles.get(value, ""), own
         wanted = next(filter(None, map(free_of_functions, options)), usual)
         name = numbered(wanted, self._taken.__contains__)
         self._taken.add(name)

@@ -39,7 +39,7 @@ def check(r: Recording, function: str, tensors: list[torch.Tensor]) -> None:
         r.miss(Unreadable(what, cure))
     elif reads and any(view.base in r.learned for view in views):
         r.miss(BRANCHES)
-    elif reads and any(view.is_batched for view in views):
+    elif reads and any(view.base in r.from_input for view in views):
         if function in TESTS:
             r.trace.mask_tests[frames.models_line()] = r.place()
         else:

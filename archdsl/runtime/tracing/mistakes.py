@@ -93,6 +93,14 @@ def batch_second(r: "Recording", x: torch.Tensor) -> Unreadable:
     )
 
 
+def viewed_not_transposed(r: "Recording", x: torch.Tensor) -> Unreadable:
+    return _mistake(
+        f"{r.layer} takes time first and the batch second, but gets {_shape_of(r, x)}, "
+        "which cuts across the samples",
+        "A view does not swap dimensions. Use x.transpose(0, 1), or batch_first=True.",
+    )
+
+
 def batch_first(r: "Recording", x: torch.Tensor) -> Unreadable:
     return _mistake(
         f"{r.layer} takes a batch of sequences, but gets {_shape_of(r, x)}, "

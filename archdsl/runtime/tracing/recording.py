@@ -67,6 +67,7 @@ class Recording:
         self.announced: set[Node] = set()
         self.learned: set[Value] = set()
         """The values that depend on a float input or on the `state_dict`."""
+        self.from_input: set[Value] = set()
         self.guessed: set[Value] = set()
         """The values past an opaque node, in which the batch may be elsewhere than it seems."""
         self.sized: set[Value] = set()
@@ -124,7 +125,7 @@ class Recording:
 
     def is_constant(self, view: View) -> bool:
         """Whether it depends on neither the values of an input nor the `state_dict`."""
-        return not (view.is_batched or view.base in self.learned)
+        return not (view.base in self.from_input or view.base in self.learned)
 
     def name(self, value: Value, tensor: torch.Tensor) -> None:
         if self.importing and not self.trace.names.get(value):
@@ -258,7 +259,13 @@ class Recording:
         node.name, node.params = stem if run == 1 else f"{stem}#{run}", 0
         self.nodes.append(self.trace.graph.add(node, result))
         self.trace.dims[node.output] = result.shape if dims is None else dims
-        for marked in (self.learned, self.guessed, self.pairwise, self.sized):
+        for marked in (
+            self.learned,
+            self.from_input,
+            self.guessed,
+            self.pairwise,
+            self.sized,
+        ):
             if not marked.isdisjoint(node.inputs):
                 marked.add(node.output)
         if sizes.follows_input(self.trace.arguments.get(node)):

@@ -18,7 +18,7 @@ from archdsl.runtime.tracing import constants, guards, mistakes, repairs, sizes
 from archdsl.runtime.tracing.operands import operand
 from archdsl.runtime.tracing.readers import DECOMPOSITIONS, read_function, read_module
 from archdsl.runtime.tracing.readers.table import Reading
-from archdsl.runtime.tracing.recording import Recording
+from archdsl.runtime.tracing.recording import Recording, Unfit
 from archdsl.runtime.tracing.trace import DROPOUTS, Blame, Trace, Unreadable, lacking
 from archdsl.runtime.tracing.views import Batch, View, size_of
 
@@ -87,6 +87,7 @@ class Tracer(TorchFunctionMode):
         positions = map(r.new_dim, tensor.spatial) if self._any_size else None
         self.trace.dims[value] = tensor.resized(spatial=positions).shape
         r.traced[x] = r.view(value, Batch(0, r.batch_axis()))
+        r.from_input.add(value)
         if tensor.dtype is not DType.INTEGER:
             r.learned.add(value)
 
@@ -308,6 +309,8 @@ class Tracer(TorchFunctionMode):
         except Unreadable as why:
             return why.with_traceback(None)
         except (TypeError, ValueError, LookupError, RuntimeError):
+            if isinstance(reading, Unfit):
+                return reading
             return lacking(f"function for `{name}` with these arguments")
         finally:
             self._decomposing.pop()

@@ -90,9 +90,11 @@ def _simplest(item: Any, axis: Axis) -> Any:
 
 
 def _length(item: slice, size: Any) -> Any:
-    if item.start is item.step is None and 0 < plain(item.stop) <= plain(size):
-        return item.stop
-    return len(range(plain(size))[plain(item)])
+    places = range(plain(size))[plain(item)]
+    bounds = (item.start or 0, size if item.stop is None else item.stop)
+    start, stop = (at + size if plain(at) < 0 else at for at in bounds)
+    is_inside = item.step is None and plain(stop - start) == len(places)
+    return stop - start if is_inside else len(places)
 
 
 def _as_range(item: Any) -> Any:

@@ -83,6 +83,8 @@ def _sequences(
 ) -> tuple[Value, Batch]:
     """The input of a layer that runs along one axis, with the batch where that layer takes it."""
     dim = view_of(r, input).batch.dim
+    if dim == 0 and view_of(r, input).batch.is_folded and not module.batch_first:
+        raise mistakes.viewed_not_transposed(r, input)
     if input.dim() == 2 and dim == 0:
         raise mistakes.batch_first(r, input)
     if dim == 0 and not module.batch_first:

@@ -183,7 +183,7 @@ def _swap_last(r: Recording, input: Any) -> View:
     return _transpose(r, input, -2, -1)
 
 
-@reads("t T")
+@reads("t T H")
 def _reverse(r: Recording, input: Any) -> View:
     return _permute(r, input, list(reversed(range(input.dim()))))
 
@@ -235,7 +235,7 @@ def _interleave(r: Recording, input: Any, repeats: Any, dim: Any = None) -> View
     return moved(r, view.with_axes(axes))
 
 
-@reads("contiguous clone cpu cuda requires_grad alias")
+@reads("contiguous clone cpu cuda requires_grad alias conj")
 def _unchanged(r: Recording, input: Any, *_: Any, **__: Any) -> View:
     return view_of(r, input)
 
