@@ -212,6 +212,16 @@ def test_attention_with_the_batch_second(call):
     imported(model, {"a": "Seq(5, 4)", "b": "Seq(7, 4)"}, (3, 6, 4), (3, 8, 4))
 
 
+def test_a_model_that_takes_time_first():
+    model = Custom(lambda m, x: m.fc(m.gru(x)[0]), gru=nn.GRU(3, 4), fc=nn.Linear(4, 2))
+    text = archdsl.from_module(model, "Seq(6, 3)", time_first=True)
+    loaded, x = (
+        archdsl.load(text=text, weights=model.state_dict()),
+        torch.randn(4, 9, 3),
+    )
+    torch.testing.assert_close(loaded(x), model(x.transpose(0, 1)).transpose(0, 1))
+
+
 def test_pytorchs_own_transformer():
     transformer = nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
     model = Custom(lambda m, a, b: m.net(a, b), net=transformer)

@@ -117,6 +117,7 @@ def test_computed_padding_becomes_same():
         lambda x: F.adaptive_avg_pool2d(x, x.size(2) // 2),
         lambda x: F.pad(x, [0, x.size(3) % 2]),
         lambda x: F.pad(x, [0, math.ceil(x.size(3) / 5) * 5 - x.size(3)]),
+        lambda x: F.pad(x, [0, torch.tensor([x.size(2) - 1]) // 2]),
         lambda x: x / x.size(2) ** 0.5,
         lambda x: x + torch.arange(x.size(3)) / x.shape[-1],
         lambda x: x.flatten(2).tanh().view(-1, 4, *x.shape[2:]),

@@ -30,7 +30,8 @@ def explained(gaps: Sequence["Gap"]) -> list[str]:
     for (what, cure), lines in places.items():
         shown, more = list(lines)[:_MOST_PLACES], len(lines) - _MOST_PLACES
         shown += [f"  and {counted(more, 'more place')}"] * (more > 0)
-        messages.append("\n".join(filter(None, [f"{what}:", *shown, cure])))
+        headline = what + ":" * any(shown)
+        messages.append("\n".join(filter(None, [headline, *shown, cure])))
     return messages
 
 

@@ -18,6 +18,7 @@ from archdsl.importing.result import ImportedSpec
 from archdsl.importing.standing_in import (
     first_values,
     pass_by_name,
+    put_batch_first,
     second_copy,
     stand_in,
 )
@@ -37,10 +38,14 @@ class _TakesOneSize(ImportRefused):
 
 
 class Importer:
-    def __init__(self, module: nn.Module, given: Graph, name: str) -> None:
-        training.refuse_gradient_hooks(module)
+    def __init__(
+        self, module: nn.Module, given: Graph, name: str, time_first: bool
+    ) -> None:
+        training.refuse_hooks(module)
         self._original, self._given, self._name = module, given, name
         self._model, self._starts = stand_in(module), first_values(module)
+        if time_first:
+            put_batch_first(self._model)
         if given.inputs[1:] or given.inputs[0].name != "input":
             pass_by_name(self._model, [each.name for each in given.inputs])
         self._device = examples.placement(self._model)[0]

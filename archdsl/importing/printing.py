@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from archdsl.graph import Value
@@ -15,7 +16,7 @@ from archdsl.layers.functions.table import FUNCTIONS
 from archdsl.wiring.naming import layer_stem
 
 _LONGEST_PERIOD = 4
-_LINE = 100
+_LINE, _SHORT_ENTRY = 100, 60
 _SHARED_ARGUMENTS = ("bias", "eps", "momentum")
 
 
@@ -127,7 +128,7 @@ class _Printer:
         ]
         items = [item for item in items if item.kind != "where"]
         return self.chain(items, follows) + (
-            "\nwhere " + ", ".join(entries) if entries else ""
+            "\nwhere " + _entries_text(entries) if entries else ""
         )
 
     def _operand(self, items: list[Item]) -> Text:
@@ -219,6 +220,15 @@ class _Printer:
             )
         plain = {"CNN": "Conv", "FC": "Linear"}.get(item.kind, item.kind)
         return layer_text(item.kind, arguments | item.tensors, self.defaults.get(plain))
+
+
+def _entries_text(entries: list[str]) -> str:
+    """Only short entries share a line."""
+    pairs = pairwise(entries)
+    return entries[0] + "".join(
+        f", {entry}" if max(len(before), len(entry)) <= _SHORT_ENTRY else f",\n{entry}"
+        for before, entry in pairs
+    )
 
 
 def _bracketed(name: str, arguments: list[str]) -> str:

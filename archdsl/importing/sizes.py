@@ -1,6 +1,7 @@
 """Other inputs to try a model on, and the sizes to which its spec must be held."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from math import ceil, floor, inf
 
 import torch
@@ -34,17 +35,25 @@ def at_other_sizes(
     """Runs at the first few other sizes that the model takes."""
     found: list[Observation] = []
     for graph in _resized(given):
-        inputs = examples.example_inputs(graph, BATCH, device, torch.float32)
-        try:
-            run = Observation(model, inputs)
-        except Exception:  # noqa: BLE001, S112
-            continue
-        # view(-1, …) with fixed sizes makes more samples of a larger input, instead of failing.
-        if any(y.shape[:1] == (BATCH,) for y in run.outputs.values()):
-            found.append(run)
+        # One sample costs least, but a model that squeezes may need two.
+        runs = (_run(model, graph, batch, device) for batch in (1, BATCH))
+        found += islice(filter(None, runs), 1)
         if len(found) == _ENOUGH:
             break
     return found
+
+
+def _run(
+    model: nn.Module, graph: Graph, batch: int, device: torch.device
+) -> Observation | None:
+    try:
+        run = Observation(
+            model, examples.example_inputs(graph, batch, device, torch.float32)
+        )
+    except Exception:  # noqa: BLE001
+        return None
+    # view(-1, …) with fixed sizes makes more samples of a larger input, instead of failing.
+    return run if any(y.shape[:1] == (batch,) for y in run.outputs.values()) else None
 
 
 def _resized(given: Graph) -> Iterator[Graph]:

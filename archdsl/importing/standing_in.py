@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from archdsl.importing.errors import ImportRefused
 from archdsl.runtime.tracing.constants import number
@@ -66,6 +67,27 @@ def pass_by_name(model: nn.Module, names: list[str]) -> None:
         model.register_forward_pre_hook(
             lambda _, inputs, __: ((), dict(zip(names, inputs))), with_kwargs=True
         )
+
+
+def put_batch_first(model: nn.Module) -> None:
+    """Let a model that takes and gives `[length, batch, …]` take and give `[batch, length, …]`."""
+    batch = 0
+
+    def before(
+        _: nn.Module, inputs: tuple[torch.Tensor, ...]
+    ) -> tuple[torch.Tensor, ...]:
+        nonlocal batch
+        batch = len(inputs[0])
+        return tuple(x.transpose(0, 1).contiguous() for x in inputs)
+
+    def turned(y: torch.Tensor) -> torch.Tensor:
+        is_sequence = y.shape[1:2] == (batch,) and (y.dim() > 2 or len(y) != batch)
+        return y.transpose(0, 1) if is_sequence else y
+
+    model.register_forward_pre_hook(before)
+    model.register_forward_hook(
+        lambda _, __, output: tree_map_only(torch.Tensor, turned, output)
+    )
 
 
 def second_copy(model: nn.Module) -> nn.Module:

@@ -22,7 +22,13 @@ _SAME_IN_BOTH = (
 )
 
 
-def refuse_gradient_hooks(model: nn.Module) -> None:
+def refuse_hooks(model: nn.Module) -> None:
+    for name, _ in model.named_buffers():
+        if name.endswith(("weight_u", "weight.0._u")):
+            raise ImportRefused(
+                f"{name} belongs to spectral_norm, which changes it at each step of training.\n"
+                "Remove that for the import, and apply it to the loaded model."
+            )
     hooked = [
         *(
             name

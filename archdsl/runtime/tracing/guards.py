@@ -33,9 +33,7 @@ def check(r: Recording, function: str, tensors: list[torch.Tensor]) -> None:
         r.miss(Unreadable(what, "Remove it for the import."))
     elif (reads or changes) and any(map(r.is_stored, tensors[:1])):
         what = "the model reads or changes a parameter's values as it runs"
-        cure = (
-            "Do that in the training loop, or apply spectral_norm to the loaded model."
-        )
+        cure = "Do that in the training loop instead."
         r.miss(Unreadable(what, cure))
     elif reads and any(view.base in r.learned for view in views):
         r.miss(BRANCHES)

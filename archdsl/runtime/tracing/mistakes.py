@@ -28,6 +28,7 @@ PAIRS = Unreadable(
     "Return the two embeddings, and multiply them in the loss.",
     Blame.SPARE,
 )
+TIME_FIRST = "If the model is meant to get time first, import it with --time-first."
 _NORMS_BY_DIMS = {2: "1d", 3: "1d", 4: "2d", 5: "3d"}
 
 
@@ -89,7 +90,7 @@ def batch_second(r: "Recording", x: torch.Tensor) -> Unreadable:
     return _mistake(
         f"{r.layer} takes time first and the batch second, but gets {_shape_of(r, x)}, "
         "so it runs along the batch and each sample changes the others",
-        "Build it with batch_first=True.",
+        f"Build it with batch_first=True. {TIME_FIRST}",
     )
 
 
@@ -212,7 +213,14 @@ def failure(r: "Recording", error: Exception) -> Gap:
     """For a run that PyTorch or the model itself has ended."""
     shapes = listed(each.tensor for each in r.trace.graph.inputs)
     what = f"the model fails on an input of {shapes}, in {r.layer}, with {type(error).__name__}: {error}"
-    return Gap(what.rstrip("."), frames.failing_line(error), blame=Blame.SIZES)
+    cure = ""
+    if (
+        isinstance(error, TypeError)
+        and "required positional" in str(error)
+        and not r.region
+    ):
+        cure = "Give each tensor that forward takes by its name, as in Inputs(ids=Ids(35), mask=Ids(35))."
+    return Gap(what.rstrip("."), frames.failing_line(error), cure, Blame.SIZES)
 
 
 def never_called(*traces: Trace) -> list[Gap]:

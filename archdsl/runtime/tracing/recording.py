@@ -175,7 +175,7 @@ class Recording:
         if sizes.follows_batch(arguments):
             raise Unreadable(
                 "this number depends on the size of the batch, so each sample's result does too",
-                "Use a size of one sample, such as x.size(1).",
+                f"Use a size of one sample, such as x.size(1). {mistakes.TIME_FIRST}",
                 Blame.MISTAKE,
             )
         others = {

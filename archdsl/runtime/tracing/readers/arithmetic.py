@@ -1,5 +1,7 @@
 """Readers of operators, and of the functions that work value by value."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,23 @@ from archdsl.runtime.tracing.recording import Recording
 from archdsl.runtime.tracing.sizes import Measured
 from archdsl.runtime.tracing.views import View
 
+_ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "^": operator.pow,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": lambda a, b: bool(a and b),
+    "or": lambda a, b: bool(a or b),
+}
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "^": 1}
 
 
@@ -64,15 +83,11 @@ def _operator(
         symbol = "or"
     given = Broadcast(r, [input, other])
     left, right = given.operands
-    if symbol in ("and", "or") and all(
-        type(view_of(r, x).base) is int for x in (input, other)
-    ):
-        flags = [view_of(r, x).base for x in (input, other)]
-        return replace(
-            given.result(left),
-            base=int((all if symbol == "and" else any)(flags)),
-            source=(),
-        )
+    numbers = [view_of(r, each).base for each in (input, other)]
+    if not any(isinstance(each, Value) for each in numbers):
+        number = _ON_NUMBERS[symbol](*numbers)
+        number = int(number) if isinstance(number, bool) else number
+        return replace(given.result(left), base=number, source=())
     if symbol == ">=" and type(right) is int and right <= 0 and counts_from_zero(left):
         return replace(given.result(left), base=1, source=())
     if symbol in ("and", "or") and len(given.tensors) == 1:

@@ -24,7 +24,11 @@ def _filled(r: Recording, shape: Any, value: Any, dtype: Any) -> View:
     if not isinstance(value, int | float):
         raise TypeError(value)
     is_whole = dtype is not None and not dtype.is_floating_point
-    number = int(value) if is_whole or isinstance(value, bool) else value
+    number = (
+        int(value)
+        if type(value) is bool or (is_whole and type(value) is float)
+        else value
+    )
     number = limited(number) if type(number) is float else number
     return moved(r, View(number, (), tuple(axis_for(r, size) for size in shape)))
 
@@ -72,6 +76,9 @@ def _full_like(r: Recording, input: Any, fill_value: Any, **options: Any) -> Vie
 def _tensor(r: Recording, data: Any, **options: Any) -> View:
     if torch.is_tensor(data):
         return view_of(r, data)
+    if isinstance(data, list | tuple):
+        (only,) = data
+        return _filled(r, (1,), only, options.get("dtype"))
     return _filled(r, (), data, options.get("dtype"))
 
 

@@ -191,6 +191,8 @@ def _unfold(r: Recording, input: Any, kernel_size: Any, **window: Any) -> View:
 def _pad(
     r: Recording, input: Any, pad: Any, mode: Any = "constant", value: Any = None
 ) -> View:
+    # Older models hold the numbers in tensors.
+    pad = [view_of(r, cells).base for cells in pad]
     if not (any(pad) or follows_input(pad)):
         return view_of(r, input)
     pairs = [*zip(pad[::2], pad[1::2]), *[(0, 0)] * input.dim()][: input.dim()][::-1]
