@@ -54,7 +54,7 @@ def importing(run, monkeypatch):
             Path(name).write_text(text)
         given = arguments if arguments[1:] else (*arguments, "--input", "4")
         result = run("import", *given)
-        assert "site-packages" not in result.stderr
+        assert "site-packages" not in result.stderr and "<frozen" not in result.stderr
         return result
 
     before = set(sys.modules)
@@ -85,6 +85,7 @@ def test_arguments_are_literals(importing):
         ("m.py:mean([1])", "not a float"),
         ("other.py:Net", "there is no file other.py"),
         ("torchvision.models:resnet19", "its models are resnet18"),
+        ("nowhere:Net", "No module named 'nowhere'"),
         ("timm:resnet81", "did you mean resnet18"),
         ("net.onnx", "an ONNX model"),
         ("net.keras", "a Keras model"),

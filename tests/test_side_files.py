@@ -97,7 +97,7 @@ def test_a_lost_or_damaged_file_of_constants_is_named(saved, run):
     with pytest.raises(UsageError, match=r"cannot read .*net\.constants\.safetensors"):
         archdsl.load("net.arch")
     Path("net.constants.safetensors").unlink()
-    with pytest.raises(RuntimeError, match="has no values"):
+    with pytest.raises(RuntimeError, match=r"load net\.constants\.safetensors"):
         archdsl.load("net.arch")(torch.zeros(1, 20))
     with pytest.raises(WeightsError, match=r"net\.constants\.safetensors is missing"):
         archdsl.load("net.arch", weights="own.pt")
@@ -168,6 +168,16 @@ def test_a_constant_never_excuses_a_missing_weight(tmp_path):
         archdsl.load(path, weights={})
 
 
+def test_generated_source_says_how_to_fill_its_constants(saved):
+    names = {"safetensors": safetensors, "path": "net.constants.safetensors"}
+    exec(archdsl.emit("net.arch"), names)  # noqa: S102
+    model = names["model"] = names["Net"]()
+    *_, sentence, line = model.__doc__.strip().splitlines()
+    assert names["path"] in sentence
+    exec(line.strip(), names)  # noqa: S102
+    assert torch.equal(model.gain, saved.gain)
+
+
 def by_hand(tmp_path, text, edited, map=None, constants=None):
     """The path of a spec that was saved as `text` and then edited."""
     spec = archdsl.ImportedSpec(text)
@@ -208,6 +218,26 @@ def test_constants_follow_buffers_that_an_edit_renumbers(tmp_path):
     keys, (a, b) = archdsl.load(text=text).state_dict(), torch.randn(2, 4)
     path = by_hand(tmp_path, text, edited, constants=dict(zip(keys, (a, b))))
     agree(archdsl.load(path), lambda x: (x * a).tanh() + (x * b).sigmoid(), (4,))
+
+
+def test_constants_whose_places_are_in_doubt_stay_blank(tmp_path):
+    text = "block Scale = x * gain where gain = Buffer([4])\nnet N = [4] → Scale"
+    constants = dict.fromkeys(archdsl.load(text=text).state_dict(), torch.randn(4))
+    path = by_hand(tmp_path, text, text + " → Scale", constants=constants)
+    assert all(x.isnan().all() for x in archdsl.load(path).buffers())
+
+
+def test_a_run_keeps_working_without_the_spec(tmp_path, run):
+    text = "net N = 1×8×8 → (x * gain) → Linear(10) where gain = Buffer([8, 8])"
+    gain = torch.rand(8, 8)
+    by_hand(tmp_path, text, text, constants={"gain": gain})
+    result = run("train", "net.arch", "--data", "digits", "--epochs", 1, "--out", "run")
+    assert result.exit_code == 0, result.stderr
+    for path in tmp_path.glob("net.*"):
+        path.unlink()
+    # Its own spec is what a run resumes from if it was stopped in its first epoch.
+    for spec in ("run", "run/spec/net.arch"):
+        assert torch.equal(archdsl.load(spec).gain, gain)
 
 
 def test_a_checkpoint_that_fits_in_two_ways_is_not_guessed(tmp_path):

@@ -213,10 +213,10 @@ def _perhaps_crossed(
             if node not in formers or was[formers[node].output] != now[node.output]:
                 unexplained[now[node.output]].append(node)
         for a, b in partners.items():
-            if not a.weights or was[a.output] == now[b.output] or _is_pinned(b):
+            if not _state(a) or was[a.output] == now[b.output] or _is_pinned(b):
                 continue
             if any(
-                rival.weights == a.weights == b.weights
+                _state(rival) == _state(a) == _state(b)
                 and not _is_pinned(rival)
                 and rival not in downstream(b)
                 and b not in downstream(rival)
@@ -279,11 +279,11 @@ def _ambiguous(
     doubtful: set[Node] = set()
     for i, old in enumerate(olds):
         row = scores(i)
-        if old.weights:
+        if state := _state(old):
             partners = np.nonzero(
                 (row > 0) & (before[:-1] + row + after[i + 1, 1:] == after[0, 0])
             )[0].tolist()
-            fitting = [j for j in partners if news[j].weights == old.weights]
+            fitting = [j for j in partners if _state(news[j]) == state]
             if fitting and partners[1:]:
                 doubtful.add(old)
             for j in fitting:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from archdsl import files
 from archdsl.diagnostics import Source
 from archdsl.evaluate.files import SUFFIX
 
@@ -11,6 +12,13 @@ CONSTANTS = ".constants.safetensors"
 
 def beside(spec: Path, suffix: str) -> Path:
     return spec.with_name(spec.name.removesuffix(SUFFIX) + suffix)
+
+
+def copy(source: Source, other: Path) -> None:
+    """Give a copy of a spec the same side files."""
+    for suffix in (MAP, CONSTANTS):
+        if source.path and (path := beside(source.path, suffix)).is_file():
+            files.write_bytes(beside(other, suffix), path.read_bytes())
 
 
 def constants_file(source: Source) -> str | None:

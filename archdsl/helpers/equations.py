@@ -20,10 +20,10 @@ def is_blank(buffer: Tensor) -> Tensor:
     return first == torch.iinfo(first.dtype).min
 
 
-def loaded(buffer: Tensor, name: str) -> Tensor:
+def loaded(buffer: Tensor, name: str, source: str = "the weights") -> Tensor:
     """A buffer that gets its values from a checkpoint."""
     has_values = ~is_blank(buffer)
-    message = f"the buffer {name} has no values: load the weights first"
+    message = f"the buffer {name} has no values: load {source} first"
     # A failed assertion on a GPU would spoil the process's CUDA context.
     if not buffer.is_cuda or torch.compiler.is_compiling():
         torch._assert_async(has_values, message)

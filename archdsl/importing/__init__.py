@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from archdsl.analysis.checker import input_graph
-from archdsl.diagnostics import UsageError
 from archdsl.importing.errors import ImportRefused
+from archdsl.importing.foreign import require_module
 from archdsl.importing.importer import Importer
 from archdsl.importing.result import ImportedSpec
 from archdsl.layers import registry
@@ -28,10 +28,7 @@ def from_module(
     `time_first` says that the model takes `[length, batch, …]`. Its spec takes the batch first.
     Raises `ImportRefused`, with the source lines, for other mistakes and for what the language cannot say.
     """
-    if not isinstance(module, nn.Module):
-        raise UsageError(
-            f"only an nn.Module can be imported, not a {type(module).__name__}"
-        )
+    require_module(module, "this")
     name = re.sub(r"\W|^(?=\d)", "_", name or type(module).__name__, flags=re.ASCII)
     # A net hides the layer that has its name.
     name += "Net" * (name in registry.NAMES)

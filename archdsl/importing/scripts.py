@@ -46,8 +46,7 @@ def _stack() -> list[FrameType]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return frames.is_users(file) and not file.startswith("<")
+    return frames.is_users(frame.f_code.co_filename)
 
 
 def _script_is_reading() -> bool:

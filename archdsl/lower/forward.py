@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import chain, count
 from typing import Any
 
+from archdsl.analysis.side_files import constants_file
 from archdsl.diagnostics import Span
 from archdsl.layers import Formula, Tensor
 from archdsl.layers.base import called_with
@@ -245,8 +246,10 @@ class Forward:
         elif isinstance(step, LayerStep) and isinstance(step.layer, Stored):
             stored = self._members.path(step, self._translate)
             if step.layer.init is None:
-                name = ast.Constant(self._members.slots[step].name)
-                stored = python.call("loaded", stored, name)
+                words = [self._members.slots[step].name]
+                if file := constants_file(step.call.span.source):
+                    words.append(f"{file} and the weights")
+                stored = python.call("loaded", stored, *map(ast.Constant, words))
             self._attributes[step.output] = stored
         elif isinstance(step, LayerStep) and self._members.is_inline(step):
             formula = formula_of(step)

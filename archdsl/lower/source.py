@@ -10,6 +10,7 @@ from ruff.__main__ import find_ruff_bin
 
 from archdsl import limits
 from archdsl.analysis.report import Report
+from archdsl.analysis.side_files import constants_file
 from archdsl.diagnostics.words import listed
 from archdsl.evaluate.values import value_text
 from archdsl.layers import DType, Tensor
@@ -100,6 +101,11 @@ def _docstring(report: Report, parameters: NetParameters, decisions: Decisions) 
         for reason, settings in by_reason.items()
     ]
     lines = [line for note in notes for line in textwrap.wrap(note, _DOCSTRING_WIDTH)]
+    if file := report.target and constants_file(report.target.source):
+        lines += [
+            f"Before it runs, fill its constants from {file}:",
+            "model.load_state_dict(safetensors.torch.load_file(path), strict=False)",
+        ]
     return "\n    ".join([f"{summary}\n", *lines, ""]) if lines else summary
 
 

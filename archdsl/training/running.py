@@ -16,7 +16,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from archdsl import files
-from archdsl.analysis import runs
+from archdsl.analysis import runs, side_files
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.building import build, require_values
 from archdsl.runtime.weights import WeightsReport, load_weights
@@ -47,6 +47,8 @@ def train(
     accelerator.wait_for_everyone()
     if plan.specs and accelerator.is_main_process:
         plan.run.create(folder, plan.specs, plan.seen)
+        if target := plan.report.target:
+            side_files.copy(target.source, folder / runs.SPECS / plan.run.net.file)
 
     def validate() -> tuple[Scores, float]:
         logits = predict(model, plan.validation, share, accelerator)

@@ -18,6 +18,7 @@ _OURS = (
 )
 _INSTALLED = (
     *_OURS,
+    "<frozen ",
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
 )
 
