@@ -305,8 +305,8 @@ def test_attend_is_its_definition_on_the_fused_kernel(queries, keys):
         (Attend(), [(2, 4, 5, 8), (3, 4, 5, 8), (5, 8)], "do not broadcast"),
         (Attend(causal=True), [(4, 8), (5, 8), (5, 8)], "as many queries"),
         (Rope(base=100), [(5, 7)], "2 halves"),
-        (Scan(), [(5, 3), (4, 3)], "do not broadcast"),
-        (Scan(), [(5, 1), (5,)], "a column and a vector"),
+        (Scan(), [(5, 3), (4, 3)], "must be equal or 1"),
+        (Scan(), [(5, 1), (5,)], "a column with a vector"),
     ],
 )
 def test_functions_refuse(function, shapes, said):

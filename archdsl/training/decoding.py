@@ -136,7 +136,8 @@ def _grey(file: ImageFile.ImageFile) -> NDArray[Any]:
         # libtiff has already swapped the bytes of a big-endian file, and Pillow would do so again.
         layout = re.sub("B(?=[SF])", "N", layout)
     values = _unpacked(file, layout)
-    return values.view(np.uint32) if layout == "I;32N" else values
+    is_unsigned = re.fullmatch("I;32[NB]?", layout)
+    return values.view(np.uint32) if is_unsigned else values
 
 
 def _colour(file: ImageFile.ImageFile, path: Path) -> NDArray[Any]:

@@ -30,7 +30,7 @@ def crops(folder, count=15, seed=0):
     for name in ("china", "flower"):
         Path(folder, name).mkdir(parents=True)
         whole = Image.fromarray(load_sample_image(f"{name}.jpg"))
-        for number, (x, y) in enumerate(random.integers(200, size=(count, 2))):
+        for number, (x, y) in enumerate(random.integers(200, size=(count, 2)).tolist()):
             whole.crop((x, y, x + 224, y + 224)).save(
                 Path(folder, name, f"{number}.jpg")
             )
