@@ -71,12 +71,26 @@ def test_arguments_are_literals(importing):
     assert archdsl.check(text=text).params == 15
 
 
+def test_an_argument_may_call_a_name_of_the_file(importing):
+    name = "m.py:Net(4, classes=round_up(mean([1, 4])))"
+    files = {"m.py": NET + "from math import ceil as round_up\n"}
+    assert archdsl.check(text=importing(files, name).stdout).params == 15
+
+
+def test_time_first(importing):
+    files = {"m.py": "from torch import nn\nnet = nn.TransformerEncoderLayer(8, 2, 16)"}
+    assert "--time-first" in importing(files, "m.py:net", "--input", "[5, 8]").stderr
+    result = importing(files, "m.py:net", "--input", "[5, 8]", "--time-first")
+    assert archdsl.check(text=result.stdout).params == 600
+
+
 @pytest.mark.parametrize(
     ("name", "said"),
     [
         ("m.py:Net(4)", "needs classes. Give Python literals, as in 'm.py:Net(4, cl"),
         ("m.py:Net(4, 2, size=1)", "Net takes width, classes and options"),
-        ("m.py:Net(4, open('x', 'w'))", "open('x', 'w') is not a Python literal"),
+        ("m.py:Net(4, open('x', 'w'))", "m.py has no open"),
+        ("m.py:Net(4, 1 + 1)", "1 + 1 is not a Python literal"),
         ("m.py:Net(**{'width': 1})", "is not a Python literal"),
         ("m.py:Net(4,", "cannot read the arguments"),
         ("m.py:Net(4, 'a')", "m.py:7: self.fc = nn.Linear(width, classes)"),

@@ -40,12 +40,19 @@ if TYPE_CHECKING:
     is_flag=True,
     help="Give the parameters no memory, and prove only shapes and counts.",
 )
-def command(model: str, shape: str | None, output: Path | None, meta: bool) -> None:
+@click.option(
+    "--time-first",
+    is_flag=True,
+    help="The model takes [length, batch, …]. Its spec takes the batch first.",
+)
+def command(
+    model: str, shape: str | None, output: Path | None, meta: bool, time_first: bool
+) -> None:
     """Write a spec for a PyTorch model. This runs the model's Python, unlike other commands.
 
     MODULE is a module or a .py file. NAME is a model in it, or a class or function that makes
-    one; its arguments are Python literals. timm:NAME needs no --input. If the model is broken,
-    the fault is explained and the exit status is 1.
+    one; its arguments are Python literals, or calls of MODULE's names. timm:NAME needs no --input.
+    If the model is broken, the fault is explained and the exit status is 1.
 
     \b
     archdsl import torchvision.models:resnet50 --input 3x224x224
@@ -61,7 +68,9 @@ def command(model: str, shape: str | None, output: Path | None, meta: bool) -> N
     # What the model's own code prints must not end up in the spec, and libraries' warnings name their lines.
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         found = finding.find(model, shape, meta)
-        spec = from_module(found.model, found.input, name=found.name)
+        spec = from_module(
+            found.model, found.input, name=found.name, time_first=time_first
+        )
 
     for fault in spec.faults:
         console.complain(fault + "\n")

@@ -36,6 +36,9 @@ class Found(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """An argument is a literal, or another call, such as of a class of settings."""
+
+    name: str
     args: list[Any]
     kwargs: dict[str, Any]
 
@@ -50,7 +53,7 @@ def find(text: str, input: Any = None, meta: bool = False) -> Found:
         raise UsageError(
             f"write the model as file.py:name, module:name or timm:name, not {text!r}"
         )
-    call = None if arguments is None else _literals(name, arguments)
+    call = None if arguments is None else _parsed(name, arguments)
     if name and input is None and place != "timm":
         raise UsageError("give the model's input, as in --input 3x224x224")
     with _meta_parameters() if meta else nullcontext():
@@ -59,13 +62,14 @@ def find(text: str, input: Any = None, meta: bool = False) -> Found:
         with scripts.guarded(place, f"importing {place}"):
             module = scripts.imported(place)
         with scripts.guarded(place, f"making {name}"):
+            call = call and _with_objects(call, module, place)
             model = _made(_member(module, place, name), place, name, call)
     if input is None:
         raise UsageError("give the model's input, as in --input 3x224x224")
     return Found(model, name.rpartition(".")[2], input)
 
 
-def _literals(name: str, arguments: str) -> _Call:
+def _parsed(name: str, arguments: str) -> _Call:
     try:
         call = ast.parse(f"f{arguments}", mode="eval").body
     except (SyntaxError, ValueError):
@@ -74,20 +78,37 @@ def _literals(name: str, arguments: str) -> _Call:
         raise UsageError(
             f"cannot read the arguments of {name}{arguments}; write them as in '{name}(3, classes=2)'"
         )
+    return _call(name, call)
 
-    def value(node: ast.AST) -> Any:
-        try:
-            return ast.literal_eval(node)
-        except (ValueError, TypeError):
-            raise UsageError(
-                f"{ast.unparse(node)} is not a Python literal, such as 3, [2, 2] or a string in quotes.\n"
-                + _NOT_LITERAL
-            ) from None
 
-    return _Call(
-        list(map(value, call.args)),
-        {x.arg or "": value(x.value if x.arg else x) for x in call.keywords},
-    )
+def _call(name: str, call: ast.Call) -> _Call:
+    kwargs = {x.arg or "": _argument(x.value if x.arg else x) for x in call.keywords}
+    return _Call(name, list(map(_argument, call.args)), kwargs)
+
+
+def _argument(node: ast.AST) -> Any:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+        return _call(ast.unparse(node.func), node)
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"{ast.unparse(node)} is not a Python literal, such as 3, [2, 2] or a string in quotes.\n"
+            + _NOT_LITERAL
+        ) from None
+
+
+def _with_objects(call: _Call, module: ModuleType, place: str) -> _Call:
+    """The call with those among its arguments made, from names that the module has."""
+
+    def made(argument: Any) -> Any:
+        if not isinstance(argument, _Call):
+            return argument
+        name, args, kwargs = _with_objects(argument, module, place)
+        return _member(module, place, name)(*args, **kwargs)
+
+    kwargs = {key: made(each) for key, each in call.kwargs.items()}
+    return _Call(call.name, list(map(made, call.args)), kwargs)
 
 
 def _from_timm(name: str, call: _Call | None, input: Any) -> Found | None:
@@ -104,6 +125,7 @@ def _from_timm(name: str, call: _Call | None, input: Any) -> Found | None:
         advice = f"; did you mean {listed(near, 'or')}?" if near else ""
         raise UsageError(f"timm has no model {name}{advice}")
     with scripts.guarded("timm", f"making {name}"):
+        call = call and _with_objects(call, timm, "timm")
         model: Any = _made(partial(timm.create_model, name), "timm", name, call)
     if input is None:
         channels, *size = model.pretrained_cfg["input_size"]
@@ -159,15 +181,14 @@ def _made(found: Any, place: str, name: str, call: _Call | None) -> nn.Module:
     if isinstance(found, nn.Module) and call is not None:
         raise UsageError(f"{name} is a model already, so write it without brackets")
     if callable(found) and not isinstance(found, nn.Module):
-        args, kwargs = call or ([], {})
-        _require_arguments(found, place, name, _Call(args, kwargs))
-        found = found(*args, **kwargs)
+        call = call or _Call(name, [], {})
+        _require_arguments(found, place, call)
+        found = found(*call.args, **call.kwargs)
     return foreign.require_module(found, name)
 
 
-def _require_arguments(
-    maker: Callable[..., Any], place: str, name: str, call: _Call
-) -> None:
+def _require_arguments(maker: Callable[..., Any], place: str, call: _Call) -> None:
+    name = call.name
     try:
         signature = inspect.signature(maker)
     except ValueError:
