@@ -32,6 +32,12 @@ def assigned(x):
     return y
 
 
+def changed_in_parts(x):
+    x[:, :2] += x[:, -1:]
+    x[..., 1:3].zero_()
+    return x
+
+
 ON_TOKENS = {
     "sequence first": lambda x: x.transpose(0, 1).cumsum(0).softmax(0).permute(1, 2, 0),
     "positions in the batch": lambda x: x.reshape(-1, 4).softmax(1).view(x.shape),
@@ -58,6 +64,8 @@ ON_TOKENS = {
     "a triangle": lambda x: (x @ x.mT).tril(-1),
     "padding with ones": lambda x: F.pad(x, (1, 2, 1, 0), value=1),
     "assignment": assigned,
+    "writes to slices": changed_in_parts,
+    "patches": lambda x: F.unfold(x[:, None], 2, padding=1).transpose(1, 2),
     "sliding windows": lambda x: x.unfold(1, 3, 2).mean(-1),
     "rounding": lambda x: (x * 3).long().float() + x.sign() + x.square().log1p(),
     "a list of constants": lambda x: x * torch.tensor([0.1, 7, -2, 3]),

@@ -6,7 +6,7 @@ from typing import Any
 
 from archdsl.analysis.branches import call_text
 from archdsl.analysis.comparison import Pair, compare
-from archdsl.analysis.outline import Expression, Outline, is_conversion, sizes_text
+from archdsl.analysis.outline import Folded, Outline, is_conversion, sizes_text
 from archdsl.analysis.report import Report
 from archdsl.analysis.table import aligned
 from archdsl.diagnostics.render import Paint, plain, printable
@@ -146,9 +146,7 @@ def _cells(pair: Pair) -> list[str]:
         return between.join(dict.fromkeys(texts))
 
     def call(node: Node) -> str:
-        return (
-            node.layer.text if isinstance(node.layer, Expression) else call_text(node)
-        )
+        return node.layer.text if isinstance(node.layer, Folded) else call_text(node)
 
     def shape(node: Node) -> str:
         return sizes_text([value.tensor for value in node.outputs])

@@ -16,7 +16,7 @@ from archdsl.layers.tensor import shape_text
 _COMMENT_OR_STRING = re.compile(r'#.*|("[^"\n]*")')
 
 
-class Expression(Layer):
+class Folded(Layer):
     """Stands for the operations of one equation."""
 
     text: str
@@ -178,7 +178,7 @@ def _as_one(members: list[Node]) -> Node:
     pieces = [node for node in members if is_list and node.span == last.span]
     return replace(
         last,
-        layer=Expression.model_construct(text=equation_text(span.text)),
+        layer=Folded.model_construct(text=equation_text(span.text)),
         inputs=[value for value in dict.fromkeys(inputs) if value not in made],
         outputs=[node.output for node in pieces or [last]],
         input_names=(),

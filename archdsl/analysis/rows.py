@@ -4,7 +4,7 @@ import os.path
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from archdsl.analysis.outline import Expression, Outline
+from archdsl.analysis.outline import Folded, Outline
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers.experts import MoE
 from archdsl.repeats import longest_run
@@ -70,7 +70,7 @@ class _Lister:
             name = prefix + item.attribute if item.attribute else ""
             if isinstance(item, Node):
                 # The name of an equation is no part of a path.
-                name = item.attribute if isinstance(item.layer, Expression) else name
+                name = item.attribute if isinstance(item.layer, Folded) else name
                 if self._unfold or not (item.implied and item.kind == "ReLU"):
                     yield _Entry(name, item)
             elif item.kind == "sequence":

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from archdsl.analysis.flattening import Unchecked
-from archdsl.analysis.outline import Expression, Outline, origin, shortened
+from archdsl.analysis.outline import Folded, Outline, origin, shortened
 from archdsl.drawing import canvas
 from archdsl.drawing.folding import folded
 from archdsl.drawing.symbol import OPERATORS, Symbol, call_text
@@ -99,7 +99,7 @@ class Panel:
             return
         self._drawn |= dict.fromkeys(node.outputs, symbol)
         symbol.faulty = bool(node.problem)
-        if isinstance(layer, Expression):
+        if isinstance(layer, Folded):
             symbol.name, symbol.fill = node.attribute, canvas.fill_of(layer)
             symbol.signature, symbol.others = (
                 layer,
@@ -172,7 +172,7 @@ class Panel:
 
 def _title(node: Node) -> str:
     layer = node.layer
-    if isinstance(layer, Expression):
+    if isinstance(layer, Folded):
         return shortened(layer.text, _LONGEST_EQUATION)
     arguments = layer.arguments().replace(", bias=false", "")
     return OPERATORS.get(layer.kind) or call_text(layer.kind, arguments)

@@ -3,7 +3,7 @@
 import textwrap
 from typing import NamedTuple
 
-from archdsl.analysis.outline import Expression
+from archdsl.analysis.outline import Folded
 from archdsl.diagnostics.render import printable, width
 from archdsl.layers import Layer, registry
 from archdsl.templating import template
@@ -29,7 +29,7 @@ Point = tuple[float, float]
 
 
 def fill_of(layer: Layer) -> str:
-    if isinstance(layer, Expression):
+    if isinstance(layer, Folded):
         return EQUATION_FILL
     for title, family in registry.FAMILIES.items():
         if type(layer) in family.LAYERS:

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 from math import log2
 from typing import NamedTuple
 
-from archdsl.analysis.outline import Expression, Outline, origin, shortened, sizes_text
+from archdsl.analysis.outline import Folded, Outline, origin, shortened, sizes_text
 from archdsl.analysis.report import Report
 from archdsl.analysis.size_trace import without_detours
 from archdsl.drawing.canvas import (
@@ -129,7 +129,7 @@ def _volumes(way: list[_Stop], by_stage: bool) -> list[_Volume]:
 
 
 def _title(node: Node) -> str:
-    if isinstance(node.layer, Expression):
+    if isinstance(node.layer, Folded):
         return shortened(node.layer.text, _LONGEST_EQUATION)
     return node.kind
 

@@ -9,7 +9,7 @@ import torch
 from archdsl.graph import Node, Value
 from archdsl.runtime.examples import name_of, storage_of
 from archdsl.runtime.tracing import Trace, Tracer
-from archdsl.runtime.tracing.repairs import Call
+from archdsl.runtime.tracing.repairs import TorchCall
 from archdsl.runtime.tracing.trace import DROPOUTS
 
 _COSTLY = ("conv", "linear", "batch_norm", "max_pool")
@@ -28,7 +28,7 @@ class Diverged(Exception):
 class ShapeTracer(Tracer):
     """The importer needs no values from a trace, so the costly layers give zeros of the right shape."""
 
-    def compute(self, node: Node, call: Call) -> Any:
+    def compute(self, node: Node, call: TorchCall) -> Any:
         is_costly = node.kind in ("Conv", "ConvT", "Linear", "BN", "MP")
         if not (is_costly and call.args and name_of(call.func).startswith(_COSTLY)):
             return call()

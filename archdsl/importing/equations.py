@@ -12,7 +12,7 @@ _BINDING = {"or": 2, "and": 3, "+": 6, "-": 6, "^": 9} | dict.fromkeys(
 )
 
 
-class Text(NamedTuple):
+class Verbatim(NamedTuple):
     text: str
     binding: int
     """How tightly its outermost operator binds."""
@@ -21,14 +21,14 @@ class Text(NamedTuple):
         return self.text if self.binding >= binding else f"({self.text})"
 
 
-def _number(value: object) -> Text:
+def _number(value: object) -> Verbatim:
     text = value_text(value)
-    return Text(
+    return Verbatim(
         text, CHAIN if " " in text else _SIGN if text.startswith("-") else OPERAND
     )
 
 
-def equation_text(item: Item, chain: Callable[[list[Item]], Text]) -> Text:
+def equation_text(item: Item, chain: Callable[[list[Item]], Verbatim]) -> Verbatim:
     kind, arguments = item.kind, dict(item.arguments)
     operands = list(map(chain, item.chains))
     if (left := arguments.pop("left", None)) is not None:
@@ -40,19 +40,19 @@ def equation_text(item: Item, chain: Callable[[list[Item]], Text]) -> Text:
     match kind:
         case "if":
             condition, a, b = (each.at_least(_CHOICE + 1) for each in operands)
-            return Text(f"{a} if {condition} else {b}", _CHOICE)
+            return Verbatim(f"{a} if {condition} else {b}", _CHOICE)
         case "-":
-            return Text(f"-{operands[0].at_least(_SIGN + 1)}", _SIGN)
+            return Verbatim(f"-{operands[0].at_least(_SIGN + 1)}", _SIGN)
         case "not":
-            return Text(f"not {operands[0].at_least(_COMPARISON + 1)}", _NOT)
+            return Verbatim(f"not {operands[0].at_least(_COMPARISON + 1)}", _NOT)
         case ".T":
-            return Text(f"{operands[0].at_least(OPERAND)}.T", OPERAND)
+            return Verbatim(f"{operands[0].at_least(OPERAND)}.T", OPERAND)
         case "[]":
             first, *rest = value_text(arguments["items"]).split("#")
             index = first + "".join(
                 x.at_least(_CHOICE) + after for x, after in zip(operands[1:], rest)
             )
-            return Text(f"{operands[0].at_least(OPERAND)}[{index}]", OPERAND)
+            return Verbatim(f"{operands[0].at_least(OPERAND)}[{index}]", OPERAND)
     pattern = [value_text(arguments.pop("pattern"))] if kind == "einsum" else []
     piece = f"[{arguments.pop('piece')}]" if kind == "topk" else ""
     texts = [
@@ -61,12 +61,12 @@ def equation_text(item: Item, chain: Callable[[list[Item]], Text]) -> Text:
         *arguments_text(kind, arguments),
     ]
     texts += (f"{name}={ref}" for name, ref in item.tensors.items())
-    return Text(f"{kind}({', '.join(texts)}){piece}", OPERAND)
+    return Verbatim(f"{kind}({', '.join(texts)}){piece}", OPERAND)
 
 
-def _infix(symbol: str, left: Text, right: Text) -> Text:
+def _infix(symbol: str, left: Verbatim, right: Verbatim) -> Verbatim:
     binding = _BINDING.get(symbol, _COMPARISON)
     if symbol == "^":
-        return Text(f"{left.at_least(OPERAND)}^{right.at_least(_SIGN)}", binding)
+        return Verbatim(f"{left.at_least(OPERAND)}^{right.at_least(_SIGN)}", binding)
     first = left.at_least(binding + (binding == _COMPARISON))
-    return Text(f"{first} {symbol} {right.at_least(binding + 1)}", binding)
+    return Verbatim(f"{first} {symbol} {right.at_least(binding + 1)}", binding)

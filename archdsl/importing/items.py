@@ -9,7 +9,7 @@ class Name(str):
     """Text that is printed as it is, without quotes."""
 
 
-class Ref(Name):
+class Local(Name):
     """The name of a tensor in the same definition."""
 
 
@@ -33,7 +33,7 @@ class Item:
     chains: list[list["Item"]] = field(default_factory=list)
     """A merge's branches, an equation's operands, or the one body of anything else."""
     label: str = ""
-    tensors: dict[str, Ref] = field(default_factory=dict)
+    tensors: dict[str, Local] = field(default_factory=dict)
     """Those that it takes by name."""
     is_equation: bool = False
     """Whether it is a tensor made of its operands, and does not take the current one."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from archdsl.graph import Value
-from archdsl.importing.equations import CHAIN, OPERAND, Text, equation_text
+from archdsl.importing.equations import CHAIN, OPERAND, Verbatim, equation_text
 from archdsl.importing.generalising import Block, is_activation, repeats
 from archdsl.importing.items import Item, Name, walk
 from archdsl.importing.spelling import arguments_text, layer_text, value_text
@@ -131,17 +131,17 @@ class _Printer:
             "\nwhere " + _entries_text(entries) if entries else ""
         )
 
-    def _operand(self, items: list[Item]) -> Text:
+    def _operand(self, items: list[Item]) -> Verbatim:
         *before, last = items
         if last.condition is not True and not before:
             term = self._operand([replace(last, condition=True)]).at_least(OPERAND)
-            return Text(f"{term} if {last.condition} else 0", CHAIN)
+            return Verbatim(f"{term} if {last.condition} else 0", CHAIN)
         is_plain = not last.label and last.condition is True and last.times == 1
         if is_plain and before and last.kind in FUNCTIONS and not last.is_equation:
             last, before = replace(last, chains=[before], is_equation=True), []
         if is_plain and last.is_equation and not before:
             return equation_text(last, self._operand)
-        return Text(self.chain(items), CHAIN if before else OPERAND)
+        return Verbatim(self.chain(items), CHAIN if before else OPERAND)
 
     def chain(self, items: list[Item], follows: bool = False) -> str:
         joined = list(_with_relus_joined(items))

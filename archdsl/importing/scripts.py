@@ -30,7 +30,7 @@ _CURE = (
 )
 
 
-class _Stop(BaseException):
+class _Interruption(BaseException):
     """Passes a script's `except Exception`."""
 
 
@@ -96,7 +96,7 @@ def guarded(place: str, what: str) -> Iterator[None]:
         own.sort(key=lambda each: each.f_code.co_name != "<module>")
         lines = (frames.line_text(x.f_code.co_filename, x.f_lineno) for x in own)
         stops.append(_script_error(place, deed, next(lines, "")))
-        raise _Stop
+        raise _Interruption
 
     def on_read() -> None:
         if sys.argv is arguments and _script_is_reading():
@@ -115,7 +115,7 @@ def guarded(place: str, what: str) -> Iterator[None]:
             yield
     except UsageError:
         raise
-    except (Exception, SystemExit, _Stop) as error:
+    except (Exception, SystemExit, _Interruption) as error:
         if not stops:
             raise UsageError(_failure(error, place, what)) from error
     # A bare `except:` may have swallowed the stop.

@@ -48,7 +48,7 @@ class Speller:
         order = [*node.layer.positional, *type(node.layer).model_fields, *given]
         arguments = {}
         for name in sorted(given, key=order.index):
-            writer = _Writer(lambda dim: self._size(node, dim, name_of))
+            writer = _Spelling(lambda dim: self._size(node, dim, name_of))
             if isinstance(node.layer, Index):
                 text = ", ".join(map(writer.index_item, given[name]))
             elif isinstance(given[name], Tensor):
@@ -69,7 +69,7 @@ class Speller:
         return f"{name_of(place[0])}.shape[{place[1]}]" if place else ""
 
 
-class _Writer:
+class _Spelling:
     """Writes text with a `{}` for each number, and collects those."""
 
     def __init__(self, size: Callable[[Dim], str]) -> None:

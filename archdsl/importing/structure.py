@@ -7,7 +7,7 @@ from typing import NamedTuple
 from archdsl.diagnostics.words import numbered
 from archdsl.graph import Node, Value
 from archdsl.importing.errors import ImportRefused
-from archdsl.importing.items import Item, Name, Ref
+from archdsl.importing.items import Item, Local, Name
 from archdsl.importing.labels import free_of_functions, usable
 from archdsl.importing.measuring import Measurements
 from archdsl.importing.spelling import Speller
@@ -23,12 +23,12 @@ _PRODUCTS = ("attend", "@", "einsum")
 
 class _Step(NamedTuple):
     unit: Unit
-    runs: list["_Run"]
+    runs: list["_Stretch"]
     """A merge's branches, or an equation's operands."""
     current: Value | None
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Steps in a row, from a tensor that has a name or, if `head` is None, from an equation."""
 
     head: Value | None
@@ -179,10 +179,10 @@ class _Definition:
             range(len(runs)),
             key=lambda at: (unit.inputs[at].tensor.is_batched, runs[at].weight()),
         )
-        runs[at] = _Run(unit.inputs[at], [])
+        runs[at] = _Stretch(unit.inputs[at], [])
         return _Step(unit, runs, unit.inputs[at])
 
-    def _opened(self, value: Value | None) -> _Run:
+    def _opened(self, value: Value | None) -> _Stretch:
         """The steps to a value, from the last tensor that something else needs too."""
         steps: list[_Step] = []
         while (
@@ -190,13 +190,13 @@ class _Definition:
         ):
             steps.append(self._steps[value])
             value = steps[-1].current
-        return _Run(value, steps[::-1])
+        return _Stretch(value, steps[::-1])
 
-    def _run_to(self, step: _Step) -> _Run:
+    def _run_to(self, step: _Step) -> _Stretch:
         head, steps = self._opened(step.current)
-        return _Run(head, [*steps, step])
+        return _Stretch(head, [*steps, step])
 
-    def _anchor(self, run: _Run) -> Value | None:
+    def _anchor(self, run: _Stretch) -> Value | None:
         """The tensor whose steps should stand before these in the chain, and not under `where`."""
         heads = [x for x in run.heads() if x in self._steps and x.tensor.is_batched]
         if run.head is None:
@@ -222,7 +222,7 @@ class _Definition:
         last.label, last.referred_to = last.label or self._new_name(value, "y"), True
         self._names[value] = last.label
 
-    def _ref(self, value: Value) -> Ref:
+    def _ref(self, value: Value) -> Local:
         if value not in self._names:
             step = self._steps[value]
             chain = self._chain(self._run_to(step), None)
@@ -233,9 +233,9 @@ class _Definition:
                 step.unit.label if is_stored else self._new_name(value, "t")
             )
             self._where.append(Item("where", chains=[chain], label=self._names[value]))
-        return Ref(self._names[value])
+        return Local(self._names[value])
 
-    def _chain(self, run: _Run, current: Value | None) -> list[Item]:
+    def _chain(self, run: _Stretch, current: Value | None) -> list[Item]:
         items = []
         if run.head is not current and run.head is not None:
             items.append(Item("ref", {"label": self._ref(run.head)}))
@@ -280,7 +280,7 @@ class _Definition:
             is_equation=True,
         )
 
-    def _tensors(self, unit: Unit) -> dict[str, Ref]:
+    def _tensors(self, unit: Unit) -> dict[str, Local]:
         return {name: self._ref(value) for name, value in unit.named.items()}
 
     def _called(self, unit: Unit) -> Item:
@@ -304,11 +304,11 @@ class _Definition:
                 owner.embeds[storage].append(item)
         return Item("Each", chains=[[item]]) if is_each else item
 
-    def _label_of(self, item: Item) -> Ref:
+    def _label_of(self, item: Item) -> Local:
         item.referred_to = True
         item.label = item.label or numbered("shared", self._taken.__contains__)
         self._taken.add(item.label)
-        return Ref(item.label)
+        return Local(item.label)
 
     def _layer(self, unit: Unit, weights: tuple[int, ...]) -> Item:
         owner, (node,) = self._owner, unit.nodes
@@ -321,7 +321,7 @@ class _Definition:
             owner.embeds[weights[0]] = []
         elif is_tied and weights[0] in owner.embeds:
             path = map(self._label_of, reversed(owner.embeds.pop(weights[0])))
-            item.tensors["tie"] = Ref(".".join(path))
+            item.tensors["tie"] = Local(".".join(path))
         elif owner.placed.intersection(weights):
             raise ImportRefused(
                 f"{node.module} shares its weights in a way that neither Reuse nor tie can say"

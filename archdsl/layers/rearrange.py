@@ -54,7 +54,7 @@ def _pattern(value: Any) -> Tensor:
     return Tensor(shape, value.layout)
 
 
-class View(Layer):
+class Movement(Layer):
     keeps = "nothing"
     is_view = True
 
@@ -68,7 +68,7 @@ class Id(Pointwise):
         return Module("nn.Identity")
 
 
-class Flatten(View):
+class Flatten(Movement):
     """Makes a vector of all the values."""
 
     reads_plain_as = Layout.PLAIN
@@ -83,7 +83,7 @@ class Flatten(View):
         return Formula("torch.flatten({0}, 1)")
 
 
-class Reshape(View):
+class Reshape(Movement):
     """The same values in the same order, as a channels-first map or as `Seq(t, d)`. One size may be `_`."""
 
     reads_plain_as = Layout.PLAIN
@@ -127,7 +127,7 @@ class Reshape(View):
         )
 
 
-class Slice(View):
+class Slice(Movement):
     """The features from `start` up to, but without, `stop`. Negative numbers count from the end."""
 
     positional = ("start", "stop")
@@ -278,7 +278,7 @@ class Unfold(Layer):
         )
 
 
-class Tokens(View):
+class Tokens(Movement):
     """One token for each position: `[C, H, W]` becomes `[H·W, C]`."""
 
     def check(self, x: Tensor) -> None:
@@ -296,7 +296,7 @@ class Tokens(View):
         )
 
 
-class ChannelsLast(View):
+class ChannelsLast(Movement):
     """Moves the features to the last axis: `[C, H, W]` becomes `[H, W, C]`."""
 
     reads_plain_as = Layout.FIRST
@@ -318,7 +318,7 @@ class ChannelsLast(View):
         return Formula("{0}.movedim(1, -1)")
 
 
-class ChannelsFirst(View):
+class ChannelsFirst(Movement):
     """Moves the features to the first axis: `[H, W, C]` becomes `[C, H, W]`."""
 
     reads_plain_as = Layout.LAST
@@ -340,7 +340,7 @@ class ChannelsFirst(View):
         return Formula("{0}.movedim(-1, 1)")
 
 
-class Transpose(View):
+class Transpose(Movement):
     """Swaps tokens and features, so that the next `Linear` mixes tokens."""
 
     reads_plain_as = Layout.LAST

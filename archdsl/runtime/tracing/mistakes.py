@@ -171,12 +171,13 @@ def wrong_rank(r: "Recording", module: nn.Module, x: torch.Tensor) -> Unreadable
 
 def wrong_channels(r: "Recording", x: Tensor, channels: int) -> Unreadable:
     """For a layer that reads dimension 1."""
-    cure = f"Build it for {x.shape[0]} channels, or give it {channels}."
+    cure = f"Build it for {counted(x.shape[0], 'channel')}, or give it {channels}."
     if x.shape[1:] and x.shape[-1] == channels:
         move = {2: "x.transpose(1, 2)", 3: "x.permute(0, 3, 1, 2)"}
         cure = f"The channels are last. Move them first with {move.get(len(x.shape), 'x.movedim(-1, 1)')}."
     return Unreadable(
-        f"{r.layer} was built for {channels} channels, but each sample is {x}, which has {x.shape[0]}",
+        f"{r.layer} was built for {counted(channels, 'channel')}, "
+        f"but each sample is {x}, which has {x.shape[0]}",
         cure,
         Blame.SIZES,
     )

@@ -57,6 +57,8 @@ class Recording:
         self.traced: MutableMapping[torch.Tensor, View] = WeakIdKeyDictionary()
         self.overwritten: MutableMapping[torch.Tensor, str] = WeakIdKeyDictionary()
         """The views that changed with a write to another tensor, and the line that wrote."""
+        self.slices: MutableMapping[torch.Tensor, Any] = WeakIdKeyDictionary()
+        """The tensor that each was cut from, the index, and what that tensor then stood for."""
         self.drawn: MutableMapping[torch.Tensor, str] = WeakIdKeyDictionary()
         """The tensors that come from random numbers alone, and the line that drew them."""
         self.made_up: MutableMapping[torch.Tensor, bool] = WeakIdKeyDictionary()

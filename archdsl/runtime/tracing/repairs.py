@@ -18,7 +18,7 @@ from archdsl.symbols import known
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     func: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     def __call__(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
-    def off_meta(self) -> "Call":
+    def off_meta(self) -> "TorchCall":
         """A model on the meta device computes its constants on the CPU, where they have values."""
         tensors = results(self[1:])
         if tensors and all(x.is_meta for x in tensors):
@@ -36,20 +36,20 @@ class Call(NamedTuple):
             and tensors[1:]
             and tensors[1].is_meta
         ):
-            return Call(torch.Tensor.to, (tensors[0], tensors[1].dtype), {})
+            return TorchCall(torch.Tensor.to, (tensors[0], tensors[1].dtype), {})
         args, kwargs = tree_map_only(
             lambda each: isinstance(each, torch.device) and each == _META,
             lambda _: _CPU,
             self[1:],
         )
-        return Call(self.func, args, kwargs).on_meta()
+        return TorchCall(self.func, args, kwargs).on_meta()
 
-    def on_meta(self) -> "Call":
+    def on_meta(self) -> "TorchCall":
         """With all its tensors on the meta device, if any is."""
         if not any(x.is_meta for x in results(self[1:])):
             return self
         moved = tree_map_only(torch.Tensor, lambda x: x.to(_META), self[1:])
-        return Call(self.func, *moved)
+        return TorchCall(self.func, *moved)
 
 
 def claiming(r: Recording, x: Value, features: int, why: Unreadable) -> Value:

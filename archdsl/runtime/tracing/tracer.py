@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from archdsl.graph import Node, Region, Value
 from archdsl.layers import DType
-from archdsl.runtime.examples import name_of, named_results, results
+from archdsl.runtime.examples import name_of, named_results, results, storage_of
 from archdsl.runtime.tracing import constants, guards, mistakes, repairs, sizes
 from archdsl.runtime.tracing.operands import operand
 from archdsl.runtime.tracing.readers import DECOMPOSITIONS, read_function, read_module
@@ -226,7 +226,7 @@ class Tracer(TorchFunctionMode):
             return None
         guards.check(r, name, tensors)
         guards.note_length_test(r, name, args)
-        call = repairs.Call(func, *sizes.plain((args, kwargs)))
+        call = repairs.TorchCall(func, *sizes.plain((args, kwargs)))
         writes = guards.writes(name, kwargs)
         if r.importing and (writes or kwargs.get("max_norm")):
             call = self._sparing_weights(call, tensors if not writes else tensors[:1])
@@ -256,8 +256,23 @@ class Tracer(TorchFunctionMode):
                 r.traced.pop(each, None)
             guards.note_draws(r, name, args, outputs)
         if writes and not any(node.kind in DROPOUTS for node in r.nodes[start:]):
-            guards.note_write(r, tensors[0])
+            self._note_write(tensors[0])
+        elif name == "__getitem__" and storage_of(result) == storage_of(args[0]):
+            r.slices[result] = args[0], args[1], r.traced.get(args[0])
         return result
+
+    def _note_write(self, tensor: torch.Tensor) -> None:
+        """A write to a slice is an assignment to the tensor that it was cut from."""
+        r = self.recording
+        whole, index, was = r.slices.get(tensor, (None, None, None))
+        is_unchanged = was and r.traced.get(whole) is was and whole not in r.overwritten
+        if is_unchanged:
+            copy = tensor.detach().clone()
+            r.traced[copy] = r.traced[tensor]
+            assigned = self._read("setitem", (whole, index, copy), {})
+        guards.note_write(r, tensor)
+        if is_unchanged and not isinstance(assigned, Unreadable):
+            self._record(assigned, "setitem", [whole, tensor], [whole])
 
     def _is_variable(self, tensor: torch.Tensor) -> bool:
         r = self.recording
@@ -268,8 +283,8 @@ class Tracer(TorchFunctionMode):
         return r.is_stored(tensor) and not constants.is_table(r.owner(tensor))
 
     def _sparing_weights(
-        self, call: repairs.Call, changed: list[torch.Tensor]
-    ) -> repairs.Call:
+        self, call: repairs.TorchCall, changed: list[torch.Tensor]
+    ) -> repairs.TorchCall:
         """The importer's copy of a model shares its weights with the user's."""
         shared = [each for each in changed if self.recording.is_stored(each)]
         args, kwargs = tree_map_only(
@@ -322,7 +337,11 @@ class Tracer(TorchFunctionMode):
                 self.before(node, x)
 
     def _result(
-        self, reading: Reading, call: repairs.Call, nodes: list[Node], is_variable: bool
+        self,
+        reading: Reading,
+        call: repairs.TorchCall,
+        nodes: list[Node],
+        is_variable: bool,
     ) -> Any:
         r = self.recording
         if nodes and nodes[-1].kind == "ShapeClaim":
@@ -358,7 +377,7 @@ class Tracer(TorchFunctionMode):
     def before(self, site: Node | Region | None, x: torch.Tensor) -> None:
         """Called with the first input of each module, and of each layer with weights."""
 
-    def compute(self, node: Node, call: repairs.Call) -> Any:
+    def compute(self, node: Node, call: repairs.TorchCall) -> Any:
         """Run a function that has been read. `node` is the last that was added for it."""
         return call()
 

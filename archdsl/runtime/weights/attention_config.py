@@ -11,7 +11,7 @@ from archdsl.layers.base import spec_text
 from archdsl.layers.rotary import Rotary
 from archdsl.runtime.weights.config import (
     NO_COUNTERPART,
-    Entry,
+    ConfigValue,
     Loaded,
     Setting,
     names_of,
@@ -27,9 +27,9 @@ class LayerTypes(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    full_first: Entry = Entry()
+    full_first: ConfigValue = ConfigValue()
     """So many layers at the start."""
-    full_every: Entry = Entry()
+    full_every: ConfigValue = ConfigValue()
     """The last of each so many layers."""
 
     def read(self, config: Config, depth: int) -> list[str]:
@@ -46,7 +46,7 @@ class LayerTypes(BaseModel):
         ]
 
 
-def _count(entry: Entry, config: Config) -> int:
+def _count(entry: ConfigValue, config: Config) -> int:
     said, value = entry.read(config)
     if not isinstance(value, int | None):
         raise WeightsError(f"in config.json, {said}, which is not a number of layers")

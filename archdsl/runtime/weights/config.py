@@ -140,7 +140,7 @@ def _only_moves(node: Node) -> bool:
     return node.kind in _MOVES or isinstance(node.layer, Conversion)
 
 
-class Entry(BaseModel):
+class ConfigValue(BaseModel):
     """A value in `config.json`."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
@@ -164,7 +164,7 @@ class Entry(BaseModel):
         return f"{self.keys[-1]} is {json.dumps(self.default)} by default", self.default
 
 
-class Setting(Entry):
+class Setting(ConfigValue):
     """An entry that the net must agree with."""
 
     check: str

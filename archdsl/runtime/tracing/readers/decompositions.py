@@ -227,10 +227,10 @@ def _broadcast(*tensors: Tensor) -> list[Tensor]:
 @decomposes("diff")
 def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None) -> Tensor:
     x = x if prepend is None else torch.cat([prepend, x], dim)
-    count = x.size(dim) - 1
-    return (
-        (x.narrow(dim, 1, count) - x.narrow(dim, 0, count)).diff(n - 1, dim) if n else x
-    )
+    for _ in range(n):
+        count = x.size(dim) - 1
+        x = torch.sub(x.narrow(dim, 1, count), x.narrow(dim, 0, count))
+    return x
 
 
 @decomposes("channel_shuffle native_channel_shuffle")
@@ -277,9 +277,12 @@ def _assign(x: Tensor, index: Any, value: Any) -> Tensor:
     items = by_dimension(index, x.dim())
     if not all(isinstance(each, int | slice) for each in items):
         raise lacking("assignment to places that a tensor gives")
-    if torch.is_tensor(value) and storage_of(value) == storage_of(x):
-        raise lacking("assignment from a tensor to itself, as in x[:, :2] += y")
     old = x[tuple(items)]
+    if torch.is_tensor(value) and storage_of(value) == storage_of(x):
+        if _cells(value) != _cells(old):
+            raise lacking("assignment from one part of a tensor to another")
+        # The end of `x[:, :2] += y`, which has changed x already.
+        return x
     new = (
         value.to(x.dtype).expand_as(old)
         if torch.is_tensor(value)
@@ -288,6 +291,10 @@ def _assign(x: Tensor, index: Any, value: Any) -> Tensor:
     for dim, item in enumerate(items):
         new = new.unsqueeze(dim) if isinstance(item, int) else new
     return _replaced(x, items, new, 0)
+
+
+def _cells(x: Tensor) -> tuple[object, ...]:
+    return plain(tuple(x.shape)), x.stride(), x.storage_offset()
 
 
 def _replaced(x: Tensor, items: list[Any], new: Tensor, dim: int) -> Tensor:

@@ -184,7 +184,9 @@ def _pixels(
 def _unfold(r: Recording, input: Any, kernel_size: Any, **window: Any) -> View:
     """F.unfold, which passes all three by name. The method of that name takes other arguments."""
     s, p, d = (sizes_of(window[name]) for name in ("stride", "padding", "dilation"))
-    return _on_map(r, Unfold, input, k=sizes_of(kernel_size), s=s, p=p, d=d)
+    samples = Samples.of(r, input)
+    patches = samples.apply(Unfold, k=sizes_of(kernel_size), s=s, p=p, d=d)
+    return r.view(patches, samples.view.batch).padded(len(samples.view.axes) - 1)
 
 
 @reads("pad")
