@@ -25,7 +25,9 @@ def explained(gaps: Sequence["Gap"]) -> list[str]:
     """A message for each trouble, with its first few places."""
     places: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for gap in gaps:
-        places[gap.what, gap.cure][gap.place] = None
+        # Without a line of the user's own, the place is the layer, which may be named already.
+        is_said = gap.what.startswith(f"{gap.place.strip()} ")
+        places[gap.what, gap.cure]["" if is_said else gap.place] = None
     messages = []
     for (what, cure), lines in places.items():
         shown, more = list(lines)[:_MOST_PLACES], len(lines) - _MOST_PLACES

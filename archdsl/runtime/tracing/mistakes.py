@@ -195,8 +195,11 @@ def wrong_features(
     if x.shape[1:] and x.shape[0] == features != total:
         move = {2: "x.transpose(1, 2)", 3: "x.permute(0, 2, 3, 1)"}
         cure = f"The features are first. Move them last with {move.get(len(x.shape), 'x.movedim(1, -1)')}."
+    gets = (
+        f"each sample is {x}, which ends in {have}" if x.shape[1:] else f"gets {have}"
+    )
     return Unreadable(
-        f"{r.layer} was built for {features} features, but each sample is {x}, which ends in {have}",
+        f"{r.layer} was built for {counted(features, 'feature')}, but {gets}",
         cure,
         Blame.SIZES,
     )

@@ -235,7 +235,7 @@ def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None) -> Tensor:
 
 @decomposes("channel_shuffle native_channel_shuffle")
 def _shuffle(x: Tensor, groups: int) -> Tensor:
-    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(x, 1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 
 
 @decomposes("unfold")
