@@ -64,6 +64,7 @@ ON_TOKENS = {
     "a triangle": lambda x: (x @ x.mT).tril(-1),
     "padding with ones": lambda x: F.pad(x, (1, 2, 1, 0), value=1),
     "assignment": assigned,
+    "a split at places": lambda x: torch.cat(x.tensor_split((1, 3), dim=1)[::-1], 1),
     "writes to slices": changed_in_parts,
     "patches": lambda x: F.unfold(x[:, None], 2, padding=1).transpose(1, 2),
     "sliding windows": lambda x: x.unfold(1, 3, 2).mean(-1),

@@ -1,5 +1,6 @@
 """Readers of indices, and of the functions that take a tensor apart."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -273,6 +274,14 @@ def _split(
     if isinstance(sizes, int):
         sizes = [sizes] * -(-input.size(dim) // plain(sizes))
     bounds = [None, *accumulate(sizes[:-1]), None]
+    return [_along(r, input, dim, slice(*each)) for each in pairwise(bounds)]
+
+
+@reads("tensor_split")
+def _split_at(
+    r: Recording, input: Any, indices: Sequence[int], dim: int = 0
+) -> Reading:
+    bounds = [None, *indices, None]
     return [_along(r, input, dim, slice(*each)) for each in pairwise(bounds)]
 
 
