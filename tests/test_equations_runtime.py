@@ -338,3 +338,11 @@ def test_constants_can_be_written_to_as_ddp_does():
 def test_a_classifier_must_give_floats():
     with pytest.raises(UsageError, match="gives booleans"):
         image_for(archdsl.check(text="[1, 2, 2] → y: Linear(3) → (y > 0)"), 3)
+
+
+def test_a_tensor_is_made_after_the_chain_whose_size_it_reads():
+    text = """net N = Seq(5, 3) → (t * i[:, none] / i.shape[0])
+      where t = x → Linear(4) → ReLU → Linear(4), i = arange(t.shape[0])"""
+    model, x = archdsl.load(text=text), torch.randn(2, 7, 3)
+    t = model.fc2(model.fc1(x).relu())
+    assert_same(model(x), t * torch.arange(7)[:, None] / 7)

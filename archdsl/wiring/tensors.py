@@ -116,12 +116,16 @@ class Tensors:
 
     def compute_measured(self, at_end: bool = False) -> None:
         """Compute each tensor whose shape is read as soon as it can be, so that its sizes are at hand."""
+        bindings = self._builder.bindings
         for label in list(self._measured):
             if label in self._measured and (at_end or self.is_ready(label)):
-                self._measured.remove(label)
-                if label not in self._builder.bindings:
+                if label not in bindings:
                     self.compute(label)
-                self._builder.bindings[label].wire.used = True
+                self._measured = [each for each in self._measured if each is not label]
+                bindings[label].wire.used = True
+            elif label in self._measured and label in bindings:
+                # It is being computed, and those after it may read its sizes.
+                return
 
     @property
     def has_unmeasured(self) -> bool:
