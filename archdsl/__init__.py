@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from archdsl.layers import Layer, Misfit, Module, Tensor
     from archdsl.layers.registry import register
     from archdsl.runtime.building import DeviceError
+    from archdsl.runtime.stepping import generate, stepwise
     from archdsl.runtime.tuning import optimize
     from archdsl.runtime.weights import WeightsError, load_weights
 
@@ -39,11 +40,13 @@ __all__ = [
     "fit",
     "fmt",
     "from_module",
+    "generate",
     "load",
     "load_weights",
     "optimize",
     "register",
     "sizes",
+    "stepwise",
 ]
 
 # Each name is imported when it is first used, so that checking never pays for torch.
@@ -55,6 +58,7 @@ _HOMES = {
     "layers": ["Layer", "Misfit", "Module", "Tensor"],
     "layers.registry": ["register"],
     "runtime.building": ["DeviceError"],
+    "runtime.stepping": ["generate", "stepwise"],
     "runtime.tuning": ["optimize"],
     "runtime.weights": ["WeightsError", "load_weights"],
 }

@@ -106,6 +106,14 @@ def assert_same_logits(ours, theirs):
         assert relative_error(ours(ids), theirs(ids).logits) <= 1e-4
 
 
+@pytest.mark.parametrize("family", SMALL)
+def test_generate_gives_the_tokens_of_transformers(family):
+    torch.manual_seed(0)
+    theirs, ids = published(family), torch.randint(36, (2, 5))
+    expected = theirs.generate(ids, max_new_tokens=12, do_sample=False)
+    assert torch.equal(archdsl.generate(small(family, theirs), ids, 12), expected)
+
+
 @pytest.mark.parametrize(
     ("net", "family", "sizes"),
     [

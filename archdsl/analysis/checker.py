@@ -139,6 +139,7 @@ def _wired(net: Defined, target: Target, overrides: Overrides, memos: Memos) -> 
     report = Report(
         net.name,
         target=target._replace(source=net.namespace.file.source, net=net.name),
+        parameters={name: overrides.parameters[name] for name in arguments},
         given_input=given,
         overridden=(*arguments, *(["input"] if given else [])),
         memos=memos,
@@ -174,7 +175,9 @@ def _check_net(
 
     applies = report.complete and not report.overridden
     report.expectations = [
-        expectations.judge(node, actual if applies else None)
+        expectations.judge_causal(node, report.flat if report.complete else None)
+        if node.quantity.text == "causal"
+        else expectations.judge(node, actual if applies else None)
         for node in net.node.expectations
     ]
     unmet = [each.problem for each in report.expectations if each.problem]

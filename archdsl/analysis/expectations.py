@@ -6,6 +6,8 @@ from decimal import ROUND_HALF_UP, Decimal
 from typing import Literal, NamedTuple
 
 from archdsl.diagnostics import Diagnostic, Fault, Span
+from archdsl.diagnostics.words import listed
+from archdsl.graph import Graph, Value
 from archdsl.syntax import tree
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "B": 10**9, "T": 10**12}
@@ -58,11 +60,13 @@ def _quantities(node: tree.Expectation) -> list[Quantity]:
     if name not in ("size", "params", "macs"):
         raise Fault(
             "expect",
-            f"`expect` takes size, params or macs, not `{name}`",
+            f"`expect` takes size, params, macs or causal, not `{name}`",
             node.quantity.span,
         )
     if name != "size" and len(node.values) > 1:
         raise Fault("expect", f"`expect {name}` takes one number", node.values[1].span)
+    if not node.values:
+        raise Fault("expect", f"`expect {name}` needs a number", node.span)
     quantities = []
     for word in node.values:
         quantity = Quantity.read(word.text)
@@ -97,6 +101,39 @@ def judge(node: tree.Expectation, actual: Callable[[str], list[int]] | None) -> 
     except Fault as fault:
         return Outcome(text, "failed", fault.diagnostic)
     return Outcome(text, "held")
+
+
+def judge_causal(node: tree.Expectation, graph: Graph | None) -> Outcome:
+    """It holds under overrides too, so only a net with faults has no `graph`."""
+    from archdsl.analysis.causality import Leak, Timeline
+
+    text = " ".join(node.span.text.split())
+    if graph is None:
+        return Outcome(text, "skipped")
+    try:
+        Timeline(graph, _sequences(node, graph))
+    except Leak as leak:
+        related = [(node.span, "expected here")]
+        fault = Fault(
+            "expect", str(leak), leak.node.span, help=leak.help, related=related
+        )
+        return Outcome(text, "failed", fault.diagnostic)
+    except Fault as fault:
+        return Outcome(text, "failed", fault.diagnostic)
+    return Outcome(text, "held")
+
+
+def _sequences(node: tree.Expectation, graph: Graph) -> list[Value]:
+    inputs = {x.name: x for x in graph.inputs if x.tensor.rank}
+    if not inputs:
+        raise Fault("expect", "the net has no input with positions", node.span)
+    for word in node.values:
+        if word.text not in inputs:
+            message = f"`{word.span.brief}` is not an input with positions"
+            raise Fault(
+                "expect", message, word.span, help=f"name {listed(inputs, 'or')}"
+            )
+    return [inputs[word.text] for word in node.values] or list(inputs.values())
 
 
 def _compare_sizes(

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Literal
 
 from archdsl.layers.arguments import Flag, Number, Positive
+from archdsl.layers.axis_maps import AxisMap, Normalised, kept
 from archdsl.layers.base import Layer, Misfit, Pointwise
 from archdsl.layers.functions.base import Axis, axis_position
 from archdsl.layers.lowering import Formula, Module, unless
@@ -212,6 +213,7 @@ class Exp(Activation):
 class GLU(Layer):
     """The first half of the features times the sigmoid of the second half."""
 
+    is_per_position = True
     reads_plain_as = Layout.PLAIN
 
     def check(self, x: Tensor) -> None:
@@ -246,6 +248,10 @@ class Softmax(Layer):
 
     def _dim(self, x: Tensor) -> int:
         return x.feature_axis if self.axis is None else self.axis + (self.axis >= 0)
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        at = axis_position(self.kind, x, self.axis)
+        return [kept(x, [at], Normalised(at))]
 
     def module(self, x: Tensor) -> Module:
         return Module(f"nn.{self.kind}", dim=self._dim(x))

@@ -15,6 +15,7 @@ from archdsl.layers.arguments import (
     Probability,
     shapes_differ,
 )
+from archdsl.layers.axis_maps import KEYS, AxisMap, broadcast_to
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.functions.base import fits_into
 from archdsl.layers.lowering import Module, unless
@@ -180,6 +181,17 @@ class Attention(Layer):
         both = x.positions * shapes["q_proj"][0] + length * shapes["k_proj"][0]
         scores = 0 if self.softcap is None else self.heads * x.positions * length
         return (3 if self.qk_norm else 2) * both + 2 * scores
+
+    def axis_maps(self, x: Tensor, **named: Tensor) -> list[AxisMap]:
+        if x.rank > 1:
+            return []
+        maps: list[AxisMap] = [(0, None)]
+        for name, given in named.items():
+            if name == "context":
+                maps.append((KEYS, None) if given.rank == 1 else ())
+            else:
+                maps.append(broadcast_to(given.shape, (None, 0, KEYS)))
+        return maps
 
     def footprint(self, x: Tensor, **_: Tensor) -> None:
         return None

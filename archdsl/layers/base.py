@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import PADDING_RULES
+from archdsl.layers.axis_maps import AxisMap, kept, per_position
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import (
     Bounds,
@@ -86,6 +87,8 @@ class Layer(BaseModel):
     needs_batch: ClassVar[bool] = True
     """Whether an input that has no batch axis, such as a `Param`, must be given one."""
 
+    is_per_position: ClassVar[bool] = False
+    """Whether it treats each position alike and by itself, and mixes only features."""
     keeps: ClassVar[Kept] = "input"
     """What training holds on to for this layer's backward pass."""
     is_view: ClassVar[bool] = False
@@ -130,6 +133,10 @@ class Layer(BaseModel):
     def scratch(self, *inputs: Any, **named: Any) -> int:
         """How many values it holds for a moment in inference, beside its inputs and output."""
         return self.also_keeps(*inputs, **named)
+
+    def axis_maps(self, *inputs: Any, **named: Any) -> list[AxisMap]:
+        """What it does along the axes of its inputs, whose sizes are known. It may mix those left out."""
+        return [per_position(inputs[0])] if self.is_per_position else []
 
     def footprint(self, *inputs: Any, **named: Any) -> Footprint | None:
         """None if each output position can depend on every input position."""
@@ -240,6 +247,9 @@ class Pointwise(Layer):
 
     reads_plain_as = Layout.PLAIN
     needs_batch = False
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [kept(x)]
 
 
 def called_with(

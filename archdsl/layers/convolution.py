@@ -12,6 +12,7 @@ from archdsl.layers.arguments import (
     Sizes,
     per_axis,
 )
+from archdsl.layers.axis_maps import AxisMap
 from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.linear import check_computed_weight
 from archdsl.layers.lowering import Module, compact, unless
@@ -107,6 +108,10 @@ class Conv(Convolution):
 
     def output(self, x: Tensor, **_: Tensor) -> Tensor:
         return x.resized(self.out, self.window(x).slide(x.spatial))
+
+    def axis_maps(self, x: Tensor, **_: Tensor) -> list[AxisMap]:
+        is_blind = self.pad_mode in ("zeros", "replicate")
+        return [self.window(x).axis_map(self.p)] if is_blind else []
 
     def footprint(self, x: Tensor, **_: Tensor) -> Footprint:
         return self.window(x).footprint

@@ -10,6 +10,7 @@ from archdsl.layers.arguments import (
     optional,
     whole,
 )
+from archdsl.layers.axis_maps import AxisMap, Last, Running, Sliding, kept
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.functions.base import require_places
 from archdsl.layers.lowering import Formula, Module, unless
@@ -53,6 +54,9 @@ class Embed(Layer):
     def weights(self, x: Tensor) -> dict[str, Shape]:
         return {"weight": (self.vocab, self.dim)}
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [kept(x)]
+
     def module(self, x: Tensor) -> Module:
         return Module(
             "nn.Embedding",
@@ -90,6 +94,9 @@ class PosEmbed(Layer):
 
     def weights(self, x: Tensor) -> dict[str, Shape]:
         return {"weight": (self._length(x), x.features)}
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(Running(0), None)]
 
     def module(self, x: Tensor) -> Module:
         exact = unless(False, x.patches)
@@ -141,6 +148,9 @@ class Sinusoid(Layer):
     def output(self, x: Tensor) -> Tensor:
         return x if self.of == "position" or self.dim is None else Tensor((self.dim,))
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(Running(0), None)] if self.of == "position" else []
+
     def formula(self, x: Tensor) -> Formula:
         if self.of == "position":
             return Formula("add_sinusoids({0})")
@@ -165,6 +175,9 @@ class ClassToken(Layer):
     def weights(self, x: Tensor) -> dict[str, Shape]:
         return {"weight": (1, x.features)}
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(Sliding(0, before=1), None)]
+
     def module(self, x: Tensor) -> Module:
         return Module("PrependToken", x.features).starting(self.init)
 
@@ -187,6 +200,9 @@ class Select(Layer):
 
     def output(self, x: Tensor) -> Tensor:
         return Tensor((x.features,))
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(Last() if self.i == -1 else None, 0)]
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}[:, {i}]", i=self.i)

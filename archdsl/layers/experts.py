@@ -19,6 +19,7 @@ class MoE(Layer):
     parameters. The copies are `experts.0`, `experts.1` and so on. `init` is the gate's.
     """
 
+    is_per_position = True
     leading_arguments = ("expert",)
     positional = ("experts", "top_k")
     stem = "moe"

@@ -13,6 +13,7 @@ from archdsl.layers.arguments import (
     one_or_several,
     shapes_differ,
 )
+from archdsl.layers.axis_maps import AxisMap, kept, per_position
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor, differ, shape_text
@@ -41,6 +42,7 @@ class Linear(Layer):
     depends on the input, each sample has its own weight.
     """
 
+    is_per_position = True
     reads_plain_as = Layout.LAST
     needs_batch = False
     positional = ("out",)
@@ -92,6 +94,7 @@ class Linear(Layer):
 class Scale(Layer):
     """A learned factor for each feature, starting at `value`."""
 
+    is_per_position = True
     positional = ("value",)
 
     value: Number
@@ -128,6 +131,9 @@ class Affine(Layer):
             if differ(len(values), x.features):
                 message = f"`{name}` of Affine has {len(values)} numbers for {x.features} features"
                 raise Misfit("shape-mismatch", message, result=x)
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [per_position(x) if self._lists() else kept(x)]
 
     def module(self, x: Tensor) -> Module | None:
         if not self._lists():

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator
 
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import Flag
+from archdsl.layers.axis_maps import AxisMap, Sliding, feature_position, kept
 from archdsl.layers.base import Kept, Layer, Misfit
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import (
@@ -93,6 +95,10 @@ class Arithmetic(Merge):
         return self._aligned(branches)[0]._replace(
             shape=tuple(map(size_of, self._axes(branches)))
         )
+
+    def axis_maps(self, *branches: Tensor) -> list[AxisMap]:
+        y = self.output(*branches)
+        return [(feature_position(y),) if x.is_vector else kept(x) for x in branches]
 
     def formula(self, *branches: Tensor) -> Formula:
         result = self.output(*branches)
@@ -222,6 +228,11 @@ class Concat(Merge):
                 for axis, sizes in axes
             )
         )
+
+    def axis_maps(self, *branches: Tensor) -> list[AxisMap]:
+        at = self._position(branches[0])
+        starts = accumulate((x.shape[at] for x in branches), initial=0)
+        return [kept(x, [at], Sliding(at, n)) for x, n in zip(branches, starts)]
 
     def formula(self, *branches: Tensor) -> Formula:
         x = branches[0]

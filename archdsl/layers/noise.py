@@ -32,6 +32,7 @@ class DO(Pointwise):
 class ChannelDropout(Layer):
     """Dropout of whole channels: in training, a feature is zeroed at all the positions of a sample."""
 
+    is_per_position = True
     reads_plain_as = Layout.FIRST
     positional = ("p",)
     stem = "dropout"

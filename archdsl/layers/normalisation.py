@@ -13,6 +13,7 @@ from archdsl.layers.arguments import (
     optional,
     probability,
 )
+from archdsl.layers.axis_maps import AxisMap, per_position
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor
@@ -27,6 +28,7 @@ class LRN(Layer):
     The sum runs over `n` neighbouring channels. PyTorch's `alpha` is `n` times this one.
     """
 
+    is_per_position = True
     reads_plain_as = Layout.FIRST
     positional = ("n",)
     aliases = ("RN", "LocalResponseNorm")
@@ -108,6 +110,10 @@ class RunningNorm(Norm):
             track_running_stats=unless(default, self.track_running_stats),
         )
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        """In inference."""
+        return [per_position(x)] if self.track_running_stats else []
+
 
 class BN(RunningNorm):
     """Batch normalisation, with PyTorch's options. `momentum=none` weighs all batches equally."""
@@ -166,6 +172,7 @@ class GN(Norm):
 class LN(Norm):
     """Layer normalisation over the features of each position. `affine` is PyTorch's `elementwise_affine`."""
 
+    is_per_position = True
     reads_plain_as = Layout.LAST
     aliases = ("LayerNorm",)
 
@@ -189,6 +196,7 @@ class RMSNorm(Norm):
     It then multiplies by `offset + weight`, which starts at 1. Gemma has `offset=1`.
     """
 
+    is_per_position = True
     reads_plain_as = Layout.LAST
     stem = "norm"
 
@@ -221,6 +229,7 @@ class RMSNorm(Norm):
 class L2Norm(Layer):
     """Divides the features of each position by their Euclidean length, or by `eps` if that is larger."""
 
+    is_per_position = True
     reads_plain_as = Layout.PLAIN
     stem = "l2_norm"
 

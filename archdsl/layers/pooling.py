@@ -11,6 +11,7 @@ from archdsl.layers.arguments import (
     per_axis,
     shapes_differ,
 )
+from archdsl.layers.axis_maps import AxisMap
 from archdsl.layers.base import Footprint, Layer, Misfit
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Tensor, shape_text
@@ -45,6 +46,9 @@ class Pool(Layer):
 
     def output(self, x: Tensor) -> Tensor:
         return x.resized(spatial=self.window(x).slide(x.spatial))
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [self.window(x).axis_map(self.p)]
 
     def footprint(self, x: Tensor) -> Footprint:
         return self.window(x).footprint

@@ -14,6 +14,13 @@ from archdsl.layers.arguments import (
     per_axis,
     whole,
 )
+from archdsl.layers.axis_maps import (
+    AxisMap,
+    Cut,
+    feature_position,
+    per_position,
+    regrouped,
+)
 from archdsl.layers.base import Footprint, Layer, Misfit, Pointwise
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Tensor, differ, shape_text
@@ -76,6 +83,9 @@ class Flatten(Movement):
     def output(self, x: Tensor) -> Tensor:
         return Tensor((prod(x.shape),))
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [regrouped(x.shape, self.output(x).shape)]
+
     def module(self, x: Tensor) -> Module:
         return Module("nn.Flatten")
 
@@ -108,6 +118,9 @@ class Reshape(Movement):
         rest = prod(x.shape) // self._given()
         sizes = (rest if size is WILDCARD else size for size in self.shape.shape)
         return Tensor(tuple(sizes), self.shape.layout)
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [regrouped(x.shape, self.output(x).shape)]
 
     def formula(self, x: Tensor) -> Formula:
         sizes = tuple(-1 if size is WILDCARD else size for size in self.shape.shape)
@@ -151,6 +164,9 @@ class Slice(Movement):
         start, stop = self._bounds(x)
         return x.resized(stop - start)
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [per_position(x, Cut(feature_position(x), self._bounds(x)[0]))]
+
     def formula(self, x: Tensor) -> Formula:
         leading = "..." if x.layout is Layout.LAST else ":"
         start = "" if same(self.start, 0) else "{start}"
@@ -169,6 +185,7 @@ def _from_start(index: Any, length: int) -> Any:
 class Shuffle(Layer):
     """Interleaves the features of `groups` equal groups, as in ShuffleNet."""
 
+    is_per_position = True
     positional = ("groups",)
     keeps = "nothing"
 
@@ -290,6 +307,9 @@ class Tokens(Movement):
             (x.positions, x.features), Layout.LAST, patches=x.is_map or x.patches
         )
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(1, 0) if x.is_map else (0, 1)] if x.rank == 1 else []
+
     def formula(self, x: Tensor) -> Formula:
         return Formula(
             "{0}.flatten(2).transpose(1, 2)" if x.is_map else "{0}.flatten(1, -2)"
@@ -314,6 +334,9 @@ class ChannelsLast(Movement):
     def output(self, x: Tensor) -> Tensor:
         return Tensor((*x.spatial, x.features), Layout.LAST)
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(x.rank, *range(x.rank))]
+
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.movedim(1, -1)")
 
@@ -336,6 +359,9 @@ class ChannelsFirst(Movement):
     def output(self, x: Tensor) -> Tensor:
         return Tensor((x.features, *x.spatial))
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(*range(1, x.rank + 1), 0)]
+
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.movedim(-1, 1)")
 
@@ -350,6 +376,9 @@ class Transpose(Movement):
 
     def output(self, x: Tensor) -> Tensor:
         return x._replace(shape=x.shape[::-1])
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [(1, 0)]
 
     def footprint(self, x: Tensor) -> None:
         return None

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from archdsl import limits
 from archdsl.layers.arguments import Count, Flag, Initialiser, Probability
+from archdsl.layers.axis_maps import AxisMap, Last, Running
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.lowering import Module, unless
 from archdsl.layers.pooling import check_mask
@@ -62,6 +63,12 @@ class Recurrent(Layer):
 
     def also_keeps(self, x: Tensor, **_: Tensor) -> int:
         return int((self.gates + 2) * self.layers * x.positions * self._width())
+
+    def axis_maps(self, x: Tensor, mask: Tensor | None = None) -> list[AxisMap]:
+        if self.bidirectional:
+            return []
+        steps = Last() if self.last else Running(0)
+        return [(steps, None), *([(steps,)] if mask else [])]
 
     def footprint(self, x: Tensor, **_: Tensor) -> None:
         return None

@@ -16,6 +16,7 @@ from archdsl.layers.arguments import (
     positive,
     whole,
 )
+from archdsl.layers.axis_maps import AxisMap, AxisUse, Sliding, kept
 from archdsl.layers.base import Footprint, Layer, Misfit, spec_text
 from archdsl.layers.convolution import check_padding_mode
 from archdsl.layers.lowering import Formula, Module, compact, unless
@@ -229,6 +230,14 @@ class Pad(Layer):
             spatial=(n + sum(sides) for n, sides in zip(x.spatial, self._sides(x)))
         )
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        is_blind = self.mode in ("zeros", "replicate")
+        positions: list[AxisUse] = [
+            at if not before + after else Sliding(at, before) if is_blind else None
+            for at, (before, after) in enumerate(self._sides(x), x.is_map)
+        ]
+        return [(0, *positions) if x.is_map else (*positions, x.rank)]
+
     def footprint(self, x: Tensor) -> Footprint:
         return [(1, 1)] * x.rank
 
@@ -290,6 +299,9 @@ class Within(Layer):
                     f"Within({self.arguments()}) does not take {shape_text(x.spatial)}"
                 )
                 raise Misfit("shape-mismatch", message, result=x)
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [kept(x)]
 
     def formula(self, x: Tensor) -> Formula:
         low, high = self._bounds(x)

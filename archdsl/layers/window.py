@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from archdsl.layers.arguments import per_axis
+from archdsl.layers.axis_maps import AxisMap, Sliding
 from archdsl.layers.base import Footprint, Misfit
 from archdsl.layers.lowering import compact
 from archdsl.layers.tensor import Shape, Tensor, shape_text
@@ -63,6 +64,15 @@ class Window(NamedTuple):
         # PyTorch drops a window that would start in the padding.
         rounded_up = choose(last * stride >= size + padding, last, last + 1)
         return choose(self.ceil, rounded_up, room // stride + 1)
+
+    def axis_map(self, p: Any) -> AxisMap:
+        """That of a channels-first map. `p` is the padding as it was given."""
+        rule = [r - 1 if is_causal(p) else (r - 1) // 2 for r in self.reach]
+        sides = zip(self.padding or rule, self.reach, self.stride)
+        return None, *(
+            Sliding(at, before, reach) if stride == 1 else None
+            for at, (before, reach, stride) in enumerate(sides, 1)
+        )
 
     @property
     def footprint(self) -> Footprint:

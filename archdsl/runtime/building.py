@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from archdsl.analysis.locate import Target
+from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
@@ -41,6 +42,8 @@ class Origin(NamedTuple):
     overridden: Target | None = None
     """Its spec, if it was built with overrides."""
     companions: Companions = Companions()
+    spec: Target | None = None
+    """Its spec with its parameters, to check it for other inputs."""
 
 
 def origin_of(model: nn.Module) -> Origin | None:
@@ -139,6 +142,7 @@ def build(
         classes_of(model),
         report.target if report.overridden else None,
         companions._replace(constants=_fill(model, report.flat, constants)),
+        report.target and report.target._replace(saved=Overrides(report.parameters)),
     )
     return model
 

@@ -88,10 +88,9 @@ class TreeBuilder(Transformer[Token, tree.File]):
         return tree.LocalName(names.span.to(value.span), _target(names), value)
 
     def expect(self, children: Children) -> tree.Expectation:
-        keyword, quantity, *values = map(self._word, children)
-        return tree.Expectation(
-            keyword.span.to(values[-1].span), quantity, tuple(values)
-        )
+        keyword, quantity, *values = words = list(map(self._word, children))
+        names = tuple(each for each in values if each.text not in "()")
+        return tree.Expectation(keyword.span.to(words[-1].span), quantity, names)
 
     def chain(self, items: Children) -> tree.ChainExpr:
         return tree.ChainExpr(items[0].span.to(items[-1].span), tuple(items))

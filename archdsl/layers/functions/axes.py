@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from archdsl.layers.arguments import Count, Sizes, one_or_several, whole
+from archdsl.layers.axis_maps import AxisMap, Running, kept
 from archdsl.layers.functions.base import (
     Axes,
     Axis,
@@ -34,6 +35,9 @@ class AlongAxis(TensorFunction):
         at = self.position(x, self.axis)
         return x.reshaped((*x.shape[:at], size, *x.shape[at + 1 :]), x.layout)
 
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        return [kept(x, [self.position(x, self.axis)]) for x in tensors]
+
 
 class CumulativeSum(AlongAxis):
     """The running total."""
@@ -43,6 +47,10 @@ class CumulativeSum(AlongAxis):
 
     def output(self, x: Tensor) -> Tensor:
         return x if x.dtype.is_float else x._replace(dtype=DType.INTEGER)
+
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        at = self.position(tensors[0], self.axis)
+        return [kept(tensors[0], [at], Running(at))]
 
     def formula(self, x: Tensor) -> Formula:
         return Formula.call("{0}.cumsum", "", dim=self.dim(x, self.axis))
@@ -62,6 +70,9 @@ class Flip(TensorFunction):
 
     def bounds(self, x: Tensor) -> Bounds | None:
         return x.bounds
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [kept(x, self.positions(x, self.axis))]
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.flip({dims})", dims=self.dim(x, self.axis))
@@ -124,6 +135,10 @@ class Stack(AlongAxis):
         x, at = tensors[0], self._position(tensors[0])
         return x.reshaped((*x.shape[:at], len(tensors), *x.shape[at:]))
 
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        new = self._position(tensors[0])
+        return [tuple(at + (at >= new) for at in range(len(x.shape))) for x in tensors]
+
     def formula(self, *tensors: Tensor) -> Formula:
         batched = [number for number, x in enumerate(tensors) if x.is_batched]
         expand = f".expand_as({{{batched[0]}}})" if batched else ""
@@ -159,6 +174,10 @@ class Gather(AlongAxis):
 
     def output(self, x: Tensor, index: Tensor) -> Tensor:
         return x.reshaped(self._shape(x, index) or (), x.layout)
+
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        x, index = tensors
+        return [kept(x, [self.position(x, self.axis)]), kept(index)]
 
     def formula(self, x: Tensor, index: Tensor) -> Formula:
         return Formula.call("gather", "{0}, {1}", dim=self.dim(x, self.axis))
@@ -274,6 +293,9 @@ class OneHot(TensorFunction):
 
     def output(self, x: Tensor) -> Tensor:
         return x.reshaped((*x.shape, self.n))
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        return [kept(x)]
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("F.one_hot({0}, {n})", n=self.n)

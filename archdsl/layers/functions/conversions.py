@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from archdsl.layers.axis_maps import AxisMap, kept
 from archdsl.layers.base import Kept
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.lowering import Formula
@@ -16,6 +17,9 @@ class Conversion(TensorFunction):
 
     def bounds(self, x: Tensor, *like: Tensor) -> Bounds | None:
         return x.bounds
+
+    def axis_maps(self, x: Tensor, *like: Tensor) -> list[AxisMap]:
+        return [kept(x)]
 
     def footprint(self, x: Tensor, *like: Tensor) -> Any:
         return [(1, 1)] * x.rank if self.output(x, *like).spatial == x.spatial else None
@@ -116,6 +120,9 @@ class FoldIntoBatch(Conversion):
         count, *item = x.shape
         return x.reshaped(item, x.layout)._replace(batch=(*(x.batch or ()), count))
 
+    def axis_maps(self, x: Tensor, *like: Tensor) -> list[AxisMap]:
+        return [(-1 - len(x.batch or ()), *range(len(x.shape) - 1))]
+
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.flatten(0, 1)")
 
@@ -131,6 +138,9 @@ class UnfoldBatch(Conversion):
             layout = Layout.PLAIN
         stacked = x.reshaped((like.shape[0], *x.shape), layout)
         return stacked._replace(batch=like.batch)
+
+    def axis_maps(self, x: Tensor, *like: Tensor) -> list[AxisMap]:
+        return [tuple(range(1, len(x.shape) + 1))]
 
     def formula(self, x: Tensor, like: Tensor) -> Formula:
         return Formula("{0}.unflatten(0, {1}.shape[:2])")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from archdsl import limits
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import any_number, optional
+from archdsl.layers.axis_maps import AxisMap, broadcast_to
 from archdsl.layers.base import Footprint, Kept, Misfit
 from archdsl.layers.functions.base import TensorFunction, broadcast
 from archdsl.layers.lowering import Formula, unless
@@ -70,6 +71,13 @@ class Elementwise(TensorFunction):
         else:
             result = tensors[0].reshaped(shape)
         return result._replace(dtype=self.result_dtype(tensors))
+
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        axes = range(len(self.output(*tensors).shape))
+        return [
+            broadcast_to(shape, axes)[: len(x.shape)]
+            for x, shape in zip(tensors, self._shapes(tensors))
+        ]
 
     def footprint(self, *tensors: Tensor) -> Footprint:
         return [(1, 1)] * self.output(*tensors).rank

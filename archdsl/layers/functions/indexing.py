@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import PlainValidator
 
 from archdsl.diagnostics.words import counted
+from archdsl.layers.axis_maps import AxisMap, AxisUse, Cut, Last, broadcast_to
 from archdsl.layers.functions.base import (
     TensorFunction,
     broadcast,
@@ -49,6 +50,17 @@ class Range(NamedTuple):
         first = 0 if start is None else _clipped(start, size)
         last = size if stop is None else _clipped(stop, size)
         return (last - first + (step or 1) - 1) // (step or 1)
+
+    def use(self, axis: int, size: int, is_alone: bool) -> AxisUse:
+        """What it does to an axis of this size. `is_alone` says that the index changes no other axis."""
+        places = range(size)[slice(*self)]
+        if self == (-1, None, None):
+            return Last()
+        if (self.start or 0) < 0:
+            return None
+        if places == range(size) and self.step in (None, 1):
+            return axis
+        return Cut(axis, places.start) if is_alone else None
 
     def __str__(self) -> str:
         text = ":".join("" if part is None else str(part) for part in self)
@@ -166,6 +178,29 @@ class Index(TensorFunction):
     def bounds(self, x: Tensor, *arrays: Tensor) -> Bounds | None:
         keeps_all = not arrays and same(prod(self.output(x).shape), prod(x.shape))
         return x.bounds if keeps_all else None
+
+    def axis_maps(self, x: Tensor, *arrays: Tensor) -> list[AxisMap]:
+        shape, first = self.output(x, *arrays).shape, self._numpy_place(x)
+        picked = range(first, first + len(_picked(arrays)))
+        others = (at for at in range(len(shape)) if at not in picked)
+        bounds = (array.bounds for array in arrays)
+        uses: list[AxisUse] = []
+        for item, size in self._by_axis(x):
+            if _is_place(item):
+                ends = next(bounds) if _is_array(item) else (item, item)
+                uses.append(Last() if ends == (-1, -1) else None)
+                continue
+            at = next(others)
+            if item is not None:
+                is_alone = x.shape == (*shape[:at], size, *shape[at + 1 :])
+                uses.append(item.use(at, size, is_alone and self._only_cuts()))
+        return [tuple(uses), *(broadcast_to(each.shape, picked) for each in arrays)]
+
+    def _only_cuts(self) -> bool:
+        return all(
+            item is ... or (isinstance(item, Range) and item.step in (None, 1))
+            for item in self.items
+        )
 
     def formula(self, x: Tensor, *arrays: Tensor) -> Formula:
         axes, slots = len(_picked(arrays)), count(1)

@@ -9,6 +9,7 @@ from pydantic import PlainValidator
 
 from archdsl import limits
 from archdsl.diagnostics.words import counted
+from archdsl.layers.axis_maps import AxisMap, broadcast_to, kept
 from archdsl.layers.functions.base import (
     FloatFunction,
     TensorFunction,
@@ -44,6 +45,10 @@ class SwapLastAxes(TensorFunction):
 
     def bounds(self, x: Tensor) -> Bounds | None:
         return x.bounds
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        *leading, rows, columns = kept(x)
+        return [(*leading, columns, rows)]
 
     def formula(self, x: Tensor) -> Formula:
         return Formula("{0}.mT")
@@ -81,6 +86,15 @@ class MatMul(FloatFunction):
 
     def macs(self, a: Tensor, b: Tensor) -> int:
         return prod(self.output(a, b).shape) * a.shape[-1]
+
+    def axis_maps(self, a: Tensor, b: Tensor) -> list[AxisMap]:
+        axes = list(kept(self.output(a, b)))
+        columns = [axes.pop()] if b.shape[1:] else []
+        rows = [axes.pop()] if a.shape[1:] else []
+        return [
+            broadcast_to(a.shape, (*axes, *rows, "inner")),
+            broadcast_to(b.shape, (*axes, "inner", *columns)),
+        ]
 
     def formula(self, a: Tensor, b: Tensor) -> Formula:
         if not b.is_batched and len(b.shape) <= 2:
@@ -195,6 +209,13 @@ class Einsum(FloatFunction):
     def macs(self, *tensors: Tensor) -> int:
         """A product that sums nothing is not counted."""
         return sum(macs for _, macs in self._products(tensors))
+
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        inputs, output = self._names(tensors)
+        return [
+            tuple(output.index(name) if name in output else name for name in names)
+            for names in inputs
+        ]
 
     def formula(self, *tensors: Tensor) -> Formula:
         inputs, output = self._names(tensors)

@@ -8,6 +8,7 @@ from pydantic import PlainValidator, model_validator
 
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import whole
+from archdsl.layers.axis_maps import AxisMap
 from archdsl.layers.base import Layer, Misfit
 from archdsl.layers.functions.base import permutation
 from archdsl.layers.functions.factors import product, quotient
@@ -144,6 +145,10 @@ class Rearrange(Layer):
 
     def bounds(self, x: Tensor) -> Bounds | None:
         return x.bounds
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        before, after = self._sides(x)
+        return [tuple(after.index(g) if g and g in after else None for g in before)]
 
     def footprint(self, x: Tensor) -> None:
         return None

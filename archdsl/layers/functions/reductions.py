@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from archdsl.layers.arguments import Flag
+from archdsl.layers.axis_maps import AxisMap
 from archdsl.layers.functions.base import Axes, TensorFunction
 from archdsl.layers.lowering import Formula, unless
 from archdsl.layers.tensor import DType, Tensor, common_float
@@ -45,6 +46,16 @@ class Reduction(TensorFunction):
 
     def _options(self) -> dict[str, Any]:
         return {}
+
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        reduced = self.positions(x, self.axis)
+        left = [at for at in range(len(x.shape)) if self.keep or at not in reduced]
+        return [
+            tuple(
+                f"axis {at}" if at in reduced else left.index(at)
+                for at in range(len(x.shape))
+            )
+        ]
 
     def formula(self, x: Tensor) -> Formula:
         function, _, arguments = self.template.partition("(")

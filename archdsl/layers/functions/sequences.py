@@ -10,6 +10,7 @@ from archdsl.layers.arguments import (
     Positive,
     Probability,
 )
+from archdsl.layers.axis_maps import KEYS, AxisMap, Running, broadcast_to, kept
 from archdsl.layers.base import Misfit
 from archdsl.layers.functions.base import (
     FloatFunction,
@@ -101,6 +102,17 @@ class Attend(FloatFunction):
     def scratch(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> int:
         return 0
 
+    def axis_maps(
+        self, q: Tensor, k: Tensor, v: Tensor, **named: Tensor
+    ) -> list[AxisMap]:
+        *leading, queries, features = kept(self.output(q, k, v))
+        return [
+            broadcast_to(q.shape, (*leading, queries, None)),
+            broadcast_to(k.shape, (*leading, KEYS, None)),
+            broadcast_to(v.shape, (*leading, KEYS, features)),
+            *(broadcast_to(x.shape, (*leading, queries, KEYS)) for x in named.values()),
+        ]
+
     def formula(self, q: Tensor, k: Tensor, v: Tensor, **named: Tensor) -> Formula:
         axes = max(len(each.shape) for each in (q, k, v))
         given = [
@@ -160,6 +172,10 @@ class Rope(FloatFunction):
             )
         Rotary.of(self, self.base).check(self, x.shape[-1], x, "")
 
+    def axis_maps(self, x: Tensor) -> list[AxisMap]:
+        positions = len(x.shape) - 2
+        return [(*range(positions), Running(positions), None)]
+
     def formula(self, x: Tensor) -> Formula:
         rotary = Rotary.of(self, self.base)
         values = {"base": self.base, "gain": rotary.amplitude()}
@@ -195,6 +211,12 @@ class Scan(FloatFunction, Elementwise):
         if not any(x.shape for x in tensors):
             help = "add one with none, as in t[none]"
             raise self.mismatch(tensors, "needs an axis of steps", help)
+
+    def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
+        return [
+            tuple(Running(0) if use == 0 else use for use in each)
+            for each in super().axis_maps(*tensors)
+        ]
 
     def footprint(self, *tensors: Tensor) -> Any:
         return None

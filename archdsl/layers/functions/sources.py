@@ -137,6 +137,9 @@ class Full(Made):
         dtype = DType.INTEGER if kind_of(self.value) is int else DType.FLOAT32
         return _NOTHING.reshaped(self.shape)._replace(dtype=dtype)
 
+    def bounds(self) -> Bounds | None:
+        return (int(self.value),) * 2 if type(self.value) is int else None
+
     def formula(self) -> Formula:
         return Formula("torch.full({shape}, {value}, device={device})", **vars(self))
 

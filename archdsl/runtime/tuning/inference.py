@@ -73,6 +73,11 @@ def for_inference(
         named = {value.name: x for value, x in zip(program.graph.inputs, inputs)}
         fast = Optimized(exact, named, folded and not is_traced, tuning)
         fast.fixes_sizes = is_traced
+        if isinstance(origin, Origin) and any(
+            x.tensor.rank == 1 for x in origin.graph.inputs
+        ):
+            # The stepwise form starts from it. It is no submodule, since the program has its weights.
+            vars(fast)["plain"] = snapshot.to(dtype)
         fast.only_batch = batch if isinstance(origin, Graph) else None
         if on_cpu:
             with precision.full():

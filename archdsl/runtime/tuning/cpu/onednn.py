@@ -94,3 +94,10 @@ class Packed(Prepared):
             return run.binary(x, residual, *self.prepared, "add", None, after, [], None)
         y = run.default(x, *self.prepared, *_ACTIVATIONS["none"])
         return plain.activate(y if residual is None else y.add_(residual))
+
+
+class Unpacked(Packed):
+    """A linear layer on its own weight, for where a copy would take longer than it saves."""
+
+    def prepare(self) -> tuple[Any, ...]:
+        return self.plain.layer.weight, self.plain.layer.bias

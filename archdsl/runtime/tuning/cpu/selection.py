@@ -16,7 +16,7 @@ from archdsl.diagnostics.words import listed
 from archdsl.graph import Node
 from archdsl.layers import Shape
 from archdsl.runtime.tuning.choices import Choices
-from archdsl.runtime.tuning.cpu.onednn import Packed
+from archdsl.runtime.tuning.cpu.onednn import Packed, Unpacked
 from archdsl.runtime.tuning.fused import Fused
 from archdsl.runtime.tuning.program import Program
 
@@ -115,5 +115,42 @@ def _fastest(
         job,
         ways,
         lambda module: module(*inputs()),
-        3e-5 if dtype is torch.float32 else 0.03,
+        _tolerance(dtype),
     )
+
+
+class RowKernels:
+    """Gives linear layers their fastest kernel for one row at a time. No weight is copied."""
+
+    def __enter__(self) -> Callable[[nn.Module], None]:
+        self._choices = Choices()
+        return self._quicken
+
+    def __exit__(self, *_: object) -> None:
+        self._choices.save()
+
+    def _quicken(self, module: nn.Module) -> None:
+        for layer in module.modules():
+            is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+            if is_plain and (fastest := self._fastest(copy.copy(layer))):
+                vars(layer)["forward"] = fastest.forward
+
+    def _fastest(self, linear: Any) -> nn.Module | None:
+        fused, weight = Fused(linear), linear.weight
+        if not (weight.is_cpu and weight.is_contiguous() and Unpacked.suits(fused)):
+            return None
+        shape = 1, linear.in_features
+        ways: dict[str, Callable[[], nn.Module]] = {
+            "PyTorch": lambda: linear,
+            "oneDNN": partial(Unpacked, fused, shape),
+        }
+        row = cache(partial(random_input, shape, weight.dtype))
+        job = "row", repr(linear), weight.dtype
+        kernel: nn.Module = self._choices.fastest(
+            job, ways, lambda module: module(row()), _tolerance(weight.dtype)
+        )[1]
+        return kernel
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return 3e-5 if dtype is torch.float32 else 0.03
