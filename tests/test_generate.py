@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from support.kernels import force
 
 import archdsl
 
@@ -144,3 +145,12 @@ def test_an_encoder_alone_is_refused_and_so_is_nan(model):
     next(model.parameters()).data[1] = torch.nan
     with pytest.raises(archdsl.UsageError, match="NaN"):
         archdsl.generate(model, [1], 2)
+
+
+@pytest.mark.parametrize("kernel", ["PyTorch", "oneDNN", "Numba"])
+def test_each_kernel_for_rows(kernel, monkeypatch):
+    force(monkeypatch, kernel)
+    model = loaded(text="Ids(9) → Embed(50, 1024) → FC(1030) → Linear(50)")
+    step, ids = archdsl.stepwise(model, 9), torch.randint(50, (2, 9))
+    found = torch.cat([step(ids[:, :6]), step(ids[:, 6:])], 1)
+    torch.testing.assert_close(found, model(ids))

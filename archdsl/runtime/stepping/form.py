@@ -21,6 +21,7 @@ from archdsl.runtime import examples
 from archdsl.runtime.building import Origin, origin_of, require_values
 from archdsl.runtime.stepping.schedule import Schedule
 from archdsl.runtime.tuning import rewrites
+from archdsl.runtime.tuning.cpu import selection
 from archdsl.runtime.tuning.inference import TOLERANCE
 from archdsl.runtime.tuning.optimized import Optimized
 from archdsl.runtime.tuning.program import program_of
@@ -102,6 +103,7 @@ class Stepwise:
             raise UsageError("; ".join(filter(None, [str(leak), leak.help]))) from None
         device, self._dtype = examples.placement(self._model)
         with torch.no_grad():
+            selection.quicken_rows(self._model)
             like = torch.empty(0, device=device, dtype=self._dtype)
             self._schedule = Schedule(program, self._timeline, length, like, last_only)
         self._batch: int | None = None

@@ -12,7 +12,6 @@ from archdsl.layers.attention import Attention
 from archdsl.layers.axis_maps import Last
 from archdsl.runtime.stepping.state import Clock, Function, History
 from archdsl.runtime.stepping.steps import StepMaker
-from archdsl.runtime.tuning.cpu.selection import RowKernels
 from archdsl.runtime.tuning.program import Program
 
 
@@ -38,9 +37,8 @@ class Schedule:
         self.clock, self._timeline = Clock(), timeline
         self._operations: dict[Hashable, Operation] = {}
         graph, modules = program
-        with RowKernels() as quicken:
-            maker = StepMaker(timeline, self.clock, length, like, quicken)
-            steps = {node: maker.step(node, modules[node]) for node in graph}
+        maker = StepMaker(timeline, self.clock, length, like)
+        steps = {node: maker.step(node, modules[node]) for node in graph}
         ending: set[Node] = set()
         for node in reversed(graph.nodes) if last_only else ():
             if (

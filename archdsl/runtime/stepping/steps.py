@@ -1,7 +1,6 @@
 """For each node of a causal graph, the function that computes its new positions."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
@@ -48,21 +47,15 @@ class StepMaker:
         clock: Clock,
         length: int,
         like: Tensor,
-        quicken: Callable[[nn.Module], None],
     ) -> None:
-        """`like` has the model's device and dtype. `quicken` gives linear layers faster kernels."""
+        """`like` has the model's device and dtype."""
         self._timeline, self._clock, self._length = timeline, clock, length
-        self._like, self._quicken = like, quicken
+        self._like = like
         self._rotation = cache(self._make_rotation)
 
     def step(self, node: Node, module: nn.Module) -> NodeStep:
         if function := self._stateful(node, module):
             return NodeStep(function, is_plain=False)
-        if (
-            node.output in self._timeline.streams
-            or node.output in self._timeline.latest
-        ):
-            self._quicken(module)
         return NodeStep(self._unsized(node) or _positional(module, node))
 
     def _unsized(self, node: Node) -> Function | None:
@@ -176,9 +169,8 @@ class StepMaker:
         """The layer's own code, with a cache behind its projections."""
         # The class in a model's source has only the options that its net uses.
         attention: Any = module_for(node, module.state_dict())
-        self._quicken(attention)
         parts: dict[str, list[Function]] = {
-            name: [each.forward] for name, each in attention.named_children()
+            name: [each.forward] for name, each in module.named_children()
         }
         queries, keys = (parts.setdefault(f"{x}_norm", []) for x in "qk")
         if layer.rope is not None:

@@ -13,11 +13,22 @@ from torch import Tensor, nn
 from archdsl.layers.window import Window
 from archdsl.runtime.tuning.cpu import buffers, compiling, winograd_gradient
 from archdsl.runtime.tuning.cpu import winograd_kernels as winograd
-from archdsl.runtime.tuning.cpu.vectors import LANES, PANEL, fill, load, maximum, store
+from archdsl.runtime.tuning.cpu.vectors import (
+    LANES,
+    PANEL,
+    fill,
+    lane_sum,
+    load,
+    maximum,
+    prefetch,
+    store,
+)
 from archdsl.runtime.tuning.fused import Fused, Prepared
 
 _SMALL_WEIGHTS = 128 * 128
 _WINDOWS_AT_ONCE = 2048
+_MOST_ROWS = 8
+_AHEAD = 32 * LANES
 
 is_forked = compiling.is_forked
 
@@ -249,3 +260,60 @@ class MaxPool(nn.Module):
             *self.window[:3],
         )
         return y.permute(0, 3, 1, 2)
+
+
+@compiling.Kernel
+def _row_products(
+    x: int, weight: int, bias: Any, y: Any, width: int, threads: int
+) -> None:
+    rows, outputs = y.shape
+    # Each thread reads four runs of memory at once, which is faster than one.
+    run = (outputs + 4 * threads - 1) // (4 * threads)
+    for thread in numba.prange(threads):
+        for step in range(run):
+            a = min(int64(thread) * 4 * run + step, outputs - 1)
+            b, c = min(a + run, outputs - 1), min(a + 2 * run, outputs - 1)
+            d = min(a + 3 * run, outputs - 1)
+            for row in range(rows):
+                sum_a = sum_b = sum_c = sum_d = fill(0)
+                for at in range(0, width, LANES):
+                    given = load(x, row * width + at)
+                    for output in (a, b, c, d):
+                        prefetch(weight, output * width + at + _AHEAD)
+                    sum_a = sum_a + given * load(weight, a * width + at)
+                    sum_b = sum_b + given * load(weight, b * width + at)
+                    sum_c = sum_c + given * load(weight, c * width + at)
+                    sum_d = sum_d + given * load(weight, d * width + at)
+                y[row, a] = lane_sum(sum_a) + bias[a]
+                y[row, b] = lane_sum(sum_b) + bias[b]
+                y[row, c] = lane_sum(sum_c) + bias[c]
+                y[row, d] = lane_sum(sum_d) + bias[d]
+
+
+class Streamed(nn.Module):
+    """A linear layer for a few rows, whose time goes into reading its weight. `others` takes more rows."""
+
+    def __init__(self, linear: nn.Linear, others: nn.Module) -> None:
+        super().__init__()
+        self.others = others
+        # Held, so that the memory that the kernel reads stays.
+        self._weight = linear.weight.detach()
+        bias = torch.zeros(len(self._weight)) if linear.bias is None else linear.bias
+        self._bias = bias.numpy(force=True)
+
+    @staticmethod
+    def suits(linear: nn.Linear) -> bool:
+        weight = linear.weight
+        is_plain = weight.dtype is torch.float32 and weight.is_contiguous()
+        return is_plain and weight.is_cpu and weight.size(1) % LANES == 0
+
+    def forward(self, x: Tensor) -> Any:
+        (outputs, width), (*leading, features) = self._weight.shape, x.shape
+        rows = x.numel() // width
+        is_plain = x.dtype is torch.float32 and x.is_cpu and features == width
+        if not (is_plain and 0 < rows <= _MOST_ROWS) or is_forked():
+            return self.others(x)
+        x, y = x.contiguous(), np.empty((rows, outputs), np.float32)
+        pointers = x.data_ptr(), self._weight.data_ptr()
+        _row_products(*pointers, self._bias, y, width, compiling.threads())
+        return torch.from_numpy(y.reshape(*leading, outputs))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import accumulate
 from math import prod
 from types import ModuleType
 from typing import Any
@@ -24,6 +25,8 @@ EXTRAS = {
     "native": ("numba", "Winograd convolutions"),
     "engine": ("openvino", "the OpenVINO engine"),
 }
+_LARGEST_CACHE = 2**27
+_SMALLEST_WORTH_TIMING = 2**22
 
 
 def missing_extras() -> str:
@@ -119,37 +122,45 @@ def _fastest(
     )
 
 
-class RowKernels:
-    """Gives linear layers their fastest kernel for one row at a time. No weight is copied."""
+def quicken_rows(model: nn.Module) -> None:
+    """Give a model's linear layers the fastest kernel for a row at a time. No weight is copied."""
+    layers = [x for x in model.modules() if type(x) is nn.Linear and x.weight.is_cpu]
+    # Timed on enough of them that no cache holds their weights.
+    sizes = accumulate((x.weight.nbytes for x in layers), initial=0)
+    sample = [x for x, size in zip(layers, sizes) if size < _LARGEST_CACHE]
+    if sum(x.weight.nbytes for x in sample) < _SMALLEST_WORTH_TIMING:
+        return
+    dtype, native = layers[0].weight.dtype, optional("native")
 
-    def __enter__(self) -> Callable[[nn.Module], None]:
-        self._choices = Choices()
-        return self._quicken
+    def on_onednn(linear: nn.Linear) -> nn.Module:
+        suits = Unpacked.suits(Fused(linear)) and linear.weight.is_contiguous()
+        return Unpacked(Fused(linear), (1, linear.in_features)) if suits else linear
 
-    def __exit__(self, *_: object) -> None:
-        self._choices.save()
+    def on_numba(linear: nn.Linear) -> nn.Module:
+        others = on_onednn(linear)
+        suits = native.Streamed.suits(linear)
+        return native.Streamed(linear, others) if suits else others
 
-    def _quicken(self, module: nn.Module) -> None:
-        for layer in module.modules():
-            is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-            if is_plain and (fastest := self._fastest(copy.copy(layer))):
-                vars(layer)["forward"] = fastest.forward
+    kernels: dict[str, Callable[[Any], nn.Module]] = {
+        "PyTorch": lambda x: x,
+        "oneDNN": on_onednn,
+    }
+    kernels |= {"Numba": on_numba} if native else {}
+    ways = {name: partial(_each, kernel, sample) for name, kernel in kernels.items()}
+    row, choices = cache(lambda width: random_input((1, width), dtype)), Choices()
+    name, _ = choices.fastest(
+        ("rows", [x.weight.shape for x in sample], dtype),
+        ways,
+        lambda modules: [f(row(x.in_features)) for f, x in zip(modules, sample)],
+        _tolerance(dtype),
+    )
+    choices.save()
+    for layer in layers:
+        vars(layer)["forward"] = kernels[name](copy.copy(layer)).forward
 
-    def _fastest(self, linear: Any) -> nn.Module | None:
-        fused, weight = Fused(linear), linear.weight
-        if not (weight.is_cpu and weight.is_contiguous() and Unpacked.suits(fused)):
-            return None
-        shape = 1, linear.in_features
-        ways: dict[str, Callable[[], nn.Module]] = {
-            "PyTorch": lambda: linear,
-            "oneDNN": partial(Unpacked, fused, shape),
-        }
-        row = cache(partial(random_input, shape, weight.dtype))
-        job = "row", repr(linear), weight.dtype
-        kernel: nn.Module = self._choices.fastest(
-            job, ways, lambda module: module(row()), _tolerance(weight.dtype)
-        )[1]
-        return kernel
+
+def _each(kernel: Callable[[Any], nn.Module], layers: list[Any]) -> list[nn.Module]:
+    return list(map(kernel, layers))
 
 
 def _tolerance(dtype: torch.dtype) -> float:
