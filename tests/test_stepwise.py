@@ -123,6 +123,19 @@ def test_a_wrong_piece_changes_nothing():
     torch.testing.assert_close(step(x[:, 2:]), model(x)[:, 2:])
 
 
+def test_a_form_is_not_used_after_a_step_has_failed():
+    step = archdsl.stepwise(perturbed("Ids(4) → Embed(5, 8) → GRU(8)"), 4)
+    with pytest.raises(IndexError):
+        step(torch.tensor([[9]]))
+    with pytest.raises(archdsl.UsageError, match="failed halfway"):
+        step(torch.tensor([[1]]))
+
+
+def test_a_sequence_of_one_position():
+    model, x = perturbed(net_of([CAUSAL["written attention"]], 5)), torch.randn(2, 1, 8)
+    torch.testing.assert_close(archdsl.stepwise(model, 1)(x), model(x))
+
+
 def test_expect_causal_names_its_inputs():
     text = """net N = Inputs(source=Seq(5, 8), target=Seq(4, 8)) → memory: Attention(2)
       → target → Attention(2, causal=true) → Attention(2, context=memory)

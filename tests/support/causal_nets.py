@@ -63,6 +63,10 @@ LEAKING = {
         "Attention(2, mask=i[:, none] + 1 >= i[none]) where i = arange(x.shape[0])",
         "Attention(2, mask",
     ),
+    "a mask that is cut off by one": (
+        "Attention(2, mask=i[1:][:, none] >= i[:-1][none]) where i = arange(x.shape[0] + 1)",
+        "Attention(2, mask",
+    ),
     "the wrong triangle": (
         f"softmax(q @ k.T if i[:, none] <= i[none] else -inf) @ v where {QKV}",
         "softmax",

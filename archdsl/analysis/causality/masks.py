@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from archdsl.graph import Node, Value
 from archdsl.layers import DType
-from archdsl.layers.axis_maps import AxisMap, Normalised, place_of
+from archdsl.layers.axis_maps import (
+    AxisMap,
+    AxisUse,
+    Cut,
+    Normalised,
+    Sliding,
+    place_of,
+)
 from archdsl.layers.functions.conversions import Cast, Conversion
 from archdsl.layers.functions.elementwise import Pairwise
 from archdsl.layers.functions.sources import Arange, Full
@@ -75,7 +82,8 @@ class Masks:
         return _number(self._operand(node, at, rows, keys))
 
     def _operand(self, node: Node, at: int, rows: object, keys: object) -> Known:
-        x, uses = node.inputs[at], axis_maps(node)[at]
+        x = node.inputs[at]
+        uses = tuple(None if _shifts(use) else use for use in axis_maps(node)[at])
         query, key = (axis_that_becomes(each, x, uses) for each in (rows, keys))
         if x in self._varying and None in (query, key):
             return None
@@ -101,6 +109,10 @@ class Masks:
         if isinstance(layer, Arithmetic) and len(operands) == 2:
             return _combined(layer.operator, *operands)
         return _mapped(node, operands[0], key) if len(operands) == 1 else None
+
+
+def _shifts(use: AxisUse) -> bool:
+    return isinstance(use, Sliding) or (isinstance(use, Cut) and use.start != 0)
 
 
 def _mapped(node: Node, x: Known, key: int | None) -> Known:

@@ -137,20 +137,23 @@ class Timeline:
         if KEYS not in places and _queries(node) in places and _is_its_own_key(node):
             places.append(KEYS)
         if node.kind in _PRODUCTS and not any(isinstance(p, int) for p in places):
-            places += self._rows_of_a_mask(node, places[0])
+            x, axis, _ = arrivals[0]
+            places += self._rows_of_a_mask(node, places[0], x.shape[axis])
         if not any(isinstance(each, int) for each in places):
             raise Leak(node, "makes one value of all positions")
         if places[2:]:
             raise Leak(node, "has more than two axes of positions")
         return places
 
-    def _rows_of_a_mask(self, node: Node, keys: object) -> list[int]:
-        """For a product with a fixed matrix that is 0 at later keys."""
+    def _rows_of_a_mask(self, node: Node, keys: object, length: int) -> list[int]:
+        """For a product with a fixed square matrix that is 0 at later keys."""
         rows = (
             use
             for at, uses in enumerate(axis_maps(node))
             for use in uses
-            if isinstance(use, int) and self._masks.number(node, at, use, keys) == 0
+            if isinstance(use, int)
+            and node.shape[use] == length
+            and self._masks.number(node, at, use, keys) == 0
         )
         return list(rows)[:1]
 

@@ -88,7 +88,8 @@ class Stepwise:
         shared = {id(x): x for x in (*plain.parameters(), *plain.buffers())}
         self._model = copy.deepcopy(plain, shared).eval()
         open_inputs(origin.graph, given)
-        graph = _graph_for(origin, length, given)
+        # An axis of one position could not be told from one that broadcasts.
+        graph = _graph_for(origin, max(length, 2), given)
         program = program_of(self._model, origin._replace(graph=graph))
         for node, checked in zip(program.graph, graph):
             # A program's formulas take their inputs in order, but the proof goes by their names.
@@ -107,6 +108,7 @@ class Stepwise:
             like = torch.empty(0, device=device, dtype=self._dtype)
             self._schedule = Schedule(program, self._timeline, length, like, last_only)
         self._batch: int | None = None
+        self._is_spoilt = False
 
     @property
     def position(self) -> int:
@@ -117,7 +119,9 @@ class Stepwise:
     def __call__(self, *pieces: Tensor) -> Any:
         """It takes one piece for each input that is not in `inputs`, in their order."""
         dims = [self._timeline.rows[x] + 1 for x in self._sequences]
-        count = self._count(pieces, dims)
+        if self._is_spoilt:
+            raise UsageError("an earlier step failed halfway; make a new stepwise form")
+        count, self._is_spoilt = self._count(pieces, dims), True
         if not self.position:
             given = self._given | dict(zip(self._sequences, pieces))
             outputs = self._schedule.run(given, count)
@@ -129,13 +133,14 @@ class Stepwise:
                 self._schedule.run(dict(zip(self._sequences, x)), 1) for x in singles
             ]
             outputs = {name: self._joined(name, runs) for name in runs[0]}
+        self._is_spoilt = False
         return outputs.get("", outputs)
 
     def _count(self, pieces: tuple[Tensor, ...], dims: list[int]) -> int:
         if len(pieces) != len(self._sequences):
             names = listed(x.name for x in self._sequences)
             raise TypeError(f"a step takes a piece of each of these inputs: {names}")
-        self._batch = self._batch or len(pieces[0])
+        self._batch = self._batch if self.position else len(pieces[0])
         count = (*pieces[0].shape[dims[0] :], 0)[0]
         for x, piece, dim in zip(self._sequences, pieces, dims):
             wanted: list[object] = [self._batch, *x.shape]
@@ -165,7 +170,11 @@ class Stepwise:
     def _may_depend_on_length(self) -> bool:
         def may(node: Node) -> bool:
             is_cut = any(isinstance(x.use, Cut) for x in self._timeline.arrivals(node))
-            return is_cut or "longrope" in vars(node.layer).values()
+            return (
+                is_cut
+                or node.kind == "Reshape"
+                or "longrope" in vars(node.layer).values()
+            )
 
         return self._graph.reads_sizes or any(map(may, self._graph))
 

@@ -298,7 +298,11 @@ class Streamed(nn.Module):
         self.others = others
         # Held, so that the memory that the kernel reads stays.
         self._weight = linear.weight.detach()
-        bias = torch.zeros(len(self._weight)) if linear.bias is None else linear.bias
+        bias = (
+            self._weight.new_zeros(len(self._weight))
+            if linear.bias is None
+            else linear.bias
+        )
         self._bias = bias.numpy(force=True)
 
     @staticmethod
