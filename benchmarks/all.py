@@ -17,6 +17,7 @@ if __name__ == "__main__":
         "training_step",
         "optimized",
         "loaded",
+        "any_module",
         "generating",
     ):
         options = sys.argv[1:] if name in ("optimized", "loaded") else []

@@ -105,7 +105,7 @@ class Recording:
     def miss(self, why: Unreadable, place: str = "") -> None:
         """Note something that the model does and the graph does not."""
         self.trace.gaps.append(
-            Gap(why.what, place or self.place(), why.cure, why.blame)
+            Gap(why.what, place or self.place(), why.cure, why.blame, None, self.region)
         )
 
     def warn(self, what: str, cure: str) -> None:
@@ -283,8 +283,12 @@ class Recording:
         inputs = [view.base for view in views if isinstance(view.base, Value)]
         place, shape = self.place(), list(result.shape)
         node = Node(Opaque(operation=operation, place=place.strip()), inputs)
-        if why.blame is not Blame.MISTAKE or self.guessed.isdisjoint(inputs):
-            self.trace.gaps.append(Gap(why.what, place, why.cure, why.blame, node))
+        # After a guess, what looks like the user's mistake may be ours.
+        is_doubtful = why.blame is Blame.MISTAKE and not self.guessed.isdisjoint(inputs)
+        if not (is_doubtful and self.importing):
+            self.trace.gaps.append(
+                Gap(why.what, place, why.cure, why.blame, node, self.region)
+            )
         batch = self._likely_batch(views, shape)
         if batch.dim is not None:
             shape[batch.dim] //= self.batch

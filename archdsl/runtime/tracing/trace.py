@@ -53,6 +53,8 @@ class Gap(NamedTuple):
     blame: Blame = Blame.LANGUAGE
     node: Node | None = None
     """The opaque node that does it. None if the graph misses it, as it does a branch on data."""
+    region: Region | None = None
+    """The call of a module that it is in."""
 
     @property
     def message(self) -> str:
@@ -86,6 +88,8 @@ class Trace:
     """What each layer was made from, with the sizes among them as `Measured` numbers."""
     names: dict[Value, str] = field(default_factory=dict)
     """The model's own variables for values."""
+    calls: dict[Node, tuple[nn.Module, Any]] = field(default_factory=dict)
+    """For each module that was not looked into, its positional and named arguments."""
     each: set[Node] = field(default_factory=set)
     """The nodes that run on each item along the first axis, which the model has folded into the batch."""
     guards: list[Guard] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Follow a model's run through PyTorch's function modes and module hooks."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -43,8 +43,15 @@ class Tracer(TorchFunctionMode):
         training: bool = False,
         importing: bool = False,
         any_size: bool = False,
+        measuring: bool = False,
+        closed: Container[nn.Module] = (),
     ) -> None:
+        """With `measuring`, as in importing, the sizes that the model reads remember where they come from.
+
+        A call of a module in `closed` becomes one opaque node.
+        """
         super().__init__()
+        self._is_measuring, self._closed = measuring or importing, closed
         self.recording = Recording(model, Tracer.run.__code__, training, importing)
         self.trace = self.recording.trace
         self._any_size = any_size
@@ -146,7 +153,9 @@ class Tracer(TorchFunctionMode):
                 r.region.inputs = passed
             if tensors:
                 self.before(r.region, tensors[0])
-            if tensors and tensors[0] in r.traced:
+            if module in self._closed:
+                self._whole = module, lacking("way to call this module")
+            elif tensors and tensors[0] in r.traced:
                 start = len(r.nodes)
                 if reading := read_module(r, module, args, kwargs):
                     self._whole = module, reading
@@ -203,6 +212,8 @@ class Tracer(TorchFunctionMode):
                     self._whole[1], type(module).__name__, tensors, results(output)
                 )
                 self._whole = None
+                if module in self._closed and torch.is_tensor(output):
+                    self.trace.calls[self.recording.nodes[-1]] = module, (args, kwargs)
             elif self._paths[module]:
                 self._settled(module, {"": output})
         self.recording.region = self._callers.pop()
@@ -294,7 +305,7 @@ class Tracer(TorchFunctionMode):
 
     def _measured(self, name: str, args: Any, kwargs: Any, answer: Any) -> Any:
         view = self.recording.traced.get(args[0]) if args else None
-        if not (view and self.recording.importing):
+        if not (view and self._is_measuring):
             return answer
         if name in ("numel", "nelement"):
             return size_of(sum(view.axes, ()))

@@ -22,8 +22,9 @@ from archdsl.runtime.tuning.choices import Choices, describe_failure, largest_er
 from archdsl.runtime.tuning.cpu import guard, selection, slicing
 from archdsl.runtime.tuning.layout import channels_last_devices
 from archdsl.runtime.tuning.optimized import Converting, Optimized, Tuning
-from archdsl.runtime.tuning.program import Program, program_of, traced_program
+from archdsl.runtime.tuning.program import Program, program_of
 from archdsl.runtime.tuning.runner import as_module
+from archdsl.runtime.tuning.traced import Nest, run_as_they_are, traced_program
 
 TOLERANCE = {
     torch.float32: 1e-4,
@@ -42,9 +43,9 @@ def for_inference(
     device, own_dtype = examples.placement(model)
     snapshot = copy.deepcopy(model).eval().requires_grad_(False)
     if isinstance(origin, Graph):
-        program = traced_program(copy.deepcopy(snapshot), origin)
+        program, nest = traced_program(copy.deepcopy(snapshot), origin, batch)
     else:
-        program = program_of(snapshot, origin)
+        program, nest = program_of(snapshot, origin), None
         require_values(snapshot, origin.graph)
     inputs, expected = _example(snapshot, program.graph, batch)
     rewrites.drop_dropout(program)
@@ -55,7 +56,7 @@ def for_inference(
     for module in program.modules.values():
         module.apply(rewrites.spell_out_padding)
     folded = rewrites.fold_batch_norm(program)
-    tuning = Tuning()
+    tuning = Tuning(left_out=run_as_they_are(program))
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
@@ -81,7 +82,7 @@ def for_inference(
         fast.only_batch = batch if isinstance(origin, Graph) else None
         if on_cpu:
             with precision.full():
-                _tune_for_cpu(fast, program, inputs, engine)
+                _tune_for_cpu(fast, program, inputs, engine, nest)
         with examples.comparable():
             paths = (fast, exact) if fast.shortcut else (exact,)
             tuning.error = max(largest_error(path(*inputs), expected) for path in paths)
@@ -167,6 +168,7 @@ def _tune_for_cpu(
     program: Program,
     inputs: tuple[Tensor, ...],
     make_engine: Callable[[], Any] | None,
+    nest: Nest | None,
 ) -> None:
     batch, choices, tuning = len(inputs[0]), Choices(), fast.tuning
     own_dtype, dtype = fast.program.own_dtype, fast.program.dtype
@@ -187,7 +189,7 @@ def _tune_for_cpu(
         )
     tuning.layers = dict(ways)
     module = as_module(program, sliced, partial(slicing.Sliced, samples=samples))
-    fast.shortcut = kernels = guard.Guarded(Converting(module, own_dtype, dtype))
+    fast.shortcut = kernels = guard.Guarded(Converting(module, own_dtype, dtype), nest)
 
     def run(engine: Any) -> Any:
         kernels.engine = engine

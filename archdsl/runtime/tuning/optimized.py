@@ -1,15 +1,17 @@
 """The module that `optimize` returns for inference."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import listed
 from archdsl.runtime.tuning.eager import is_eager
+from archdsl.runtime.tuning.traced import ShapeChanged
 
 
 @dataclass
@@ -100,10 +102,11 @@ class Optimized(nn.Module):
                     f"the model takes these inputs: {', '.join(self.input_names)}"
                 )
             inputs += tuple(named[name] for name in rest)
+        output = None
         if self.shortcut and self._is_ordinary(inputs) and self.shortcut.takes(inputs):
-            with torch.no_grad():
+            with torch.no_grad(), suppress(ShapeChanged):
                 output = self.shortcut(inputs)
-        else:
+        if output is None:
             if self._has_folded_norms:
                 self._require_batch_axis(inputs)
             output = self.program(*inputs)
@@ -112,7 +115,9 @@ class Optimized(nn.Module):
         dtype = next(
             (x.dtype for x in inputs if x.is_floating_point()), self.program.own_dtype
         )
-        return tree_map(lambda y: y.to(dtype) if y.is_floating_point() else y, output)
+        return tree_map_only(
+            Tensor, lambda y: y.to(dtype) if y.is_floating_point() else y, output
+        )
 
     def _is_ordinary(self, inputs: tuple[Tensor, ...]) -> bool:
         """Whether the call wants only the values of a batch, from the snapshot's own weights."""

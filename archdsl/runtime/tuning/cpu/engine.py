@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.runtime.examples import name_of
+from archdsl.runtime.examples import name_of, results
 
 
 def _import_quietly() -> Any:
@@ -59,9 +59,20 @@ class _PlainTransposes(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+class _Flat(nn.Module):
+    """The converter takes only some nestings of outputs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(results(self.model(*inputs)))
+
+
 def _converted(model: nn.Module, examples: tuple[Tensor, ...]) -> Any:
     """OpenVINO's form of a model, which holds only for inputs of these shapes."""
-    twin = copy.deepcopy(model).eval().float()
+    twin = _Flat(copy.deepcopy(model)).eval().float()
     # The converter traces the model, and PyTorch warns that the trace has fixed sizes.
     with warnings.catch_warnings(action="ignore"), _PlainTransposes():
         return ov.convert_model(

@@ -14,6 +14,7 @@ from archdsl.runtime import examples
 from archdsl.runtime.modules import Held
 from archdsl.runtime.tuning.cpu.domains import may_leave_a_domain
 from archdsl.runtime.tuning.program import Program, with_experts
+from archdsl.runtime.tuning.traced import Nest
 
 _LARGEST_INPUT = 2.0**20
 
@@ -21,8 +22,9 @@ _LARGEST_INPUT = 2.0**20
 class Guarded:
     """A net's tuned CPU kernels, for the inputs on which they can be trusted."""
 
-    def __init__(self, layers: nn.Module) -> None:
-        self.layers = layers
+    def __init__(self, layers: nn.Module, nest: Nest | None = None) -> None:
+        """`nest` is the form of a traced model's output."""
+        self.layers, self.nest = layers, nest
         self.engine: Any = None
         """Runs the whole net at once, on the inputs that it `takes`."""
 
@@ -30,9 +32,9 @@ class Guarded:
         return all(x.is_cpu and _is_moderate(x) for x in inputs)
 
     def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
-        if self.engine and self.engine.takes(inputs):
-            return self.engine(inputs)
-        return self.layers(*inputs)
+        on_engine = self.engine and self.engine.takes(inputs)
+        output = self.engine(inputs) if on_engine else self.layers(*inputs)
+        return self.nest.filled(examples.results(output)) if self.nest else output
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "engine": None}
