@@ -216,7 +216,7 @@ def with_fixed_statistics(norm):
         (lambda: conv().requires_grad_(False), "the weight of 1 is frozen"),
         (
             lambda: StaysInEval(nn.BatchNorm2d(4)),
-            "fixed in training:\n  BatchNorm2d at 1.0",
+            "BatchNorm2d at 1.0 keeps its running statistics fixed",
         ),
         (lambda: with_fixed_statistics(nn.BatchNorm2d(4)), "different layers, at BN"),
         (lambda: Custom(lambda m, x: Reversed.apply(x)), "autograd.Function"),

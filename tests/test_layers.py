@@ -207,6 +207,7 @@ CALLS = {
     "Crop": lambda draw: like_or(
         draw, draw.pick(draw.axes(1, 4), f"margin={draw.axes(0, 2)}")
     ),
+    "Within": on("map", lambda draw: f"{draw.axes(1, 4)}, {draw.axes(6, 12)}"),
     "Pad": on(
         "map",
         lambda draw: (

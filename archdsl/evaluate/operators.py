@@ -30,7 +30,7 @@ from archdsl.symbols import (
 )
 from archdsl.syntax import tree
 
-_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -105,11 +105,11 @@ def _arithmetic(symbol: str, left: Any, right: Any, span: Span) -> Any:
     if not known(left, right):
         if symbol in ("/", "//", "%") and known(right) and right == 0:
             raise Fault("arithmetic", f"`{span.brief}` divides by zero", span)
-        return _OPERATIONS[symbol](left, right)
+        return OPERATIONS[symbol](left, right)
     if symbol == "^" and abs(left) not in (0, 1) and right * math.log2(abs(left)) > 64:
         raise _too_large(span)
     try:
-        result = _OPERATIONS[symbol](left, right)
+        result = OPERATIONS[symbol](left, right)
     except ZeroDivisionError:
         raise Fault("arithmetic", f"`{span.brief}` divides by zero", span) from None
     if isinstance(result, complex):
@@ -161,9 +161,9 @@ def compare(symbol: tree.Word, left: Any, right: Any) -> Any:
         if left is None or right is None:
             return (left is right) == (symbol.text == "==")
         if not _has_layers(left) and not _has_layers(right):
-            return _OPERATIONS[symbol.text](left, right)
+            return OPERATIONS[symbol.text](left, right)
     elif is_number(left) and is_number(right):
-        return _OPERATIONS[symbol.text](left, right)
+        return OPERATIONS[symbol.text](left, right)
     help = (
         "to run one after the other write A → B"
         if is_layers(left) and symbol.text == ">"

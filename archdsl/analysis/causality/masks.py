@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from functools import cache
 from typing import NamedTuple
 
+from archdsl.evaluate.operators import OPERATIONS
 from archdsl.graph import Node, Value
 from archdsl.layers import DType
 from archdsl.layers.axis_maps import (
@@ -17,7 +18,7 @@ from archdsl.layers.axis_maps import (
     place_of,
 )
 from archdsl.layers.functions.conversions import Cast, Conversion
-from archdsl.layers.functions.elementwise import Pairwise
+from archdsl.layers.functions.elementwise import COMPARISONS, Pairwise
 from archdsl.layers.functions.sources import Arange, Full
 from archdsl.layers.linear import Affine
 from archdsl.layers.merge import Arithmetic
@@ -26,14 +27,6 @@ from archdsl.layers.rearrange import Movement
 
 # Added to a score, this leaves a share of exactly 0 in every dtype.
 MASKING = -1e4
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 _MOVES = ("[]", ".T", "Rearrange", "Id", "detach")
 _ON_NUMBERS: dict[str, Callable[[float], float | None]] = {
     "not": operator.not_,
@@ -168,7 +161,7 @@ def _combined(symbol: str, a: Known, b: Known) -> Known:
 
 def _compared(symbol: str, difference: Known) -> Known:
     """Known if the difference is a line in the key's distance, which keeps its side of 0."""
-    compare = _COMPARISONS.get(symbol)
+    compare = OPERATIONS[symbol] if symbol in COMPARISONS else None
     if not (compare and difference) or difference.per_query + difference.per_key:
         return None
     nearest = difference.offset + difference.per_key

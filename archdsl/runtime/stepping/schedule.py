@@ -1,4 +1,4 @@
-"""The operations of one call of a stepwise form, in order."""
+"""The instructions of one call of a stepwise form, in order."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from archdsl.runtime.stepping.steps import StepMaker
 from archdsl.runtime.tuning.program import Program
 
 
-class Operation(NamedTuple):
+class Instruction(NamedTuple):
     function: Function
     inputs: list[Hashable]
     output: Hashable
@@ -35,7 +35,7 @@ class Schedule:
         last_only: bool,
     ) -> None:
         self.clock, self._timeline = Clock(), timeline
-        self._operations: dict[Hashable, Operation] = {}
+        self._instructions: dict[Hashable, Instruction] = {}
         graph, modules = program
         maker = StepMaker(timeline, self.clock, length, like)
         steps = {node: maker.step(node, modules[node]) for node in graph}
@@ -55,12 +55,14 @@ class Schedule:
             is_repeated = (
                 node.output in timeline.streams or node.output in timeline.latest
             )
-            self._add(Operation(steps[node].function, inputs, node.output, is_repeated))
+            self._add(
+                Instruction(steps[node].function, inputs, node.output, is_repeated)
+            )
         self._outputs = {
             name: self._last(y, ending) if last_only else y
             for name, y in graph.outputs.items()
         }
-        every = list(self._operations.values())
+        every = list(self._instructions.values())
         later = [each for each in every if each.is_repeated]
         read = {*self._outputs.values(), *(x for each in later for x in each.inputs)}
         self._lasting = read - {each.output for each in later} - timeline.streams.keys()
@@ -83,17 +85,17 @@ class Schedule:
         return {name: values[y].clone() for name, y in self._outputs.items()}
 
     def _with_ends(
-        self, operations: Iterable[Operation]
-    ) -> list[tuple[Operation, set[Hashable]]]:
+        self, instructions: Iterable[Instruction]
+    ) -> list[tuple[Instruction, set[Hashable]]]:
         """Each with the values that nothing after it needs."""
         needed, result = {*self._lasting, *self._outputs.values()}, []
-        for each in reversed(list(operations)):
+        for each in reversed(list(instructions)):
             result.append((each, set(each.inputs) - needed))
             needed.update(each.inputs)
         return result[::-1]
 
-    def _add(self, operation: Operation) -> Hashable:
-        return self._operations.setdefault(operation.output, operation).output
+    def _add(self, instruction: Instruction) -> Hashable:
+        return self._instructions.setdefault(instruction.output, instruction).output
 
     def _needs_only_its_rows(self, node: Node) -> bool:
         timeline = self._timeline
@@ -114,7 +116,7 @@ class Schedule:
         last = partial(
             Tensor.narrow, dim=self._timeline.rows[x] + 1, start=-1, length=1
         )
-        return self._add(Operation(last, [x], (x, Last), True))
+        return self._add(Instruction(last, [x], (x, Last), True))
 
     def _operand(self, node: Node, at: int) -> Hashable:
         """A node's input, with the rows of this call and the keys so far."""
@@ -124,7 +126,7 @@ class Schedule:
             return x
         if timeline.gives_keys(node, at) and not _caches_itself(node, at):
             history = History(timeline.rows[x] + 1)
-            found = self._add(Operation(history, [x], (x, History), True))
+            found = self._add(Instruction(history, [x], (x, History), True))
         lead = timeline.streams[node.output].lead
         for axis, cut in zip(timeline.fixed_axes(node, at), (self._rows, self._keys)):
             if axis is not None and not (
@@ -132,7 +134,7 @@ class Schedule:
             ):
                 function = partial(cut, axis + x.tensor.is_batched, lead)
                 key = found, cut, axis, lead
-                found = self._add(Operation(function, [found], key, True))
+                found = self._add(Instruction(function, [found], key, True))
         return found
 
     def _rows(self, dim: int, lead: int, x: Tensor) -> Tensor:

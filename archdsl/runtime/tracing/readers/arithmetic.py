@@ -1,12 +1,13 @@
 """Readers of operators, and of the functions that work value by value."""
 
-import operator
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from archdsl.evaluate.operators import OPERATIONS
 from archdsl.graph import Value
 from archdsl.layers import DType, Layer, activation
 from archdsl.layers.functions import elementwise
@@ -16,23 +17,11 @@ from archdsl.runtime.tracing.operands import Broadcast, operand, view_of
 from archdsl.runtime.tracing.positions import counts_from_zero
 from archdsl.runtime.tracing.readers.table import reads
 from archdsl.runtime.tracing.recording import Recording
-from archdsl.runtime.tracing.sizes import Measured
+from archdsl.runtime.tracing.sizes import Measured, follows_input
 from archdsl.runtime.tracing.views import View
 
 _ON_NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "^": operator.pow,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
+    **OPERATIONS,
     "and": lambda a, b: bool(a and b),
     "or": lambda a, b: bool(a or b),
 }
@@ -200,13 +189,18 @@ def _clamp(
         raise TypeError(low, high)
     x, batch = operand(r, input)
     kind = {(0, 6): activation.ReLU6, (0, None): activation.ReLU}.get((low, high))
-    if not (x.tensor.is_batched and input.is_floating_point()):
-        kind = None
-    if kind:
-        return r.view(r.apply(kind, [x]), batch)
-    return r.view(
-        r.apply(elementwise.Clamp, [x], min=_rounded(low), max=_rounded(high)), batch
-    )
+    is_activation = x.tensor.is_batched and input.is_floating_point()
+    is_activation &= not follows_input((low, high))
+    low, high = _rounded(low), _rounded(high)
+    if is_activation and kind:
+        y = r.apply(kind, [x])
+    elif (
+        is_activation and None not in (low, high) and -math.inf < low < high < math.inf
+    ):
+        y = r.apply(activation.Hardtanh, [x], low=low, high=high)
+    else:
+        y = r.apply(elementwise.Clamp, [x], min=low, max=high)
+    return r.view(y, batch)
 
 
 @reads("clamp_max")
