@@ -1,14 +1,17 @@
 """The stepwise form against the whole forward pass."""
 
+import contextlib
 import os
 import random
 
 import pytest
 import torch
 from support.causal_nets import CAUSAL, LEAKING, net_of
+from support.random_equations import seeded
 
 import archdsl
-from archdsl.runtime.examples import relative_error
+from archdsl.analysis.causality import Leak, Timeline
+from archdsl.runtime.examples import example_inputs, relative_error, results
 
 LENGTH = 11
 
@@ -41,6 +44,38 @@ def test_random_causal_nets():
         blocks = draw.choices(list(CAUSAL.values()), k=4)
         first = draw.randint(3, LENGTH - 1)
         assert_steps_agree(net_of(blocks, LENGTH, draw), [first, LENGTH - first])
+
+
+def test_a_random_equation_is_refused_or_steps_as_it_runs():
+    stepped = 0
+    for seed in [*range(600), 1563, 2295, 2657, 7283]:
+        text = seeded(seed).spec()
+        report = archdsl.check(text=text)
+        sources = [x for x in report.flat.inputs if x.tensor.rank] if report.ok else []
+        for source in (x for x in sources if x.tensor.spatial[0] > 1):
+            with contextlib.suppress(Leak):
+                stepped += steps_agree(text, report.flat, source)
+    assert stepped > 100
+
+
+def steps_agree(text, graph, source):
+    """False if results may depend on the length, or some value has other positions than the input."""
+    timeline, model = Timeline(graph, [source]), perturbed(text)
+    is_shifted = any(each.lead for each in timeline.streams.values())
+    if graph.reads_sizes or timeline.latest or is_shifted:
+        return False
+    inputs = example_inputs(graph, 2, torch.device("cpu"), torch.float32)
+    given = {x.name: each for x, each in zip(graph.inputs, inputs)}
+    length, x = source.tensor.spatial[0], given.pop(source.name)
+    step = archdsl.stepwise(model, length, given)
+    pieces = x.split([1, length - 1], timeline.rows[source] + 1)
+    runs = [results(step(each)) for each in pieces]
+    for y, whole, *parts in zip(graph.outputs.values(), results(model(*inputs)), *runs):
+        found = (
+            torch.cat(parts, timeline.rows[y] + 1) if y in timeline.rows else parts[1]
+        )
+        torch.testing.assert_close(found, whole, rtol=1e-3, atol=1e-4, equal_nan=True)
+    return True
 
 
 @pytest.mark.parametrize("name", LEAKING)

@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from archdsl import limits
 from archdsl.diagnostics.words import counted
-from archdsl.layers.axis_maps import AxisMap, broadcast_to, kept
+from archdsl.layers.axis_maps import AxisMap, AxisUse, broadcast_to, kept
 from archdsl.layers.functions.base import (
     FloatFunction,
     TensorFunction,
@@ -212,10 +212,10 @@ class Einsum(FloatFunction):
 
     def axis_maps(self, *tensors: Tensor) -> list[AxisMap]:
         inputs, output = self._names(tensors)
-        return [
-            tuple(output.index(name) if name in output else name for name in names)
-            for names in inputs
-        ]
+        uses: dict[str, AxisUse] = {name: at for at, name in enumerate(output)}
+        # A diagonal takes its cells from two axes at once.
+        uses |= {x: None for names in inputs for x in names if names.count(x) > 1}
+        return [tuple(uses.get(name, name) for name in names) for names in inputs]
 
     def formula(self, *tensors: Tensor) -> Formula:
         inputs, output = self._names(tensors)

@@ -148,7 +148,11 @@ class Rearrange(Layer):
 
     def axis_maps(self, x: Tensor) -> list[AxisMap]:
         before, after = self._sides(x)
-        return [tuple(after.index(g) if g and g in after else None for g in before)]
+        return [
+            tuple(
+                after.index(g) if len(g) == 1 and g in after else None for g in before
+            )
+        ]
 
     def footprint(self, x: Tensor) -> None:
         return None

@@ -105,7 +105,11 @@ class Attend(FloatFunction):
     def axis_maps(
         self, q: Tensor, k: Tensor, v: Tensor, **named: Tensor
     ) -> list[AxisMap]:
-        *leading, queries, features = kept(self.output(q, k, v))
+        y = self.output(q, k, v)
+        *leading, queries, features = kept(y)
+        if any(x.shape[-3:-2] not in ((), (1,), y.shape[-3:-2]) for x in (k, v)):
+            # Several heads of queries share one of keys.
+            leading[-1] = None
         return [
             broadcast_to(q.shape, (*leading, queries, None)),
             broadcast_to(k.shape, (*leading, KEYS, None)),
