@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -55,7 +56,11 @@ def inference(net, batch, device, written, loaded):
         for name, model in [("eager", written.eval()), ("ours", fast), ("bf16", half)]
     }
     if device == "cpu":
-        contenders |= peers.engines(written, x)
+        with tempfile.TemporaryDirectory() as folder:
+            peers.export(
+                written, (example(net, 2, device),), onnx := Path(folder, "net.onnx")
+            )
+            contenders |= peers.engines(written, (x,), onnx, ("f32", "bf16"))
     else:
         for mode in ("reduce-overhead", "max-autotune"):
             contenders[mode] = partial(infer, torch.compile(written, mode=mode), x)

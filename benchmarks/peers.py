@@ -1,7 +1,7 @@
 """Hand-written models, and the engines that archdsl is compared with."""
 
-import tempfile
-from pathlib import Path
+import sys
+from functools import partial
 
 import torch
 import torchvision
@@ -79,30 +79,55 @@ def hand_written(net):
     return model
 
 
-def engines(model, x):
-    """ONNX Runtime and OpenVINO on the model as PyTorch exports it, with PyTorch's number of threads."""
+def export(model, inputs, path):
+    """With a free batch size, which `engines` fixes again."""
+    shapes = [{0: "batch"}] * len(inputs)
+    torch.onnx.export(model, inputs, path, dynamic_shapes=shapes, verbose=False)
+
+
+def engines(model, inputs, onnx, precisions=("f32",)):
+    """ONNX Runtime on a file from `export`, and OpenVINO through its own converter, on PyTorch's threads.
+
+    An engine that cannot run the model is left out.
+    """
     import onnxruntime
 
-    threads, array = torch.get_num_threads(), x.numpy()
-    core = optional("engine").ov.Core()
-    with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "net.onnx"))
-        torch.onnx.export(model, (x,), path, input_names=["x"], verbose=False)
+    threads, arrays = torch.get_num_threads(), [x.numpy() for x in inputs]
+    engine = optional("engine")
+
+    def onnx_runtime():
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(path, options)
-        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        f32, bf16 = (
-            core.compile_model(
-                path, "CPU", settings | {"INFERENCE_PRECISION_HINT": precision}
-            ).create_infer_request()
-            for precision in ("f32", "bf16")
+        options.add_free_dimension_override_by_name("batch", len(inputs[0]))
+        session = onnxruntime.InferenceSession(onnx, options)
+        named = {x.name: each for x, each in zip(session.get_inputs(), arrays)}
+        return lambda: session.run(None, named)
+
+    def openvino(precision):
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": precision,
+        }
+        compiled = engine.ov.Core().compile_model(
+            engine.converted(model, inputs), "CPU", settings
         )
-    return {
-        "ONNX Runtime": lambda: session.run(None, {"x": array}),
-        "OpenVINO": lambda: f32.infer([array], share_inputs=True),
-        "OpenVINO bf16": lambda: bf16.infer([array], share_inputs=True),
+        request = compiled.create_infer_request()
+        return lambda: request.infer(arrays, share_inputs=True)
+
+    makers = {"ONNX Runtime": onnx_runtime} | {
+        "OpenVINO" + f" {each}" * (each != "f32"): partial(openvino, each)
+        for each in precisions
     }
+    found = {}
+    for name, make in makers.items():
+        try:
+            run = make()
+            run()
+            found[name] = run
+        except Exception as error:  # noqa: BLE001
+            print(f"{name} fails: {str(error)[:200]}", file=sys.stderr)
+    return found
 
 
 def pair(net, device):

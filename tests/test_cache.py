@@ -15,7 +15,7 @@ POOL = """if True:
     import torch
     from archdsl.runtime.tuning.cpu import native
     x, plain = torch.randn(1, 16, 4, 4), torch.nn.MaxPool2d(2)
-    print(torch.equal(native.MaxPool(plain, 16)(x), plain(x)))
+    print(torch.equal(native.MaxPool(plain)(x), plain(x)))
     print(sum(native._max_pool._compiled.stats.cache_hits.values()))"""
 
 

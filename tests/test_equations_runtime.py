@@ -146,7 +146,9 @@ def test_kernels_are_timed_on_the_batch_that_each_makes(training, monkeypatch):
 def test_slices_count_what_each_folds_into_the_batch(monkeypatch):
     monkeypatch.setattr(slicing, "_LARGEST_BYTES", 2 * 3 * 8 * 4)
     fast = archdsl.optimize(built("[3, 4] → Each(Linear(8) → Linear(1))"), batch=6)
-    (part,) = (m for m in fast.shortcut.layers.modules() if type(m) is slicing.Sliced)
+    (part,) = (
+        m for m in fast.shortcut.first.layers.modules() if type(m) is slicing.Sliced
+    )
     assert part.samples == 2
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.kernels import force
 from support.oracle import inputs_for, perturb
 from torch import nn
 
@@ -16,7 +17,16 @@ import archdsl
 from archdsl.runtime.building import origin_of
 from archdsl.runtime.examples import relative_error, results
 from archdsl.runtime.tuning import choices, rewrites
-from archdsl.runtime.tuning.cpu import engine, native, onednn, slicing, trainable
+from archdsl.runtime.tuning.cpu import (
+    engine,
+    native,
+    onednn,
+    paired,
+    sharing,
+    slicing,
+    trainable,
+    winograd,
+)
 from archdsl.runtime.tuning.fused import Fused
 from archdsl.runtime.tuning.program import program_of
 from archdsl.runtime.tuning.runner import as_module
@@ -54,21 +64,25 @@ def test_winograd_gives_the_convolution_and_its_gradients(
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_winograd_divides_its_work_among_any_number_of_threads(threads, monkeypatch):
-    monkeypatch.setattr(native, "compiling", SimpleNamespace(threads=lambda: threads))
+    monkeypatch.setattr(winograd, "compiling", SimpleNamespace(threads=lambda: threads))
     for size, filters in [(4, 16), (9, 320), (45, 64)]:
         x, weight = (
             torch.randn(1, 32, size, size),
             torch.randn(filters, 32, 3, 3, requires_grad=True),
         )
         y = F.conv2d(x, weight, padding=1)
-        found, has_outliers = native.convolve(
-            x, weight, native.winograd_weights(weight.detach()), torch.zeros(filters), 1
+        found, has_outliers = winograd.convolve(
+            x,
+            weight,
+            winograd.winograd_weights(weight.detach()),
+            torch.zeros(filters),
+            1,
         )
         assert not has_outliers
         assert relative_error(found, y.detach()) < 3e-5
         assert (
             relative_error(
-                native.weight_gradient(x, found),
+                winograd.weight_gradient(x, found),
                 torch.autograd.grad(y, weight, found)[0],
             )
             < 3e-5
@@ -79,13 +93,13 @@ def test_winograd_divides_its_work_among_any_number_of_threads(threads, monkeypa
 @pytest.mark.parametrize("padding", [0, 1, 2])
 def test_winograd_keeps_an_outlier_to_the_outputs_that_depend_on_it(value, padding):
     weight, bias = torch.randn(32, 16, 3, 3) / 12, torch.randn(32) / 10
-    transformed = native.winograd_weights(weight)
+    transformed = winograd.winograd_weights(weight)
     for row, column in [(0, 0), (3, 4), (4, 6), (5, 5), (6, 3), (12, 9)]:
         x = torch.rand(2, 16, 13, 10)
         x[1, row % 2 :: 15, row, column] = value
         y = F.conv2d(x, weight, bias, padding=padding)
         residual = torch.randn_like(y)
-        found, _ = native.convolve(
+        found, _ = winograd.convolve(
             x, weight, transformed, bias, padding, residual, True
         )
         expected = (y + residual).relu()
@@ -95,14 +109,31 @@ def test_winograd_keeps_an_outlier_to_the_outputs_that_depend_on_it(value, paddi
             assert relative_error(found[part], expected[part]) < 1e-4
 
 
+@pytest.mark.parametrize("outlier", [1, 1e6, torch.nan])
+@pytest.mark.parametrize("frames", [1, 2, 5])
+def test_winograd_takes_volumes(frames, outlier):
+    plain = fused(nn.Conv3d(16, 32, 3, padding=1), nn.ReLU(), "relu")
+    x, residual = torch.rand(2, 16, frames, 9, 6), torch.randn(2, 32, frames, 9, 6)
+    x[0, 3, -1, 4, 2] = outlier
+    found, expected = winograd.Winograd(plain)(x, residual), plain(x, residual)
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-4, equal_nan=True)
+
+
+def test_rms_norm_is_pytorchs():
+    norm, x = perturb(nn.RMSNorm(37)), torch.randn(3, 37, 5).mT
+    x[0, 0], x[0, 1, 4] = 0, torch.nan
+    assert type(form := native.form_of(norm)) is native.RMSNorm
+    torch.testing.assert_close(form(x), norm(x), equal_nan=True)
+
+
 def test_winograd_finds_no_outliers_in_ordinary_maps(photograph):
     first = nn.Conv2d(3, 16, 3).requires_grad_(False)
     weight = torch.randn(16, 16, 3, 3)
-    transformed, strokes = native.winograd_weights(weight), torch.zeros(1, 3, 28, 28)
+    transformed, strokes = winograd.winograd_weights(weight), torch.zeros(1, 3, 28, 28)
     strokes[..., 4:24, 13:15] = 1
     for image in (photograph, (photograph + 2.2) * 52, strokes):
         x = first(image).relu()
-        assert not native.convolve(x, weight, transformed, torch.zeros(16), 1)[1]
+        assert not winograd.convolve(x, weight, transformed, torch.zeros(16), 1)[1]
 
 
 ACTIVATIONS = [
@@ -111,6 +142,7 @@ ACTIVATIONS = [
     (nn.ReLU6(), "relu6"),
     (nn.SiLU(), "silu"),
     (nn.GELU(), "gelu"),
+    (nn.GELU("tanh"), "gelu_tanh"),
     (nn.Hardswish(), "hardswish"),
     (nn.Tanh(), "tanh"),
 ]
@@ -129,9 +161,12 @@ def test_fused_kernels_add_and_activate(activation, name, adds):
         plain = fused(layer, activation, name)
         inputs = [x, torch.randn_like(layer(x))][: 1 + adds]
         before = [each.clone() for each in inputs]
-        forms = [onednn.Packed(plain, x.shape)] + [
-            native.Winograd(plain)
-        ] * native.Winograd.suits(plain)
+        forms = [onednn.Packed(plain, x.shape)]
+        forms += [
+            form(plain)
+            for form in (winograd.Winograd, paired.Paired)
+            if form.suits(plain)
+        ]
         assert (
             max(relative_error(form(*inputs), plain(*inputs)) for form in forms) < 3e-5
         )
@@ -140,7 +175,11 @@ def test_fused_kernels_add_and_activate(activation, name, adds):
 
 def test_kernels_leave_a_wrong_input_to_pytorch_to_refuse():
     plain = fused(nn.Conv2d(16, 16, 3), None, "none")
-    for form in (native.Winograd(plain), onednn.Packed(plain, (1, 16, 8, 8))):
+    for form in (
+        winograd.Winograd(plain),
+        paired.Paired(plain),
+        onednn.Packed(plain, (1, 16, 8, 8)),
+    ):
         for x in (
             torch.randn(1, 32, 8, 8),
             torch.randn(1, 16, 2, 8),
@@ -156,13 +195,14 @@ def test_kernels_leave_a_wrong_input_to_pytorch_to_refuse():
         nn.MaxPool2d(2),
         nn.MaxPool2d(3, 2, 1),
         nn.MaxPool2d((3, 2), (2, 1), ceil_mode=True),
+        nn.MaxPool3d((2, 3, 2), (1, 2, 2), (1, 1, 0), ceil_mode=True),
     ],
 )
 def test_max_pool_is_pytorchs_even_for_nan(pool):
-    x = torch.randn(2, 32, 10, 7)
+    x = torch.randn(2, 21, *[5] * isinstance(pool, nn.MaxPool3d), 10, 7)
     x[0, 3, 4, 4] = torch.nan
     torch.testing.assert_close(
-        native.MaxPool(pool, 32)(x), pool(x), rtol=0, atol=0, equal_nan=True
+        native.MaxPool(pool)(x), pool(x), rtol=0, atol=0, equal_nan=True
     )
 
 
@@ -198,17 +238,30 @@ def test_openvino_gives_the_same_results(chain):
     text = f"[4, 10, 9] → {chain}"
     model, report = perturb(archdsl.load(text=text)).eval(), archdsl.check(text=text)
     examples = inputs_for(report, batch=3)
-    run = engine.Engine(model, list(report.flat.outputs), examples, torch.float32)
+    run = engine.Engine(model, report.flat, examples, torch.float32)
     inputs = tuple(map(torch.randn_like, examples))
     assert (
         max(map(relative_error, results(run(inputs)), results(model(*inputs)))) < 1e-4
     )
 
 
-@pytest.mark.parametrize("text", ["Ids(4) → Embed(9, 4)", "[4] → Add(Id, Noise)"])
+@pytest.mark.parametrize(
+    "text", ["Ids(4) → (x + 1) → Embed(9, 4)", "[4] → Add(Id, Noise)"]
+)
 def test_openvino_is_left_out_where_one_run_cannot_vouch_for_it(text):
     fast = archdsl.optimize(archdsl.load(text=text))
     assert "Left out: the OpenVINO engine" in str(fast.tuning)
+
+
+def test_openvino_takes_token_ids_but_none_out_of_range(monkeypatch):
+    force(monkeypatch, "OpenVINO")
+    plain = archdsl.load(text="Ids(3) → Embed(900, 4) → Linear(2)")
+    fast, ids = archdsl.optimize(plain), torch.tensor([[0, 899, 5]])
+    assert fast.shortcut.first.engine.takes((ids,))
+    torch.testing.assert_close(fast(ids), plain(ids))
+    for wrong in (ids + 1, ids - 1):
+        with pytest.raises(IndexError):
+            fast(wrong)
 
 
 def test_openvino_is_used_without_its_telemetry(python):
@@ -234,6 +287,21 @@ def test_fusing_keeps_the_results_and_the_order():
         "Add",
         "Mul",
     ]
+    assert (
+        max(map(relative_error, results(as_module(program)(*inputs)), expected)) < 1e-6
+    )
+
+
+def test_a_dense_block_shares_its_memory_and_its_passes():
+    program, inputs, expected = prepared(
+        "[4, 6, 5] → a: Concat(Id, BN → ReLU → Conv(3, 1)) → Concat(Id, BN → ReLU → Conv(2, 3, p=1))^2 "
+        "→ Outputs(whole=Id, branch=a → Concat(Id, Tanh))"
+    )
+    rewrites.fuse(program)
+    sharing.preactivate(program)
+    sharing.append_in_place(program)
+    kinds = [type(program.modules[node]).__name__ for node in program.graph]
+    assert (kinds.count("Preactivated"), kinds.count("Appending")) == (1, 3)
     assert (
         max(map(relative_error, results(as_module(program)(*inputs)), expected)) < 1e-6
     )

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.kernels import force
 from support.oracle import inputs_for, perturb
 from torch import nn
 
@@ -214,7 +215,7 @@ def test_without_the_extra_it_works_and_says_what_it_left_out(python):
         sys.modules.update(numba=None, openvino=None)
         print(archdsl.optimize(archdsl.load(text={SMALL!r})).tuning)"""
     assert (
-        "Left out: Winograd convolutions (numba) and the OpenVINO engine (openvino)"
+        "Left out: archdsl's own kernels (numba) and the OpenVINO engine (openvino)"
         in python("-c", script)
     )
 
@@ -226,3 +227,41 @@ def test_bench(run):
     assert all(
         words in text for words in ["plain", "optimised", "conv2", "Relative error"]
     )
+
+
+@pytest.mark.parametrize("kernel", ["paired products", "OpenVINO"])
+@pytest.mark.parametrize("kind", ["spec", "reads sizes", "module"])
+def test_a_size_that_keeps_coming_gets_its_own_kernels(
+    kernel, kind, monkeypatch, caplog
+):
+    force(monkeypatch, kernel)
+    text = SMALL.replace(
+        "GAP", "t: Id → (t / t.shape[1]) → GAP" if kind == "reads sizes" else "GAP"
+    )
+    plain = perturb(archdsl.load(text=text)).eval()
+    fast = (
+        archdsl.optimize(nn.Sequential(plain), input=(3, 16, 16))
+        if kind == "module"
+        else archdsl.optimize(plain)
+    )
+    x, state = torch.randn(3, 3, 20, 12), torch.get_rng_state()
+    with torch.inference_mode():
+        for _ in range(3):
+            assert_same(fast, plain, x)
+    assert torch.equal(state, torch.get_rng_state())
+    monkeypatch.setattr(fast.program, "forward", None)
+    monkeypatch.setattr(fast.shortcut, "first", None)
+    assert_same(fast, plain, -x)
+    assert not caplog.messages
+
+
+def test_it_tunes_for_a_few_sizes_only_and_for_none_that_is_wrong(model, monkeypatch):
+    force(monkeypatch)
+    fast = archdsl.optimize(model)
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="channels"):
+            fast(torch.randn(1, 2, 16, 16))
+    for batch in [2, 3] * 3 + sorted([4, 5, 6, 7, 8] * 3):
+        assert_same(fast, model, torch.randn(batch, 3, 16, 16))
+    tuned = [sizes[0][0] for sizes, kernels in fast.shortcut._tuned.items() if kernels]
+    assert tuned == [1, 4, 5, 6, 7]

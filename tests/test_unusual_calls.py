@@ -13,18 +13,18 @@ from torch import nn
 
 import archdsl
 from archdsl.runtime.examples import relative_error
-from archdsl.runtime.tuning.cpu.guard import Guarded
+from archdsl.runtime.tuning.cpu.tuner import Kernels
 
 CLASSIFIER = """16×12×12 → CNN(16, 3, p=1) → LRN → Conv(16, 3, p=1) → BN → ReLU6 → MP(2)
     → Tokens → Attention(2) → GAP → FC(8) → Linear(4)"""
 SHAPE = (2, 16, 12, 12)
-KERNELS = ["oneDNN", "Winograd", "OpenVINO"]
+KERNELS = ["oneDNN", "Winograd", "paired products", "OpenVINO"]
 
 
 @pytest.fixture(params=KERNELS)
 def kernel(request, monkeypatch):
     """Is chosen wherever it applies, even if it is not the fastest."""
-    force(monkeypatch, request.param)
+    force(monkeypatch, request.param, "Numba")
     return request.param
 
 
@@ -135,8 +135,8 @@ def test_one_made_in_inference_mode_works_outside_it(kernel):
 
 def test_copies_run_on_the_kernels_and_keep_the_guard(kernel, monkeypatch):
     (fast, plain), x = both(), torch.randn(SHAPE)
-    calls, call = [], Guarded.__call__
-    monkeypatch.setattr(Guarded, "__call__", lambda *a: calls.append(a) or call(*a))
+    calls, call = [], Kernels.__call__
+    monkeypatch.setattr(Kernels, "__call__", lambda *a: calls.append(a) or call(*a))
     for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert twin.tuning.engine == "PyTorch"
         assert_same(twin(x), plain(x))

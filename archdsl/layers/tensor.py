@@ -89,6 +89,12 @@ class Tensor(NamedTuple):
     def rank(self) -> int:
         return len(self.spatial)
 
+    def claim(self) -> str:
+        """How a spec writes its shape and layout."""
+        forms = {Layout.IDS: "Ids({})", Layout.LAST: "Seq({})", Layout.FIRST: "Map({})"}
+        form = "[{}]" if self.is_vector else forms.get(self.layout, "[{}]")
+        return form.format(", ".join(map(str, self.shape)))
+
     @property
     def positions(self) -> int:
         return prod(self.spatial)

@@ -11,14 +11,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from archdsl.analysis.checker import check_file, the_report
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import UsageError
-from archdsl.diagnostics.words import in_bytes
+from archdsl.diagnostics.words import in_bytes, listed
 from archdsl.graph import Graph, Node, Value
 from archdsl.helpers.equations import is_blank
-from archdsl.layers import DType, Shape
+from archdsl.layers import DType, Shape, Tensor
 from archdsl.layers.experts import MoE
 from archdsl.layers.functions.sources import Buffer
 from archdsl.lower import generate
@@ -44,6 +45,23 @@ class Origin(NamedTuple):
     companions: Companions = Companions()
     spec: Target | None = None
     """Its spec with its parameters, to check it for other inputs."""
+
+    def for_inputs(self, tensors: Mapping[str, Tensor]) -> "Origin":
+        """With the graph that the net has for these inputs."""
+        if all(tensors[x.name] == x.tensor for x in self.graph.inputs):
+            return self
+        assert self.spec
+        claims = {name: x.claim() for name, x in tensors.items()}
+        overrides = Overrides(
+            input=claims.get("input", claims) if len(claims) == 1 else claims
+        )
+        report = the_report(check_file(self.spec, overrides), self.spec)
+        if not report.complete:
+            shapes = listed(claims.values())
+            raise UsageError(
+                f"the net does not take {shapes}: {report.faults[0].message}"
+            )
+        return self._replace(graph=report.flat)
 
 
 def origin_of(model: nn.Module) -> Origin | None:

@@ -40,7 +40,7 @@ def example_inputs(
         if source.tensor.dtype is DType.INTEGER:
             inputs.append(
                 torch.randint(
-                    _ids_taken(graph, source), shape, generator=generator, device="cpu"
+                    ids_taken(graph, source), shape, generator=generator, device="cpu"
                 ).to(device)
             )
         else:
@@ -50,8 +50,8 @@ def example_inputs(
     return tuple(inputs)
 
 
-def _ids_taken(graph: Graph, source: Value) -> int:
-    """How many ids, from 0, all that look something up by an input can take."""
+def ids_taken(graph: Graph, source: Value, default: int = 2) -> int:
+    """How many ids, from 0, all that look something up by an input can take; or else `default`."""
     values = [source]
     values += (node.output for node in graph.users(source) if node.kind == "read_as")
     vocabs, bounds = [], []
@@ -63,7 +63,7 @@ def _ids_taken(graph: Graph, source: Value) -> int:
                 bounds.append(node.layer.n)
             elif isinstance(node.layer, Index | Gather) and value in node.inputs[1:]:
                 bounds += node.x.shape
-    return min([min(vocabs, default=2), *bounds])
+    return min([min(vocabs, default=default), *bounds])
 
 
 def name_of(func: Any) -> str:

@@ -72,6 +72,7 @@ class FormulaLayer(nn.Module):
         super().__init__()
         formula = node.ask(node.layer.formula)
         assert formula is not None
+        self.input_names = node.input_names
         self.arity = len(node.inputs)
         empty = torch.empty(0) if like is None else like.new_empty(0)
         self.register_buffer("like", empty, persistent=False)
@@ -81,7 +82,10 @@ class FormulaLayer(nn.Module):
         )
         self.function = _function(self.text, self.arity)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        """The last inputs may be given by their names."""
+        if named:
+            inputs += tuple(named[name] for name in self.input_names)
         return self.function(self, *inputs)
 
     def __getstate__(self) -> dict[str, Any]:

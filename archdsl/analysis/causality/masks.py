@@ -50,6 +50,14 @@ class Ramp(NamedTuple):
         return None if self.per_query or self.per_key else self.offset
 
 
+class Hidden(Ramp):
+    """An unknown score plus `offset`, which is low enough to hide it."""
+
+    @classmethod
+    def by(cls, offset: float | None) -> "Hidden | None":
+        return cls(offset) if offset is not None and offset <= MASKING else None
+
+
 Known = Ramp | None
 
 
@@ -137,10 +145,10 @@ def _combined(symbol: str, a: Known, b: Known) -> Known:
     if symbol == "-":
         return _combined("+", a, _combined("*", b, Ramp(-1)))
     if symbol == "+":
-        if a and b:
-            return Ramp(*map(operator.add, a, b))
-        hides = any(n is not None and n <= MASKING for n in numbers)
-        return Ramp(-math.inf) if hides else None
+        if not (a and b):
+            return Hidden.by(_number(a or b))
+        total = Ramp(*map(operator.add, a, b))
+        return Hidden.by(total.number) if Hidden in (type(a), type(b)) else total
     if symbol == "/":
         return (
             a if first == 0 else _combined("*", a, Ramp(1 / second) if second else None)
@@ -151,7 +159,8 @@ def _combined(symbol: str, a: Known, b: Known) -> Known:
         ramp, factor = (b, first) if second is None else (a, second)
         if ramp is None or factor is None:
             return None
-        return Ramp(*(part and part * factor for part in ramp))
+        scaled = Ramp(*(part and part * factor for part in ramp))
+        return Hidden.by(scaled.number) if Hidden in (type(a), type(b)) else scaled
     if symbol == "or":
         return Ramp(1) if any(numbers) else Ramp(0) if numbers == (0, 0) else None
     if symbol == "and":

@@ -8,25 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from archdsl import layers
 from archdsl.analysis.causality import Leak, Timeline
-from archdsl.analysis.checker import check_file, the_report
-from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import counted, listed
 from archdsl.graph import Graph, Node, Value
-from archdsl.layers import Layout
 from archdsl.layers.axis_maps import Cut
 from archdsl.runtime import examples
 from archdsl.runtime.building import Origin, origin_of, require_values
 from archdsl.runtime.stepping.schedule import Schedule
 from archdsl.runtime.tuning import rewrites
 from archdsl.runtime.tuning.cpu import selection
-from archdsl.runtime.tuning.inference import TOLERANCE
-from archdsl.runtime.tuning.optimized import Optimized
+from archdsl.runtime.tuning.optimized import TOLERANCE, Optimized
 from archdsl.runtime.tuning.program import program_of
-
-_CLAIMS = {Layout.IDS: "Ids({})", Layout.LAST: "Seq({})", Layout.FIRST: "Map({})"}
 
 
 def stepwise(
@@ -89,11 +82,7 @@ class Stepwise:
         self._model = copy.deepcopy(plain, shared).eval()
         open_inputs(origin.graph, given)
         # An axis of one position could not be told from one that broadcasts.
-        graph = _graph_for(origin, max(length, 2), given)
-        program = program_of(self._model, origin._replace(graph=graph))
-        for node, checked in zip(program.graph, graph):
-            # A program's formulas take their inputs in order, but the proof goes by their names.
-            node.input_names = checked.input_names
+        program = program_of(self._model, _origin_for(origin, max(length, 2), given))
         rewrites.drop_dropout(program)
         self._graph, self._length, self._last_only = program.graph, length, last_only
         self._sequences = open_inputs(self._graph, given)
@@ -193,35 +182,22 @@ class Stepwise:
                     )
 
 
-def _graph_for(origin: Origin, length: int, given: Mapping[str, Tensor]) -> Graph:
-    """The graph for these inputs. A net of one fixed length keeps its own, and runs on the start of that."""
+def _origin_for(origin: Origin, length: int, given: Mapping[str, Tensor]) -> Origin:
+    """A net of one fixed length keeps its own graph, and runs on the start of that."""
     tensors = {
         x.name: x.tensor._replace(shape=tuple(given[x.name].shape[1:]))
         if x.name in given
         else x.tensor.resized(spatial=(length, *x.tensor.spatial[1:]))
         for x in origin.graph.inputs
     }
-    if all(tensors[x.name] == x.tensor for x in origin.graph.inputs):
-        return origin.graph
-    assert origin.spec
-    claims = {name: _claim(x) for name, x in tensors.items()}
-    overrides = Overrides(
-        input=claims.get("input", claims) if len(claims) == 1 else claims
-    )
-    report = the_report(check_file(origin.spec, overrides), origin.spec)
-    if report.complete:
-        return report.flat
-    if all(
-        x.tensor == tensors[x.name]
-        if x.name in given
-        else x.tensor.spatial[0] >= length
-        for x in origin.graph.inputs
-    ):
-        return origin.graph
-    shapes = listed(claims.values())
-    raise UsageError(f"the net does not take {shapes}: {report.faults[0].message}")
-
-
-def _claim(x: layers.Tensor) -> str:
-    form = "[{}]" if x.is_vector else _CLAIMS.get(x.layout, "[{}]")
-    return form.format(", ".join(map(str, x.shape)))
+    try:
+        return origin.for_inputs(tensors)
+    except UsageError:
+        if all(
+            x.tensor == tensors[x.name]
+            if x.name in given
+            else x.tensor.spatial[0] >= length
+            for x in origin.graph.inputs
+        ):
+            return origin
+        raise

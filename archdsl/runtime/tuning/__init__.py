@@ -11,7 +11,8 @@ from archdsl.diagnostics import UsageError
 from archdsl.runtime import examples, precision
 from archdsl.runtime.building import origin_of
 from archdsl.runtime.tuning.cpu import selection
-from archdsl.runtime.tuning.inference import TOLERANCE, for_inference
+from archdsl.runtime.tuning.inference import for_inference
+from archdsl.runtime.tuning.optimized import TOLERANCE
 from archdsl.runtime.tuning.training import for_training
 
 __all__ = ["optimize"]

@@ -29,6 +29,22 @@ class Fused(nn.Module):
         return f"adds={self.adds}"
 
 
+class Preactivated(nn.Module):
+    """`layer(relu(norm(x)))`, for a layer without padding. A kernel can do all three in one pass."""
+
+    def __init__(self, norm: Any, layer: Any) -> None:
+        super().__init__()
+        self.norm, self.layer = norm, layer
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return self.layer(self.norm(x).relu_(), residual)
+
+    def gain_and_shift(self) -> tuple[Tensor, Tensor]:
+        norm = self.norm
+        gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return gain, norm.bias - gain * norm.running_mean
+
+
 class Prepared(nn.Module):
     """A faster form of `plain` that needs its weights rearranged. It falls back on `plain`."""
 

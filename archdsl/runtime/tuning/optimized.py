@@ -13,13 +13,20 @@ from archdsl.diagnostics.words import listed
 from archdsl.runtime.tuning.eager import is_eager
 from archdsl.runtime.tuning.traced import ShapeChanged
 
+TOLERANCE = {
+    torch.float32: 1e-4,
+    torch.float64: 1e-4,
+    torch.bfloat16: 0.05,
+    torch.float16: 0.01,
+}
+
 
 @dataclass
 class Tuning:
     """What `optimize` did."""
 
     engine: str = "PyTorch"
-    """What runs inputs of the shape that it was tuned for. Others always run on PyTorch."""
+    """What runs inputs of the shape that it was tuned for."""
     layers: dict[str, int] = field(default_factory=dict)
     """On PyTorch, how many convolutions and linear layers use each kind of kernel."""
     error: float = 0.0
@@ -41,7 +48,8 @@ class Shortcut(Protocol):
 
     def takes(self, inputs: tuple[Tensor, ...]) -> bool: ...
 
-    def __call__(self, inputs: tuple[Tensor, ...]) -> Any: ...
+    def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
+        """The output, or None if it has to leave the call to the plain program after all."""
 
 
 class Converting(nn.Module):
@@ -53,12 +61,13 @@ class Converting(nn.Module):
         super().__init__()
         self.net, self.own_dtype, self.dtype = net, own_dtype, dtype
 
+    def converted(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if self.dtype is self.own_dtype:
+            return inputs
+        return tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs)
+
     def forward(self, *inputs: Tensor) -> Any:
-        if self.dtype is not self.own_dtype:
-            inputs = tuple(
-                x.to(self.dtype) if x.is_floating_point() else x for x in inputs
-            )
-        return self.net(*inputs)
+        return self.net(*self.converted(inputs))
 
 
 class Optimized(nn.Module):
@@ -78,9 +87,6 @@ class Optimized(nn.Module):
         super().__init__()
         self.program, self.tuning = program, tuning
         self.shortcut: Shortcut | None = None
-        self.fixes_sizes = False
-        """Whether the shortcut is right only for samples of the examples' shapes."""
-        self.only_batch: int | None = None
         self.input_names = ["x"] if list(examples) == ["input"] else list(examples)
         self._sample_shapes = [tuple(x.shape[1:]) for x in examples.values()]
         self._has_folded_norms = has_folded_norms
@@ -129,8 +135,7 @@ class Optimized(nn.Module):
             and (x.dtype in dtypes or not x.is_floating_point())
             and x.dim() == len(shape) + 1
             and x.numel() > 0
-            and x.size(0) == (self.only_batch or inputs[0].size(0))
-            and not (self.fixes_sizes and x.shape[1:] != shape)
+            and x.size(0) == inputs[0].size(0)
             for x, shape in zip(inputs, self._sample_shapes)
         ) and all(table[name] is tensor for table, name, tensor in self._weights)
 

@@ -28,6 +28,13 @@ class Program(NamedTuple):
     graph: Graph
     modules: dict[Node, nn.Module]
 
+    def copy(self) -> "Program":
+        """It has a graph of its own, and the same modules."""
+        graph = self.graph.copy()
+        return Program(
+            graph, {new: self.modules[old] for new, old in zip(graph, self.graph)}
+        )
+
 
 def with_experts(nodes: Iterable[Node]) -> Iterator[Node]:
     """These nodes, and those that run inside their mixtures."""
@@ -51,8 +58,7 @@ def program_of(model: nn.Module, origin: Origin) -> Program:
         if isinstance(node.layer, Stored):
             program.modules[node] = Held(attrgetter(node.module)(model))
         elif is_formula or node.module not in modules:
-            formula = FormulaLayer(node, like).train(model.training)
-            program.modules[node], node.input_names = formula, ()
+            program.modules[node] = FormulaLayer(node, like).train(model.training)
         else:
             program.modules[node] = modules[node.module]
     return program

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import fusion
 
 from archdsl.graph import Node, Opaque, Value
-from archdsl.layers.activation import Activation
+from archdsl.layers.activation import GELU, Activation
 from archdsl.layers.base import called_with
 from archdsl.layers.merge import Add
 from archdsl.layers.noise import Dropouts
@@ -68,7 +68,7 @@ def _give_weight(program: Program, node: Node, weight: Tensor) -> None:
 
 def spell_out_padding(layer: nn.Module) -> None:
     """The faster kernels take numbers, which `same` has if each side gets as many cells."""
-    if isinstance(layer, nn.Conv2d) and layer.padding == "same":
+    if isinstance(layer, nn.modules.conv._ConvNd) and layer.padding == "same":
         totals = [d * (k - 1) for k, d in zip(layer.kernel_size, layer.dilation)]
         if not any(total % 2 for total in totals):
             layer.padding = tuple(total // 2 for total in totals)
@@ -133,10 +133,15 @@ def fuse(program: Program, may_meet_nan: bool = False) -> None:
         if (user := graph.only_user(node.output)) and isinstance(
             user.layer, Activation
         ):
-            named = not (may_meet_nan or user.layer.arguments() or user.weights)
             fused.activation = modules[user]
-            fused.activation_name = user.kind.lower() if named else "other"
+            fused.activation_name = "other" if may_meet_nan else _activation_name(user)
             graph.bypass(user)
+
+
+def _activation_name(node: Node) -> str:
+    if isinstance(node.layer, GELU) and node.layer.approx == "tanh":
+        return "gelu_tanh"
+    return "other" if node.layer.arguments() or node.weights else node.kind.lower()
 
 
 def _is_plain_sum(node: Node) -> bool:

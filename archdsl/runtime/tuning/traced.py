@@ -144,10 +144,7 @@ def _with_conversions(trace: Trace, like: torch.Tensor) -> Program:
                     node, trace.weights.get(traced, {}) if is_own else {}
                 )
             else:
-                program.modules[node], node.input_names = (
-                    FormulaLayer(node, like).eval(),
-                    (),
-                )
+                program.modules[node] = FormulaLayer(node, like).eval()
     program.graph.outputs = {
         name: values[wires[y]] for name, y in trace.graph.outputs.items()
     }

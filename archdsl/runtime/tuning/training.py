@@ -79,7 +79,9 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
 
     @cache
     def example() -> Tensor:
-        return selection.random_input(shape, torch.float32)
+        return selection.random_input(
+            shape, torch.float32, isinstance(layer, nn.Conv2d)
+        )
 
     def step(cls: type[nn.Module]) -> list[Tensor | None]:
         twin, x = copy.copy(layer), example().detach().requires_grad_()

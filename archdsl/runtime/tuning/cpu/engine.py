@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.runtime.examples import name_of, results
+from archdsl.graph import Graph
+from archdsl.runtime.examples import ids_taken, name_of, results
 
 
 def _import_quietly() -> Any:
@@ -31,6 +32,8 @@ def _import_quietly() -> Any:
 
 ov = _import_quietly()
 _PROCESS = os.getpid()
+# OpenVINO narrows integers, and may hold them as floats.
+_EXACT_IDS = 256
 
 
 def is_forked() -> bool:
@@ -70,15 +73,20 @@ class _Flat(nn.Module):
         return tuple(results(self.model(*inputs)))
 
 
-def _converted(model: nn.Module, examples: tuple[Tensor, ...]) -> Any:
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
+def converted(model: nn.Module, examples: tuple[Tensor, ...]) -> Any:
     """OpenVINO's form of a model, which holds only for inputs of these shapes."""
     twin = _Flat(copy.deepcopy(model)).eval().float()
+    given = tuple(map(_widened, examples))
     # The converter traces the model, and PyTorch warns that the trace has fixed sizes.
     with warnings.catch_warnings(action="ignore"), _PlainTransposes():
         return ov.convert_model(
             twin,
-            example_input=tuple(x.float() for x in examples),
-            input=[(list(x.shape), ov.Type.f32) for x in examples],
+            example_input=given,
+            input=[(list(x.shape), ov.Type(x.numpy().dtype)) for x in given],
         )
 
 
@@ -88,7 +96,7 @@ class Engine:
     def __init__(
         self,
         model: nn.Module,
-        names: list[str],
+        graph: Graph,
         examples: tuple[Tensor, ...],
         dtype: torch.dtype,
     ) -> None:
@@ -103,23 +111,32 @@ class Engine:
         }
         self._request = (
             _core()
-            .compile_model(_converted(model, examples), "CPU", settings)
+            .compile_model(converted(model, examples), "CPU", settings)
             .create_infer_request()
         )
-        self._names, self._shapes = names, [x.shape for x in examples]
-        self._dtype = examples[0].dtype
+        self._names, self._examples = list(graph.outputs), examples
+        self._ids = [ids_taken(graph, x, default=_EXACT_IDS) for x in graph.inputs]
+        self._dtype = next((x.dtype for x in examples if x.is_floating_point()), dtype)
         self._lock = threading.Lock()
 
     def takes(self, inputs: tuple[Tensor, ...]) -> bool:
+        """OpenVINO would not refuse a token id that is out of range."""
         return not is_forked() and all(
-            x.is_floating_point() and x.shape == shape
-            for x, shape in zip(inputs, self._shapes)
+            x.shape == like.shape
+            and (
+                like.is_floating_point()
+                if x.is_floating_point()
+                else x.dtype is like.dtype
+                and 0 <= x.numpy().min() <= x.numpy().max() < ids
+            )
+            for x, like, ids in zip(inputs, self._examples, self._ids)
         )
 
     def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
-        arrays = [x.detach().float().contiguous().numpy() for x in inputs]
+        arrays = [_widened(x).contiguous().numpy(force=True) for x in inputs]
         with self._lock:
             found = self._request.infer(arrays, share_inputs=True).to_tuple()
-        tensors = (torch.from_numpy(each).to(self._dtype) for each in found)
-        outputs = dict(zip(self._names, tensors))
+        tensors = (torch.from_numpy(each) for each in found)
+        typed = (y.to(self._dtype) if y.is_floating_point() else y for y in tensors)
+        outputs = dict(zip(self._names, typed))
         return outputs.get("", outputs)

@@ -1,48 +1,27 @@
-"""Keep NaN away from kernels that would hide it.
+"""Keep the faster kernels to the nets and inputs on which they are right.
 
 oneDNN's fused ReLU and many of OpenVINO's operations turn NaN into an ordinary number. So they
 get only moderate inputs, and only in nets that cannot make NaN from those.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from archdsl.graph import Node, Opaque
+from archdsl.graph import Graph, Node, Opaque
+from archdsl.layers import DType
 from archdsl.runtime import examples
 from archdsl.runtime.modules import Held
 from archdsl.runtime.tuning.cpu.domains import may_leave_a_domain
 from archdsl.runtime.tuning.program import Program, with_experts
-from archdsl.runtime.tuning.traced import Nest
 
 _LARGEST_INPUT = 2.0**20
+_STEPS = ("floor", "ceil", "round", "//", "%")
+FIXED_ROUTES = "a mixture chooses its experts anew for each input"
 
 
-class Guarded:
-    """A net's tuned CPU kernels, for the inputs on which they can be trusted."""
-
-    def __init__(self, layers: nn.Module, nest: Nest | None = None) -> None:
-        """`nest` is the form of a traced model's output."""
-        self.layers, self.nest = layers, nest
-        self.engine: Any = None
-        """Runs the whole net at once, on the inputs that it `takes`."""
-
-    def takes(self, inputs: tuple[Tensor, ...]) -> bool:
-        return all(x.is_cpu and _is_moderate(x) for x in inputs)
-
-    def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
-        on_engine = self.engine and self.engine.takes(inputs)
-        output = self.engine(inputs) if on_engine else self.layers(*inputs)
-        return self.nest.filled(examples.results(output)) if self.nest else output
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "engine": None}
-
-
-def _is_moderate(x: Tensor) -> bool:
-    if not x.is_floating_point():
-        return True
+def is_moderate(x: Tensor) -> bool:
+    if not (x.is_cpu and x.is_floating_point()):
+        return x.is_cpu
     # NumPy stays on one thread. PyTorch's would spin afterwards, and slow OpenVINO's.
     values = (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
     # Both are NaN if any value is.
@@ -54,7 +33,7 @@ def _is_moderate(x: Tensor) -> bool:
 def may_make_nan(
     model: nn.Module, program: Program, inputs: tuple[Tensor, ...], dtype: torch.dtype
 ) -> bool:
-    """Whether NaN could arise inside the net from inputs that `Guarded` takes."""
+    """Whether NaN could arise inside the net from moderate inputs."""
     graph, modules = program
     if dtype is torch.float16 or any(
         graph.users(node.output) and _is_foreign(node, modules[node]) for node in graph
@@ -88,3 +67,29 @@ def _is_foreign(node: Node, module: nn.Module) -> bool:
     return not all(
         type(part).__module__.startswith("torch.nn.") for part in module.modules()
     )
+
+
+def unfit_for_engine(graph: Graph, may_make_nan: bool) -> str | None:
+    """Why a conversion that is right on one input could be wrong on another."""
+    if may_make_nan:
+        return "it would hide a NaN that arises inside this net"
+    return next(filter(None, map(_unfit_layer, graph)), None)
+
+
+def _unfit_layer(node: Node) -> str | None:
+    if not node.layer.is_built_in():
+        return f"{node.module} is your own code, of which it would see only one run"
+    if node.expert:
+        return FIXED_ROUTES
+    # Integers are then the inputs themselves, whose range the engine checks. Comparing them is exact.
+    varying = [x for x in node.inputs if not x.producer or x.producer.inputs]
+    is_exact = not any(x.tensor.dtype.is_float for x in varying) and (
+        node.tensor.dtype is DType.BOOLEAN or node.kind == "read_as"
+    )
+    if (
+        node.inputs
+        and not is_exact
+        and (not node.tensor.dtype.is_float or node.kind in _STEPS)
+    ):
+        return "it may round, or break ties, in another way"
+    return "it would draw other noise" if node.kind == "Noise" else None

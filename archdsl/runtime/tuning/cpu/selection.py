@@ -1,13 +1,12 @@
 """Give each layer of a program its fastest form on this CPU."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
 from math import prod
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,25 +14,20 @@ from torch import Tensor, nn
 
 from archdsl.diagnostics.words import listed
 from archdsl.graph import Node
-from archdsl.layers import Shape
+from archdsl.layers import DType, Shape
+from archdsl.layers.base import called_with
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu.onednn import Packed, Unpacked
-from archdsl.runtime.tuning.fused import Fused
-from archdsl.runtime.tuning.program import Program
+from archdsl.runtime.tuning.fused import Fused, Preactivated
 
-EXTRAS = {
-    "native": ("numba", "Winograd convolutions"),
-    "engine": ("openvino", "the OpenVINO engine"),
-}
+EXTRAS = {"numba": "archdsl's own kernels", "openvino": "the OpenVINO engine"}
 _LARGEST_CACHE = 2**27
 _SMALLEST_WORTH_TIMING = 2**22
 
 
 def missing_extras() -> str:
     return listed(
-        f"{what} ({package})"
-        for package, what in EXTRAS.values()
-        if not find_spec(package)
+        f"{what} ({name})" for name, what in EXTRAS.items() if not find_spec(name)
     )
 
 
@@ -45,12 +39,12 @@ def optional(name: str) -> Any:
 
 @cache
 def _imported(name: str) -> Any:
-    return (
-        import_module(f"{__package__}.{name}") if find_spec(EXTRAS[name][0]) else None
-    )
+    needed = "openvino" if name == "engine" else "numba"
+    return import_module(f"{__package__}.{name}") if find_spec(needed) else None
 
 
-def random_input(shape: Shape, dtype: torch.dtype) -> Tensor:
+def random_input(shape: Shape, dtype: torch.dtype, is_map: bool = False) -> Tensor:
+    """A map is laid out channels-last."""
     # Drawing every value would take longer than timing the layer.
     values = torch.randn(
         4099, generator=torch.Generator().manual_seed(0), device="cpu"
@@ -58,68 +52,114 @@ def random_input(shape: Shape, dtype: torch.dtype) -> Tensor:
     x = values.repeat(prod(shape) // len(values) + 1)[: prod(shape)]
     return (
         x.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
-        if len(shape) == 4
+        if is_map
         else x.view(shape)
     )
 
 
-def select(
-    program: Program, node: Node, batch: int, dtype: torch.dtype, choices: Choices
-) -> Iterator[str]:
-    """Replace a node's module, and yield the name of each way chosen."""
-    if not (node.inputs and node.x.is_batched):
-        return
-    batch *= node.x.copies
-    modules, shape = program.modules, (batch, *node.x.shape)
-    module, native = (
-        modules[node],
-        optional("native") if dtype is torch.float32 else None,
-    )
-    if isinstance(module, Fused):
-        name, modules[node] = _fastest(
-            module, shape, (batch, *node.shape), native, choices
+class Selector:
+    """Gives each layer its fastest form."""
+
+    def __init__(
+        self, choices: Choices, dtype: torch.dtype, may_make_nan: bool
+    ) -> None:
+        self._choices, self._dtype, self._may_make_nan = choices, dtype, may_make_nan
+        self._has_numba = dtype is torch.float32 and bool(optional("native"))
+        self.chosen: list[str] = []
+        """The kernel of each convolution and linear layer so far."""
+
+    def fastest(self, node: Node, module: nn.Module, batch: int) -> nn.Module:
+        if not (node.inputs and node.x.is_batched and node.layer.is_built_in()):
+            return module
+        batch *= node.x.copies
+        shape = (batch, *node.x.shape)
+        if isinstance(module, Fused | Preactivated):
+            return self._product(module, shape, (batch, *node.shape))
+        if node.kind in ("Attention", "MoE"):
+            module = self._with_fastest_linears(module, prod(shape[:-1]))
+        if not self._has_numba:
+            return module
+        if node.kind in ("Attention", "attend") and not self._may_make_nan:
+            return self._attention(node, module, batch)
+        form: nn.Module = optional("native").form_of(module)
+        return form
+
+    def _with_fastest_linears(self, module: nn.Module, rows: int) -> nn.Module:
+        """The original keeps its plain layers, for calls that the kernels do not take."""
+        if type(module) is nn.Linear:
+            return self._product(Fused(module), (rows, module.in_features), ())
+        twin = copy.copy(module)
+        twin._modules = {
+            name: self._with_fastest_linears(child, rows)
+            for name, child in module._modules.items()
+            if child is not None
+        }
+        return twin
+
+    def _attention(self, node: Node, module: nn.Module, batch: int) -> nn.Module:
+        shapes = [
+            ((batch,) if x.tensor.is_batched else ()) + x.shape for x in node.inputs
+        ]
+
+        @cache
+        def inputs() -> list[Tensor]:
+            return [
+                random_input(shape, self._dtype)
+                if x.tensor.dtype.is_float
+                else torch.ones(
+                    shape,
+                    dtype=torch.long if x.tensor.dtype is DType.INTEGER else torch.bool,
+                )
+                for x, shape in zip(node.inputs, shapes)
+            ]
+
+        ways = {
+            "PyTorch": lambda: module,
+            "Numba": partial(optional("attention").Attending, module),
+        }
+        return self._choices.fastest(
+            (node.kind, node.layer.arguments(), node.input_names, shapes),
+            ways,
+            lambda way: called_with(way, inputs(), node.input_names),
+            _tolerance(self._dtype),
+        )[1]
+
+    def _product(
+        self, plain: Fused | Preactivated, shape: Shape, result: Shape
+    ) -> nn.Module:
+        fused = plain.layer if isinstance(plain, Preactivated) else plain
+
+        def after_norm(
+            form: Callable[..., nn.Module], *arguments: Any
+        ) -> Callable[[], nn.Module]:
+            if isinstance(plain, Preactivated):
+                return lambda: Preactivated(plain.norm, form(fused, *arguments))
+            return partial(form, fused, *arguments)
+
+        ways: dict[str, Callable[[], nn.Module]] = {"PyTorch": lambda: plain}
+        if Packed.suits(fused):
+            ways["oneDNN"] = after_norm(Packed, shape)
+        if self._has_numba:
+            winograd, paired = optional("winograd").Winograd, optional("paired").Paired
+            if winograd.suits(fused):
+                ways["Winograd"] = after_norm(winograd)
+            if paired.suits(fused):
+                ways["paired products"] = partial(paired, plain)
+        is_map = not isinstance(fused.layer, nn.Linear)
+
+        @cache
+        def inputs() -> list[Tensor]:
+            shapes = (shape, result)[: 1 + fused.adds]
+            return [random_input(each, self._dtype, is_map) for each in shapes]
+
+        name, form = self._choices.fastest(
+            (repr(plain), shape, self._dtype),
+            ways,
+            lambda module: module(*inputs()),
+            _tolerance(self._dtype),
         )
-        yield name
-    elif node.kind == "Attention" and not node.input_names:
-        # The original keeps its plain layers, for calls that the kernels do not take.
-        module = modules[node] = copy.copy(module)
-        module._modules = dict(module._modules)
-        for attribute, linear in list(module.named_children()):
-            if not isinstance(linear, nn.Linear):
-                continue
-            given = (*shape[:-1], linear.in_features)
-            name, form = _fastest(Fused(linear), given, (), native, choices)
-            setattr(module, attribute, form)
-            yield name
-    elif node.kind == "MP" and native and native.MaxPool.suits(module, node.x.features):
-        modules[node] = native.MaxPool(module, node.x.features)
-
-
-def _fastest(
-    fused: Fused,
-    shape: Shape,
-    result: Shape,
-    native: ModuleType | None,
-    choices: Choices,
-) -> tuple[str, nn.Module]:
-    ways: dict[str, Callable[[], nn.Module]] = {"PyTorch": lambda: fused}
-    if Packed.suits(fused):
-        ways["oneDNN"] = partial(Packed, fused, shape)
-    if native and native.Winograd.suits(fused):
-        ways["Winograd"] = partial(native.Winograd, fused)
-    dtype = next(fused.parameters()).dtype
-
-    @cache
-    def inputs() -> list[Tensor]:
-        return [random_input(each, dtype) for each in (shape, result)[: 1 + fused.adds]]
-
-    job = repr(fused), shape, dtype
-    return choices.fastest(
-        job,
-        ways,
-        lambda module: module(*inputs()),
-        _tolerance(dtype),
-    )
+        self.chosen.append(name)
+        return form
 
 
 def quicken_rows(model: nn.Module) -> None:

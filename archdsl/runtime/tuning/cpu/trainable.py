@@ -20,9 +20,9 @@ def forms_of(layer: nn.Module) -> list[type[nn.Module]]:
         )
     if type(layer) is not nn.Conv2d or layer.kernel_size == (1, 1):
         return []
-    native = optional("native")
+    winograd = optional("winograd")
     return [ChannelsFirstConv2d] + [WinogradConv2d] * bool(
-        native and native.suits_winograd(layer)
+        winograd and winograd.suits_winograd(layer)
     )
 
 
@@ -78,11 +78,11 @@ class _WideLinear(torch.autograd.Function):
 
 class WinogradConv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        native = optional("native") if buffers.is_plain(self.weight) else None
+        winograd = optional("winograd") if buffers.is_plain(self.weight) else None
         if not (
-            native
-            and native.takes(x, self.in_channels)
-            and min(native.output_shape(self, x)) > 0
+            winograd
+            and winograd.takes(x, self.in_channels)
+            and min(winograd.output_shape(self, x)) > 0
         ):
             return super().forward(x)
         y: Tensor = _Winograd.apply(x, self.weight, self.bias, self.padding[0])
@@ -94,18 +94,18 @@ class _Winograd(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int
     ) -> Any:
-        native = optional("native")
+        winograd = optional("winograd")
         ctx.save_for_backward(x, weight)
         ctx.padding = padding
         shift = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
-        y, ctx.has_outliers = native.convolve(
-            x, weight, native.winograd_weights(weight), shift, padding
+        y, ctx.has_outliers = winograd.convolve(
+            x, weight, winograd.winograd_weights(weight), shift, padding
         )
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        native = optional("native")
+        winograd = optional("winograd")
         (x, weight), needs, padding = (
             ctx.saved_tensors,
             list(ctx.needs_input_grad[:3]),
@@ -116,7 +116,7 @@ class _Winograd(torch.autograd.Function):
         if (
             torch.is_grad_enabled()
             or ctx.has_outliers
-            or not (native and native.takes(gradient, len(weight)))
+            or not (winograd and winograd.takes(gradient, len(weight)))
         ):
             window = [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1
             return *torch.ops.aten.convolution_backward(
@@ -125,8 +125,8 @@ class _Winograd(torch.autograd.Function):
         for_x = None
         if needs[0]:
             turned, shift = weight.transpose(0, 1).flip(2, 3), x.new_zeros(x.size(1))
-            for_x, _ = native.convolve(
-                gradient, turned, native.winograd_weights(turned), shift, 2 - padding
+            for_x, _ = winograd.convolve(
+                gradient, turned, winograd.winograd_weights(turned), shift, 2 - padding
             )
-        for_weight = native.weight_gradient(x, gradient) if needs[1] else None
+        for_weight = winograd.weight_gradient(x, gradient) if needs[1] else None
         return for_x, for_weight, gradient.sum((0, 2, 3)) if needs[2] else None, None

@@ -5,6 +5,8 @@ values; at each of those 36 points the convolution is one matrix product; and th
 transformed back (Lavin and Gray, 2016). A thread takes a block of tiles through all three stages,
 so that what lies between them stays in its cache.
 
+A 3×3×3 kernel is the same over three frames, whose channels stand side by side in the products.
+
 The transforms mix a tile's values, so a huge one or a NaN spoils outputs that do not depend on
 it. The kernel flags those outputs, for its caller to compute directly.
 """
@@ -116,6 +118,13 @@ def transform_tile(
             column = _data(r0[j], r1[j], r2[j], r3[j], r4[j], r5[j])
             for i in range(6):
                 store(target, (6 * i + j) * plane + channel, column[i])
+
+
+@inline
+def _clear(target: int, channels: int, plane: int) -> None:
+    for point in range(POINTS):
+        for channel in range(0, channels, LANES):
+            store(target, point * plane + channel, fill(0))
 
 
 @inline
@@ -237,9 +246,10 @@ def _finish_tile(
 def _share(
     thread: int, plan: Any, pointers: Any, x_shape: Any, y_shape: Any, floor: float
 ) -> None:
-    threads, tiles, block, splits, scratch_size = plan
+    threads, tiles, block, splits, scratch_size, frames, thickness = plan
     x, u, bias, residual, y, scratch, flags = pointers
-    channels, panels = x_shape[3], (y_shape[3] + PANEL - 1) // PANEL
+    frame_size = x_shape[1] * x_shape[2] * x_shape[3]
+    channels, panels = thickness * x_shape[3], (y_shape[3] + PANEL - 1) // PANEL
     pad = (y_shape[1] - x_shape[1] + 2) // 2
     v_plane, m_plane = plane_size(block, channels), plane_size(block, PANEL)
     v = scratch + 4 * thread * scratch_size
@@ -250,16 +260,20 @@ def _share(
         count = min(block, tiles - start)
         rows = (count + ROWS - 1) // ROWS * ROWS
         for row in range(rows):
-            transform_tile(
-                x,
-                x_shape,
-                pad,
-                start + min(row, count - 1),
-                v + 4 * row * channels,
-                v_plane,
-            )
-            if row < count and split == 0:
-                _flag_spoilt(x, x_shape, pad, start + row, flags)
+            tile = start + min(row, count - 1)
+            frame = corner(tile, y_shape[1], y_shape[2])[0] % frames
+            for layer in range(thickness):
+                shift, target = (
+                    layer - thickness // 2,
+                    v + 4 * (row * channels + layer * x_shape[3]),
+                )
+                if not 0 <= frame + shift < frames:
+                    _clear(target, x_shape[3], v_plane)
+                    continue
+                source = x + 4 * shift * frame_size
+                transform_tile(source, x_shape, pad, tile, target, v_plane)
+                if row < count and split == 0:
+                    _flag_spoilt(source, x_shape, pad, tile, flags)
         for panel in range(split * panels // splits, (split + 1) * panels // splits):
             for point in range(POINTS):
                 weights = u + 4 * (panel * POINTS + point) * channels * PANEL
