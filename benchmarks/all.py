@@ -16,6 +16,8 @@ if __name__ == "__main__":
         "growth",
         "training_step",
         "optimized",
+        "engines",
+        "other_sizes",
         "loaded",
         "any_module",
         "generating",

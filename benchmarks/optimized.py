@@ -16,17 +16,12 @@ import archdsl
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.memory import Peak
 
-TUNED_ON = [
-    "alexnet",
-    "vgg16",
-    "resnet18",
-    "resnet34",
-    "resnet50",
-    "mobilenet_v2",
-    "unet",
-    "vit_b_16",
-]
-UNSEEN = ["densenet121", "convnext_tiny", "regnet_y_800mf"]
+NETS = {
+    "inference": "alexnet vgg16 resnet18 resnet50 mobilenet_v2 vit_b_16 densenet121 convnext_tiny",
+    # None of these played a part in tuning the training form.
+    "training": """squeezenet1_1 shufflenet_v2_x1_0 mnasnet1_0 mobilenet_v3_small resnet34 vgg11_bn
+        regnet_x_400mf efficientnet_b1 vit_b_32 densenet169""",
+}
 
 
 def infer(model, x):
@@ -132,7 +127,7 @@ TABLES = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nets", nargs="*", default=TUNED_ON + UNSEEN)
+    parser.add_argument("nets", nargs="*")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument(
         "--batches", type=int, nargs="+", help="1 and 8 on the CPU; 1 and 128 on CUDA"
@@ -143,7 +138,7 @@ if __name__ == "__main__":
     for title in [given.only] if given.only else TABLES:
         measure, heading = TABLES[title]
         rows, gains = [], []
-        for net in given.nets:
+        for net in given.nets or NETS[title].split():
             # Nets share their classes, and a class is compiled only so many times.
             torch.compiler.reset()
             models = peers.pair(net, given.device)

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
+from pathlib import Path
 
 from common import show
 
@@ -16,7 +18,7 @@ print(f"{time.perf_counter() - start:.1f}")
 """
 
 if __name__ == "__main__":
-    rows = [["Batch", "First time, s", "After that, s"]]
+    rows = [["Batch", "First use, s", "With kernels compiled, s", "Again, s"]]
     for batch in ("1", "8"):
         with tempfile.TemporaryDirectory() as folder:
             environment = os.environ | {
@@ -24,15 +26,9 @@ if __name__ == "__main__":
                 "NUMBA_CACHE_DIR": folder,
             }
             command = [sys.executable, "-c", SCRIPT, batch]
-            rows.append(
-                [
-                    batch,
-                    *(
-                        subprocess.check_output(
-                            command, env=environment, text=True
-                        ).strip()
-                        for _ in range(2)
-                    ),
-                ]
-            )
+            run = partial(subprocess.check_output, command, env=environment, text=True)
+            first = run()
+            for choices in Path(folder).rglob("tuning-*.json"):
+                choices.unlink()
+            rows.append([batch, *map(str.strip, (first, run(), run()))])
     show("optimize(resnet50), imports included", rows)

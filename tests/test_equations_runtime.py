@@ -76,7 +76,8 @@ def test_openvino_gives_the_models_dtype(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("mixture", "experts"), ("picking", "ties"), ("masked", "id")]
+    ("name", "reason"),
+    [("mixture", "experts"), ("picking", "ties"), ("masked", "ties")],
 )
 def test_openvino_gets_no_net_that_makes_choices(name, reason, monkeypatch):
     force(monkeypatch, "OpenVINO")

@@ -119,10 +119,42 @@ def test_winograd_takes_volumes(frames, outlier):
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.parametrize("exact_rows", [0, 30, 37])
+def test_streamed_rows_halve_their_weights_only_if_nothing_is_lost(exact_rows):
+    linear, x = nn.Linear(48, 37).requires_grad_(False), torch.randn(3, 48)
+    linear.weight[:exact_rows] = linear.weight[:exact_rows].bfloat16()
+    streamed = native.Streamed(linear, None)
+    first, *_, last = (streamed(x) for _ in range(6))
+    torch.testing.assert_close(first, linear(x))
+    assert torch.equal(first, last)
+    assert (streamed._halves is not None) == (exact_rows == 37)
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 1, 1), (3, 40, 9, 11)])
+@pytest.mark.parametrize("offset", [0, 100])
+def test_batch_norm_trains_as_pytorchs(shape, offset):
+    plain = perturb(nn.BatchNorm2d(shape[1]))
+    fast, plain = copy.deepcopy(plain), plain.double()
+    fast.__class__ = trainable.OwnBatchNorm2d
+    x = (torch.randn(shape) + offset).contiguous(memory_format=torch.channels_last)
+    gradient = torch.randn(shape)
+
+    def step(norm, x):
+        y = norm(x.requires_grad_())
+        assert (y.grad_fn.name() == "BatchNormBackward") == (norm is fast)
+        (slope,) = torch.autograd.grad(y, x, gradient.to(y), create_graph=True)
+        (y * gradient + slope**2).sum().backward()
+        return y, x.grad, norm.weight.grad, norm.bias.grad, *norm.buffers()
+
+    for found, expected in zip(step(fast, x.clone()), step(plain, x.double())):
+        torch.testing.assert_close(found, expected.to(found), rtol=2e-3, atol=2e-3)
+
+
 def test_rms_norm_is_pytorchs():
     norm, x = perturb(nn.RMSNorm(37)), torch.randn(3, 37, 5).mT
     x[0, 0], x[0, 1, 4] = 0, torch.nan
-    assert type(form := native.form_of(norm)) is native.RMSNorm
+    form = native.form_of(norm)
+    assert type(form) is native.RMSNorm
     torch.testing.assert_close(form(x), norm(x), equal_nan=True)
 
 

@@ -80,19 +80,21 @@ def _select(layer: nn.Module, node: Node, batch: int, choices: Choices) -> None:
     @cache
     def example() -> Tensor:
         return selection.random_input(
-            shape, torch.float32, isinstance(layer, nn.Conv2d)
+            shape, torch.float32, not isinstance(layer, nn.Linear)
         )
 
     def step(cls: type[nn.Module]) -> list[Tensor | None]:
         twin, x = copy.copy(layer), example().detach().requires_grad_()
-        twin.__class__ = cls
+        twin.__class__, twin.training = cls, True
+        twin._buffers = copy.deepcopy(layer._buffers)
         twin._parameters = {
             name: each if each is None else nn.Parameter(each.detach())
             for name, each in layer._parameters.items()
         }
         with torch.enable_grad(), precision.full():
             y = twin.forward(x)
-            y.backward(y.detach())
+            # Not y itself, along which a norm has next to no gradient.
+            y.backward(y.detach().relu())
         return [y.detach(), x.grad, *(each.grad for each in twin.parameters())]
 
     ways = {

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from numba import int64, prange
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from archdsl.runtime.tuning.cpu import buffers, compiling
 from archdsl.runtime.tuning.cpu.compiling import Kernel, inline, stage
@@ -36,7 +35,7 @@ from archdsl.runtime.tuning.cpu.winograd_kernels import ROWS, multiply
 is_forked = compiling.is_forked
 
 _LOWEST = torch.finfo(torch.float32).min
-_MOST_KEYS = 4096
+_LEAST_QUERIES, _MOST_KEYS = PANEL // 4, 4096
 
 
 class _Job(NamedTuple):
@@ -196,22 +195,39 @@ def _by_key(mask: Tensor) -> Tensor:
     return bias.float().mT.contiguous().mT
 
 
-class _OwnKernel(TorchFunctionMode):
+class _Values(Tensor):
+    """Brings the attention that it is the values of to this kernel, through a layer's own code."""
+
+    @classmethod
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_attention = func is F.scaled_dot_product_attention and len(args) == 3
-        y = attention(*args, **kwargs or {}) if is_attention else None
-        return func(*args, **kwargs or {}) if y is None else y
+        if func is not F.scaled_dot_product_attention:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        q, k, v = args[0], args[1], args[2].as_subclass(Tensor)
+        is_worthwhile = q.size(-2) >= _LEAST_QUERIES
+        y = attention(q, k, v, **kwargs or {}) if is_worthwhile else None
+        return func(q, k, v, **kwargs or {}) if y is None else y
+
+
+class _Marking(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return values.as_subclass(_Values)
 
 
 class Attending(nn.Module):
-    """Runs a module's own code, with this kernel in place of PyTorch's."""
+    """The function `attend` on this kernel."""
 
     def __init__(self, plain: nn.Module) -> None:
         super().__init__()
         self.plain = plain
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
-        with _OwnKernel():
-            return self.plain(*inputs, **named)
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, **named: Tensor
+    ) -> Any:
+        return self.plain(q, k, v.as_subclass(_Values), *rest, **named)
+
+
+def mark_values(layer: Any) -> None:
+    """Put an `Attention` layer on this kernel."""
+    layer.v_proj = nn.Sequential(layer.v_proj, _Marking())

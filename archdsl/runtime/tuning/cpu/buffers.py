@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from archdsl.runtime.tuning.eager import is_eager
 
 _LINE = 16
+_LEAST_FOR_HUGE_PAGES = 1 << 20
 
 
 def array(*shape: int) -> NDArray[np.float32]:
@@ -19,7 +20,16 @@ def array(*shape: int) -> NDArray[np.float32]:
 
 
 def empty(*shape: int) -> torch.Tensor:
+    if prod(shape) < _LEAST_FOR_HUGE_PAGES:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
     return torch.from_numpy(array(*shape))
+
+
+def channels_last(batch: int, channels: int, *sizes: int) -> torch.Tensor:
+    """Not a view to PyTorch: autograd forbids changing a view that a custom function has returned."""
+    return torch.from_numpy(
+        array(batch, *sizes, channels).transpose(0, -1, *range(1, len(sizes) + 1))
+    )
 
 
 def is_plain(x: torch.Tensor) -> bool:

@@ -3,8 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,11 @@ import torch
 from archdsl import cache
 from archdsl.runtime.tuning.cpu import vectors
 
-inline = numba.njit(error_model="numpy", forceinline=True)
-stage = numba.njit(error_model="numpy")
+# Only kernels call these, so they need no wrappers, which take long to compile.
+_part = partial(
+    numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+inline, stage = _part(forceinline=True), _part()
 
 # With OpenMP the kernels run on PyTorch's own threads. A second pool would fight them for the cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -35,8 +38,23 @@ def threads() -> int:
     return int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
 
 
+@contextmanager
+def _configured(**settings: Any) -> Iterator[None]:
+    """Numba has these settings only for the whole process."""
+    own = vars(numba.config)
+    theirs = {name: own[name] for name in settings}
+    own.update(settings)
+    try:
+        yield
+    finally:
+        own.update(theirs)
+
+
 class Kernel:
     """A function with parallel loops, compiled at its first call. Its arguments' types never change."""
+
+    # Numba keeps a count of threads for each thread that calls it, and takes long to set it.
+    _set_for = threading.local()
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -44,12 +62,17 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         with _ONE_AT_A_TIME:
-            before = torch.get_num_threads()
-            numba.set_num_threads(threads())
-            # On starting, Numba sets OpenMP's count of threads, which is PyTorch's too.
-            if torch.get_num_threads() != before:
-                torch.set_num_threads(before)
-            self._compiled = self._compiled or self._compile(arguments)
+            wanted = torch.get_num_threads()
+            if getattr(self._set_for, "threads", None) != wanted:
+                numba.set_num_threads(threads())
+                # On starting, Numba sets OpenMP's count of threads, which is PyTorch's too.
+                if torch.get_num_threads() != wanted:
+                    torch.set_num_threads(wanted)
+                self._set_for.threads = wanted
+            if not self._compiled:
+                # The loops are vectorised by hand. A higher level would only unroll them, for twice as long.
+                with _configured(OPT=type(numba.config.OPT)(2)):
+                    self._compiled = self._compile(arguments)
             self._compiled(*arguments)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
@@ -82,9 +105,6 @@ class Kernel:
         ):
             # Numba falls back on folders of its own if it cannot write to this one.
             if folder and os.access(folder, os.W_OK):
-                theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-                try:
+                with _configured(CACHE_DIR=str(folder)):
                     return jit(cache=True)(self._function)
-                finally:
-                    numba.config.CACHE_DIR = theirs
         return jit()(self._function)

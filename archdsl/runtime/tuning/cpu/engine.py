@@ -135,7 +135,10 @@ class Engine:
     def __call__(self, inputs: tuple[Tensor, ...]) -> Any:
         arrays = [_widened(x).contiguous().numpy(force=True) for x in inputs]
         with self._lock:
-            found = self._request.infer(arrays, share_inputs=True).to_tuple()
+            # Quicker than giving them to `infer`, which would work out what each is.
+            for number, array in enumerate(arrays):
+                self._request.set_input_tensor(number, ov.Tensor(array, True))
+            found = self._request.infer().to_tuple()
         tensors = (torch.from_numpy(each) for each in found)
         typed = (y.to(self._dtype) if y.is_floating_point() else y for y in tensors)
         outputs = dict(zip(self._names, typed))

@@ -1,10 +1,12 @@
 """Layers whose time goes into reading memory, on kernels that read it once. It needs the `fast` extra."""
 
+from itertools import count
 from math import inf, sqrt
 from typing import Any
 
 import numba
 import numpy as np
+import psutil
 import torch
 from numba import float32, int64
 from torch import Tensor, nn
@@ -13,16 +15,20 @@ from archdsl.layers.window import Window
 from archdsl.runtime.tuning.cpu import buffers, compiling
 from archdsl.runtime.tuning.cpu.vectors import (
     LANES,
+    PANEL,
     fill,
+    fill_panel,
     lane_sum,
     load,
     load_first,
+    load_halves,
     maximum,
     prefetch,
     store_first,
 )
 
 _MOST_ROWS = 8
+_CALLS_WORTH_A_COPY = 4
 _AHEAD = 32 * LANES
 
 is_forked = compiling.is_forked
@@ -49,18 +55,16 @@ def _pool_line(
     _, depth, height, width, channels = x_shape
     sample, frame = divmod(line // y_shape[2], y_shape[1])
     for column in range(y_shape[3]):
-        for channel in range(0, channels, LANES):
-            best, count = fill(-inf), channels - channel
+        for channel in range(0, channels, PANEL):
+            best, left = fill_panel(-inf), channels - channel
             for d in _span(frame, 0, window, depth):
                 for i in _span(line % y_shape[2], 1, window, height):
                     row = ((sample * depth + d) * height + i) * width
                     for j in _span(column, 2, window, width):
-                        cell = load_first(
-                            x, (row + j) * channels + channel, count, fill(0)
-                        )
+                        cell = load_first(x, (row + j) * channels + channel, left, best)
                         best = maximum(best, cell)
             store_first(
-                y, (line * y_shape[3] + column) * channels + channel, count, best
+                y, (line * y_shape[3] + column) * channels + channel, left, best
             )
 
 
@@ -86,7 +90,7 @@ class MaxPool(nn.Module):
         # A map is one frame of a volume.
         self._numbers = tuple(
             number
-            for part, first in zip(self.window, (1, 1, 0))
+            for part, first in zip(self.window[:3], (1, 1, 0))
             for number in (first, *part)[-3:]
         )
 
@@ -170,8 +174,36 @@ class RMSNorm(nn.Module):
 
 
 @compiling.Kernel
+def _upper_halves(bits: Any, halves: Any, lost: Any) -> None:
+    for row in numba.prange(len(bits)):
+        seen = 0
+        for at in range(bits.shape[1]):
+            halves[row, at] = bits[row, at] >> 16
+            seen |= bits[row, at]
+        lost[row] = seen & 0xFFFF
+
+
+def _as_halves(weight: Tensor) -> Any:
+    """A weight in half the bytes, if that loses nothing, as when it was published in bfloat16."""
+    bits = weight.numpy().view(np.uint32)
+    if (
+        bits[0] & 0xFFFF
+    ).any() or 2 * weight.nbytes > psutil.virtual_memory().available:
+        return None
+    halves, lost = np.empty(bits.shape, np.uint16), np.empty(len(bits), np.uint16)
+    _upper_halves(bits, halves, lost)
+    return None if lost.any() else halves
+
+
+@compiling.inline
+def _weights_at(weight: int, is_halved: bool, at: int) -> Any:
+    prefetch(weight, (at >> is_halved) + _AHEAD)
+    return load_halves(weight, at) if is_halved else load(weight, at)
+
+
+@compiling.Kernel
 def _row_products(
-    x: int, weight: int, bias: Any, y: Any, width: int, threads: int
+    x: int, weight: int, is_halved: bool, bias: Any, y: Any, width: int, threads: int
 ) -> None:
     rows, outputs = y.shape
     # Each thread reads four runs of memory at once, which is faster than one.
@@ -185,12 +217,18 @@ def _row_products(
                 sum_a = sum_b = sum_c = sum_d = fill(0)
                 for at in range(0, width, LANES):
                     given = load(x, row * width + at)
-                    for output in (a, b, c, d):
-                        prefetch(weight, output * width + at + _AHEAD)
-                    sum_a = sum_a + given * load(weight, a * width + at)
-                    sum_b = sum_b + given * load(weight, b * width + at)
-                    sum_c = sum_c + given * load(weight, c * width + at)
-                    sum_d = sum_d + given * load(weight, d * width + at)
+                    sum_a = sum_a + given * _weights_at(
+                        weight, is_halved, a * width + at
+                    )
+                    sum_b = sum_b + given * _weights_at(
+                        weight, is_halved, b * width + at
+                    )
+                    sum_c = sum_c + given * _weights_at(
+                        weight, is_halved, c * width + at
+                    )
+                    sum_d = sum_d + given * _weights_at(
+                        weight, is_halved, d * width + at
+                    )
                 y[row, a] = lane_sum(sum_a) + bias[a]
                 y[row, b] = lane_sum(sum_b) + bias[b]
                 y[row, c] = lane_sum(sum_c) + bias[c]
@@ -211,6 +249,8 @@ class Streamed(nn.Module):
             else linear.bias
         )
         self._bias = bias.numpy(force=True)
+        self._calls = count(1)
+        self._halves: Any = None
 
     @staticmethod
     def suits(linear: nn.Linear) -> bool:
@@ -225,6 +265,12 @@ class Streamed(nn.Module):
         if not (is_plain and 0 < rows <= _MOST_ROWS) or is_forked():
             return self.others(x)
         x, y = x.contiguous(), np.empty((rows, outputs), np.float32)
-        pointers = x.data_ptr(), self._weight.data_ptr()
-        _row_products(*pointers, self._bias, y, width, compiling.threads())
+        if next(self._calls) == _CALLS_WORTH_A_COPY:
+            halves = _as_halves(self._weight)
+            self._halves = None if halves is None else torch.from_numpy(halves)
+        is_halved = self._halves is not None
+        weight = self._halves.data_ptr() if is_halved else self._weight.data_ptr()
+        _row_products(
+            x.data_ptr(), weight, is_halved, self._bias, y, width, compiling.threads()
+        )
         return torch.from_numpy(y.reshape(*leading, outputs))

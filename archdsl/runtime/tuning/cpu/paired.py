@@ -49,6 +49,7 @@ _SMALL_WEIGHT = 1 / 32
 """The size below which a scaled weight begins to count as a gap."""
 _LEAST_OVERLAP = 8
 _BLOCK_FLOATS = 1 << 16
+_SHARES = 4
 _PART_FLOATS = 1 << 18
 _LEAST_BLOCK, _MOST_BLOCK = 12 * ROWS, 32 * ROWS
 
@@ -80,7 +81,10 @@ class Matrix:
             target.copy_(_panels(even).mT)
             chunks = even[:, : depth // CHUNK * CHUNK].unflatten(1, (-1, 3, LANES))
             pairs = (chunks[:, :, 0] * chunks[:, :, 1]).sum((1, 2))
-            gaps = depth - even.square_().clamp_(max=_SMALL_WEIGHT**2).sum(1) / _SMALL_WEIGHT**2
+            gaps = (
+                depth
+                - even.square_().clamp_(max=_SMALL_WEIGHT**2).sum(1) / _SMALL_WEIGHT**2
+            )
             facts.append(torch.stack([scales, pairs, gaps * (scales != 0)], 1))
         columns = torch.cat(facts)
         # A row must have more values that count than a column has gaps, for some of them to meet.
@@ -112,7 +116,7 @@ class Matrix:
         y = buffers.empty(*rows.shape, weights.outputs)
         threads = compiling.threads()
         block, splits, size = _division(len(rows.starts), *weights[-2:], threads)
-        scratch = buffers.empty(threads, size)
+        scratch = buffers.empty(LANES + threads * size)
         product(
             Plan(threads, block, splits, scratch.data_ptr(), size),
             x.data_ptr(),
@@ -135,7 +139,7 @@ def _normalised(x: Tensor) -> tuple[Tensor, Tensor]:
 def _panels(x: Tensor) -> Tensor:
     if len(x) % WIDE:
         x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, -len(x) % WIDE))
-    return x.unflatten(0, (-1, WIDE))
+    return x.reshape(len(x) // WIDE, WIDE, *x.shape[1:])
 
 
 @lru_cache(256)
@@ -146,10 +150,12 @@ def _division(
     padded = ceil(depth / SLAB) * SLAB
     # Each block reads all the weights, so it has enough rows to hide that; small ones stay in cache.
     most = min(max(_BLOCK_FLOATS // padded, _LEAST_BLOCK), _MOST_BLOCK)
-    blocks = ceil(rows / most)
-    shares_panels = rows < min(outputs, threads * _LEAST_BLOCK * 2)
-    splits = min(threads, ceil(outputs / WIDE)) if shares_panels else 1
-    blocks = ceil(ceil(blocks * splits / threads) * threads / splits)
+    blocks, splits = ceil(rows / most), 1
+    if rows < min(outputs, 2 * threads * _LEAST_BLOCK):
+        # Few rows: every thread packs them all, and the threads share out the panels.
+        splits = min(ceil(outputs / WIDE), _SHARES * threads)
+    else:
+        blocks = ceil(blocks / threads) * threads
     block = ceil(rows / blocks / ROWS) * ROWS
     size = block * (padded + WIDE + FACTS) + padded + 2 * WIDE
     return block, splits, ceil(size / LANES) * LANES
@@ -187,22 +193,36 @@ def _offsets(sizes: Sequence[int], strides: Sequence[int]) -> NDArray[np.int64]:
     return offsets
 
 
+class _Call(NamedTuple):
+    """What follows from an input's shape and strides."""
+
+    layout: object
+    rows: Rows
+    shape: tuple[int, ...]
+
+
 class Paired(Prepared):
     plain: Fused | Preactivated
 
     def __init__(self, plain: Fused | Preactivated) -> None:
         super().__init__(plain)
-        fused = plain.layer if isinstance(plain, Preactivated) else plain
-        layer: Any = fused.layer
-        self.is_linear = isinstance(layer, nn.Linear)
-        self.features = layer.weight.size(1)
-        self.window, self.padding = [], ()
-        if not self.is_linear:
+        layer: Any = self.fused.layer
+        self.outputs, self.features = layer.weight.shape[:2]
+        self.window: list[tuple[int, int, int]] = []
+        self.padding: tuple[int, ...] = ()
+        if not isinstance(layer, nn.Linear):
             self.window = list(zip(layer.kernel_size, layer.stride, layer.dilation))
             sides = (n for each in reversed(layer.padding) for n in (each, each))
             self.padding = (0, 0, *sides) if any(layer.padding) else ()
-        self._last: tuple[object, Rows] | None = None
-        vars(self)["fused"] = fused
+        self.activates = self.fused.activation_name in _ACTIVATIONS
+        self._last: _Call | None = None
+
+    @property
+    def fused(self) -> Fused:
+        fused: Fused = (
+            self.plain.layer if isinstance(self.plain, Preactivated) else self.plain
+        )
+        return fused
 
     @staticmethod
     def suits(fused: Fused) -> bool:
@@ -220,32 +240,38 @@ class Paired(Prepared):
         layer: Any = self.fused.layer
         weight, before = layer.weight.detach().movedim(1, -1).flatten(1), None
         if isinstance(self.plain, Preactivated):
-            taps = prod(layer.weight.shape[2:])
-            before = tuple(each.repeat(taps) for each in self.plain.gain_and_shift())
+            taps, (gain, shift) = (
+                prod(layer.weight.shape[2:]),
+                self.plain.gain_and_shift(),
+            )
+            before = gain.repeat(taps), shift.repeat(taps)
         return Matrix(weight, layer.bias, before, self.fused.activation_name)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        is_shaped = x.dim() > 0 if self.is_linear else x.dim() == len(self.window) + 2
-        if not (is_shaped and buffers.is_plain(x)) or is_forked():
+        window = self.window
+        is_shaped = x.dim() == len(window) + 2 if window else x.dim() > 0
+        if not (is_shaped and x.is_cpu and x.dtype is torch.float32) or is_forked():
             return self.plain(x, residual)
-        cells = x if self.is_linear else x.movedim(1, -1)
+        cells = x.movedim(1, -1) if window else x
         if self.padding:
             cells = F.pad(cells, self.padding)
         if cells.stride(-1) != 1:
             cells = cells.contiguous()
-        key, last = (cells.shape, cells.stride()), self._last
-        if not last or last[0] != key:
-            self._last = last = key, Rows.of(cells, self.window)
-        rows, added = last[1], residual
+        layout, call = (cells.shape, cells.stride()), self._last
+        if not call or call.layout != layout:
+            rows = Rows.of(cells, window)
+            if cells.size(-1) != self.features or not len(rows.starts):
+                return self.plain(x, residual)
+            self._last = call = _Call(layout, rows, (*rows.shape, self.outputs))
+        added = residual
         if added is not None:
-            added = (added if self.is_linear else added.movedim(1, -1)).contiguous()
-        fits = added is None or (
-            buffers.is_plain(added)
-            and added.shape == (*rows.shape, len(self.fused.layer.weight))
-        )
-        if not (fits and cells.size(-1) == self.features and len(rows.starts)):
-            return self.plain(x, residual)
-        name = self.fused.activation_name
-        y = self.prepared.times(cells, rows, added)
-        y = y if self.is_linear else y.movedim(-1, 1)
-        return y if name in _ACTIVATIONS else self.fused.activate(y)
+            added = (added.movedim(1, -1) if window else added).contiguous()
+            if (added.shape, added.dtype, added.is_cpu) != (
+                call.shape,
+                torch.float32,
+                True,
+            ):
+                return self.plain(x, residual)
+        y = self.prepared.times(cells, call.rows, added)
+        y = y.movedim(-1, 1) if window else y
+        return y if self.activates else self.fused.activate(y)

@@ -34,6 +34,7 @@ from archdsl.runtime.tuning.cpu.vectors import (
     store,
     store_first,
     store_number,
+    take_ticket,
 )
 
 ROWS = 8
@@ -81,6 +82,7 @@ class Plan(NamedTuple):
     splits: int
     """The shares that the panels are cut into."""
     scratch: int
+    """A line for the count of tasks, and then `scratch_size` floats for each thread."""
     scratch_size: int
 
 
@@ -244,7 +246,7 @@ def _share(
     y: int,
 ) -> None:
     padded = (w.depth + SLAB - 1) // SLAB * SLAB
-    packed = plan.scratch + 4 * thread * plan.scratch_size
+    packed = plan.scratch + 4 * (LANES + thread * plan.scratch_size)
     totals = packed + 4 * plan.block * padded
     line = totals + 4 * plan.block * WIDE
     facts = line + 4 * (padded + 2 * WIDE)
@@ -252,11 +254,17 @@ def _share(
         store(totals, row * WIDE, fill_wide(0))
     panels = (w.outputs + WIDE - 1) // WIDE
     tasks = (len(starts) + plan.block - 1) // plan.block * plan.splits
-    first_task = thread * tasks // plan.threads
-    for task in range(first_task, (thread + 1) * tasks // plan.threads):
+    packed_top = -1
+    # Threads take tasks as they come free, since the system may slow one of them.
+    while True:
+        task = take_ticket(plan.scratch)
+        if task >= tasks:
+            break
         top, split = task // plan.splits * plan.block, task % plan.splits
         rows = min(plan.block, len(starts) - top)
-        _pack(x, starts[top : top + rows], runs, w, line, packed, facts)
+        if top != packed_top:
+            _pack(x, starts[top : top + rows], runs, w, line, packed, facts)
+            packed_top = top
         filled = (rows + ROWS - 1) // ROWS * ROWS
         for panel in range(
             split * panels // plan.splits, (split + 1) * panels // plan.splits
@@ -304,5 +312,6 @@ def product(
     y: int,
 ) -> None:
     """Row i of the input is the runs of equal length at `starts[i] + runs`. Offsets are in floats."""
+    store_number(plan.scratch, 0, 0)
     for thread in prange(plan.threads):
         _share(int64(thread), plan, x, starts, runs, w, residual, y)

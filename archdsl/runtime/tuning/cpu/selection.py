@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
@@ -10,12 +10,12 @@ from math import prod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from archdsl.diagnostics.words import listed
 from archdsl.graph import Node
-from archdsl.layers import DType, Shape
-from archdsl.layers.base import called_with
+from archdsl.layers import Shape
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu.onednn import Packed, Unpacked
 from archdsl.runtime.tuning.fused import Fused, Preactivated
@@ -79,8 +79,13 @@ class Selector:
             module = self._with_fastest_linears(module, prod(shape[:-1]))
         if not self._has_numba:
             return module
-        if node.kind in ("Attention", "attend") and not self._may_make_nan:
-            return self._attention(node, module, batch)
+        # Capped scores never reach the fused kernel.
+        is_capped = getattr(node.layer, "softcap", None) is not None
+        if node.kind in ("Attention", "attend") and not is_capped and self._attention:
+            if node.kind == "Attention":
+                self._attention.mark_values(module)
+            else:
+                module = self._attention.Attending(module)
         form: nn.Module = optional("native").form_of(module)
         return form
 
@@ -96,33 +101,20 @@ class Selector:
         }
         return twin
 
-    def _attention(self, node: Node, module: nn.Module, batch: int) -> nn.Module:
-        shapes = [
-            ((batch,) if x.tensor.is_batched else ()) + x.shape for x in node.inputs
-        ]
-
-        @cache
-        def inputs() -> list[Tensor]:
-            return [
-                random_input(shape, self._dtype)
-                if x.tensor.dtype.is_float
-                else torch.ones(
-                    shape,
-                    dtype=torch.long if x.tensor.dtype is DType.INTEGER else torch.bool,
-                )
-                for x, shape in zip(node.inputs, shapes)
-            ]
-
+    @cached_property
+    def _attention(self) -> Any:
+        """The module with our kernel for attention, if that is the faster one here."""
+        if self._may_make_nan:
+            return None
+        own, x = optional("attention"), random_input((1, 8, 128, 64), self._dtype)
         ways = {
-            "PyTorch": lambda: module,
-            "Numba": partial(optional("attention").Attending, module),
+            "PyTorch": lambda: F.scaled_dot_product_attention,
+            "Numba": lambda: own.attention,
         }
-        return self._choices.fastest(
-            (node.kind, node.layer.arguments(), node.input_names, shapes),
-            ways,
-            lambda way: called_with(way, inputs(), node.input_names),
-            _tolerance(self._dtype),
-        )[1]
+        name, _ = self._choices.fastest(
+            "attention", ways, lambda way: way(x, x, x), _tolerance(self._dtype)
+        )
+        return own if name == "Numba" else None
 
     def _product(
         self, plain: Fused | Preactivated, shape: Shape, result: Shape
@@ -163,7 +155,7 @@ class Selector:
 
 
 def quicken_rows(model: nn.Module) -> None:
-    """Give a model's linear layers the fastest kernel for a row at a time. No weight is copied."""
+    """Give a model's linear layers and norms the fastest kernels for a row at a time. No weight is copied."""
     layers = [x for x in model.modules() if type(x) is nn.Linear and x.weight.is_cpu]
     # Timed on enough of them that no cache holds their weights.
     sizes = accumulate((x.weight.nbytes for x in layers), initial=0)
@@ -197,6 +189,8 @@ def quicken_rows(model: nn.Module) -> None:
     choices.save()
     for layer in layers:
         vars(layer)["forward"] = kernels[name](copy.copy(layer)).forward
+    for norm in filter(native.RMSNorm.suits, model.modules()) if native else ():
+        vars(norm)["forward"] = native.RMSNorm(copy.copy(norm)).forward
 
 
 def _each(kernel: Callable[[Any], nn.Module], layers: list[Any]) -> list[nn.Module]:

@@ -28,7 +28,7 @@ def preactivate(program: Program) -> None:
         if (
             isinstance(fused, Fused)
             and norm.running_mean is not None
-            and not any(fused.layer.padding)
+            and not any(vars(fused.layer)["padding"])
         ):
             modules[user] = Preactivated(norm, fused)
             graph.bypass(relu)

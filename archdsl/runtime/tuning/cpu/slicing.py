@@ -45,13 +45,14 @@ def plan(program: Program, batch: int, dtype: torch.dtype) -> tuple[list[Node], 
     sizes = {
         node: node.tensor.copies * prod(node.shape) * dtype.itemsize
         for node in nodes
-        if node.inputs
+        # An output has to be made whole in any case.
+        if node.inputs and graph.users(node.output)
     }
     large = [node for node in sizes if batch * sizes[node] > _LARGEST_BYTES]
     if not large:
         return [], batch
     # The part ends where nothing large is still needed, so that only small tensors are joined.
-    users = (user for node in large for user in graph.users(node.output))
+    users = (x for node in large for x in graph.users(node.output))
     end = max(map(nodes.index, (large[-1], *users)))
     return nodes[: end + 1], max(_LARGEST_BYTES // max(sizes.values()), 1)
 

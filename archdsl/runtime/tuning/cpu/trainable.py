@@ -18,6 +18,8 @@ def forms_of(layer: nn.Module) -> list[type[nn.Module]]:
         return [ConvolvingLinear] + [WideLinear] * (
             layer.weight.numel() >= _MANY_WEIGHTS
         )
+    if type(layer) is nn.BatchNorm2d and layer.affine:
+        return [OwnBatchNorm2d] * bool(optional("batch_norm"))
     if type(layer) is not nn.Conv2d or layer.kernel_size == (1, 1):
         return []
     winograd = optional("winograd")
@@ -34,6 +36,28 @@ class ChannelsFirstConv2d(nn.Conv2d):
             return super().forward(x)
         y = super().forward(x.contiguous())
         return y.contiguous(memory_format=torch.channels_last)
+
+
+class OwnBatchNorm2d(nn.BatchNorm2d):
+    def forward(self, x: Tensor) -> Any:
+        kernels = optional("batch_norm") if buffers.is_plain(x) else None
+        if not (
+            kernels
+            and self.training
+            and self.momentum is not None
+            and all(map(buffers.is_plain, (self.weight, self.bias)))
+            and x.is_contiguous(memory_format=torch.channels_last)
+            and x.size(1) == self.num_features < x.numel()
+        ):
+            return super().forward(x)
+        y, mean, variance = kernels.BatchNorm.apply(x, self.weight, self.bias, self.eps)
+        if self.track_running_stats:
+            held: Any = self
+            pixels = x.numel() // self.num_features
+            held.running_mean.lerp_(mean, self.momentum)
+            held.running_var.lerp_(variance * pixels / (pixels - 1), self.momentum)
+            held.num_batches_tracked += 1
+        return y
 
 
 class ConvolvingLinear(nn.Linear):

@@ -86,6 +86,21 @@ load_wide, broadcast_wide, fill_wide = _accessors(WIDE)
 
 
 @intrinsic
+def load_halves(_: Any, address: Any, offset: Any) -> Any:
+    """`LANES` floats of which memory has only the upper halves. The offset counts halves."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = ir.VectorType(ir.IntType(16), LANES)
+        start = builder.add(args[0], builder.add(args[1], args[1]))
+        given = builder.load(builder.inttoptr(start, halves.as_pointer()), align=2)
+        wide = builder.zext(given, ir.VectorType(_INT, LANES))
+        bits = builder.shl(wide, _spread(builder, _INT(16), LANES))
+        return builder.bitcast(bits, signature.return_type.llvm)
+
+    return Vector(LANES)(types.int64, types.int64), code
+
+
+@intrinsic
 def store(_: Any, address: Any, offset: Any, value: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _pointer(builder, args[0], args[1], value.llvm), align=4)
@@ -232,6 +247,17 @@ def store_flag(_: Any, address: Any) -> Any:
         builder.store(byte(1), builder.inttoptr(args[0], byte.as_pointer()))
 
     return types.void(types.int64), code
+
+
+@intrinsic
+def take_ticket(_: Any, address: Any) -> Any:
+    """Add 1 to a 32-bit count that threads share, and return what it was."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        count = builder.inttoptr(args[0], _INT.as_pointer())
+        return builder.atomic_rmw("add", count, _INT(1), "monotonic")
+
+    return types.int32(types.int64), code
 
 
 @intrinsic

@@ -83,9 +83,7 @@ def convolve(
         thickness * x.size(-1),
         (height + 2 * padding - 2, width + 2 * padding - 2),
     )
-    # Not a view to PyTorch: autograd forbids changing a view that a custom function has returned.
-    array = buffers.array(*outer, *sizes, filters)
-    result = torch.from_numpy(array.transpose(0, -1, *range(1, array.ndim - 1)))
+    result = buffers.channels_last(len(x), filters, *outer[1:], *sizes)
     y = result.movedim(1, -1)
     residual = None if residual is None else _channels_last(residual)
     tiles = prod(outer) * ceil(sizes[0] / 4) * ceil(sizes[1] / 4)
