@@ -10,7 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from archdsl.analysis.report import Report
-    from archdsl.api import check, diff, draw, emit, fit, fmt, load, sizes
+    from archdsl.api import (
+        check,
+        compare,
+        costs,
+        diff,
+        draw,
+        emit,
+        fit,
+        fmt,
+        load,
+        show,
+        sizes,
+    )
     from archdsl.diagnostics import Diagnostic, SpecError, UsageError
     from archdsl.importing import ImportedSpec, ImportRefused, from_module
     from archdsl.layers import Layer, Misfit, Module, Tensor
@@ -18,7 +30,7 @@ if TYPE_CHECKING:
     from archdsl.runtime.building import DeviceError
     from archdsl.runtime.stepping import generate, stepwise
     from archdsl.runtime.tuning import optimize
-    from archdsl.runtime.weights import WeightsError, load_weights
+    from archdsl.runtime.weights import WeightsError, load_weights, save_weights
 
 __all__ = [
     "DeviceError",
@@ -34,6 +46,8 @@ __all__ = [
     "UsageError",
     "WeightsError",
     "check",
+    "compare",
+    "costs",
     "diff",
     "draw",
     "emit",
@@ -45,6 +59,8 @@ __all__ = [
     "load_weights",
     "optimize",
     "register",
+    "save_weights",
+    "show",
     "sizes",
     "stepwise",
 ]
@@ -52,7 +68,19 @@ __all__ = [
 # Each name is imported when it is first used, so that checking never pays for torch.
 _HOMES = {
     "analysis.report": ["Report"],
-    "api": ["check", "diff", "draw", "emit", "fit", "fmt", "load", "sizes"],
+    "api": [
+        "check",
+        "compare",
+        "costs",
+        "diff",
+        "draw",
+        "emit",
+        "fit",
+        "fmt",
+        "load",
+        "show",
+        "sizes",
+    ],
     "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
     "importing": ["ImportRefused", "ImportedSpec", "from_module"],
     "layers": ["Layer", "Misfit", "Module", "Tensor"],
@@ -60,7 +88,7 @@ _HOMES = {
     "runtime.building": ["DeviceError"],
     "runtime.stepping": ["generate", "stepwise"],
     "runtime.tuning": ["optimize"],
-    "runtime.weights": ["WeightsError", "load_weights"],
+    "runtime.weights": ["WeightsError", "load_weights", "save_weights"],
 }
 
 

@@ -1,6 +1,7 @@
 """The functions that take a spec."""
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from archdsl.advice.review import review_one
@@ -14,9 +15,11 @@ if TYPE_CHECKING:
     import torch
 
     from archdsl.advice.budget import Fitted
+    from archdsl.advice.lineup import Lineup
     from archdsl.advice.sizes import Sizes
     from archdsl.analysis.difference import Difference
     from archdsl.drawing import Style
+    from archdsl.formulas import Costs
     from archdsl.runtime.weights import Weights
 
 Spec = str | os.PathLike[str]
@@ -85,7 +88,7 @@ def load(
     """Build the net by running the program that `emit` prints. Raises `SpecError` if it has errors.
 
     The weights are created on `device` and in `dtype`. `weights` is as for `load_weights`.
-    A training run's folder gives its trained model. A model with weights from either starts
+    A training run or a published model brings its weights. A model with weights starts
     in evaluation mode, and any other in training mode. An imported spec brings its constants
     and its map: from the files beside it, or as the `text` that `from_module` returned.
     """
@@ -95,15 +98,17 @@ def load(
     from archdsl.runtime.building import build, usable_device
     from archdsl.runtime.weights import build_with
 
-    run = report.target and report.target.run
-    if weights is None and run and usable_device(device).type != "meta":
-        weights = run
+    assert report.target
+    run, published = report.target.run, report.target.published
+    own = run or (published.weights if published else None)
+    if weights is None and own and usable_device(device).type != "meta":
+        weights = own
     model = (
         build(report, device, dtype, text=text)
         if weights is None
         else build_with(weights, report, device, dtype, text)
     )
-    return model.train(weights is None and run is None)
+    return model.train(weights is None and own is None)
 
 
 def _checked(net: Spec | Report) -> Report:
@@ -129,15 +134,61 @@ def fit(
     *,
     params: float | str | None = None,
     macs: float | str | None = None,
+    memory: float | str | None = None,
+    batch: int = 1,
+    dtype: "str | torch.dtype" = "float32",
+    optimizer: str | None = None,
 ) -> "Fitted":
     """The largest valid value of the parameter `vary` that keeps a net within a budget.
+
+    It may also be "batch", "length" or "size". With an `optimizer`, `memory` is that of training.
 
     >>> fit("unet", "width", params="5M").best.value
     25
     """
     from archdsl.advice import budget
 
-    return budget.fit(_checked(net), vary, params=params, macs=macs)
+    usage = budget.Usage(batch, str(dtype), optimizer)
+    return budget.fit(
+        _checked(net), vary, usage, params=params, macs=macs, memory=memory
+    )
+
+
+def costs(net: Spec | Report, *names: str, input: Any = None) -> "Costs":
+    """A net's costs as exact formulas in these parameters, and in the names that `input` has.
+
+    >>> costs("gpt2", "width", "depth").params
+    '12*depth*width**2 + 13*depth*width + 51283*width'
+    """
+    from archdsl.formulas import derive
+
+    return derive(_checked(net), names, input)
+
+
+def compare(
+    *nets: Spec | Report, sweep: Mapping[str, Sequence[Any]] | None = None
+) -> "Lineup":
+    """A row for each net, at each combination of the values in `sweep`.
+
+    >>> [row.report.params for row in compare("lenet5", sweep={"classes": [10, 26]}).rows]
+    [61706, 63066]
+    """
+    from archdsl.advice.lineup import line_up
+
+    given = []
+    for net in nets:
+        if not isinstance(net, Report):
+            given.append((locate(net), Overrides()))
+        elif net.target:
+            given.append((net.target, net.overrides))
+        else:
+            raise SpecError(net.errors)
+    return line_up(given, sweep or {}, _MEMOS)
+
+
+def show(spec: Spec) -> str:
+    """The text of a spec: a bundled net's, a training run's, or a published model's."""
+    return locate(spec).text()
 
 
 def diff(old: Spec | Report, new: Spec | Report) -> "Difference":

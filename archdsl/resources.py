@@ -1,5 +1,7 @@
 """Where the bundled specs and templates are."""
 
+import re
+from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -11,3 +13,21 @@ TEMPLATES = _DATA / "templates"
 
 RUN_RECORD = "run.json"
 """The file that makes a folder a training run."""
+MODEL_CONFIG = "config.json"
+"""The file that makes a folder a published model."""
+
+
+@cache
+def bundled(keyword: str) -> list[tuple[str, Path]]:
+    """Each bundled net or block with its file. Found by pattern, since parsing would slow every start."""
+    return [
+        (name, path)
+        for path in sorted(SPECS.glob("*.arch"))
+        for name in re.findall(
+            rf"^{keyword} (\w+)", path.read_text("utf-8"), re.MULTILINE
+        )
+    ]
+
+
+def bundled_nets() -> dict[str, Path]:
+    return dict(bundled("net"))

@@ -8,6 +8,7 @@ if __name__ == "__main__":
     for name in (
         "cold_check",
         "warm_check",
+        "answers",
         "editor",
         "scaling",
         "memory",

@@ -23,7 +23,13 @@ def test_every_code_in_the_source_has_an_entry():
 @pytest.mark.parametrize("name", CODES)
 def test_code(name, run, snapshot):
     code = CODES[name]
-    (found,) = archdsl.check(text=code.wrong).diagnostics
+    if code.command == "check":
+        (found,) = archdsl.check(text=code.wrong).diagnostics
+    else:
+        assert run(*code.command.split(), "-e", code.right).exit_code == 0
+        with pytest.raises(archdsl.SpecError) as raised:
+            archdsl.costs(archdsl.check(text=code.wrong), "n")
+        (found,) = raised.value.diagnostics
     assert (found.code, found.severity == "warning") == (name, code.warning)
     assert archdsl.check(text=code.right).diagnostics == []
     assert run("explain", name).stdout == snapshot

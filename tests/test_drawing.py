@@ -7,9 +7,9 @@ import nbformat
 import pytest
 
 import archdsl
-from archdsl.analysis.locate import bundled_nets
 from archdsl.drawing import picture
 from archdsl.drawing.canvas import ALARM, Box
+from archdsl.resources import bundled_nets
 
 FAMILIES = list({path: net for net, path in bundled_nets().items()}.values())
 

@@ -10,7 +10,7 @@ import torch
 from support.oracle import inputs_for, perturb
 
 import archdsl
-from archdsl.analysis.locate import bundled_nets
+from archdsl.resources import bundled_nets
 from archdsl.runtime.examples import relative_error, results
 from archdsl.runtime.exporting import export_onnx
 

@@ -20,9 +20,9 @@ from support.oracle import (
 from support.specs import report
 
 import archdsl
-from archdsl.analysis.locate import bundled_nets
 from archdsl.helpers.attention import MultiHeadAttention
 from archdsl.lower import generate
+from archdsl.resources import bundled_nets
 
 FAMILIES = list({path: net for net, path in reversed(bundled_nets().items())}.values())
 

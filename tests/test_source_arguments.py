@@ -24,8 +24,8 @@ from support.parametrised_nets import ParametrisedNet
 from support.random_nets import EXAMPLES, is_small
 
 import archdsl
-from archdsl.analysis.locate import bundled_nets
 from archdsl.lower import helpers
+from archdsl.resources import bundled_nets
 from archdsl.runtime import examples
 
 

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import archdsl
-from archdsl.analysis.locate import bundled_nets
+from archdsl.resources import bundled_nets
 from archdsl.runtime.examples import results
 from archdsl.testing import counted_macs
 

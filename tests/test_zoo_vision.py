@@ -12,7 +12,7 @@ from torchvision.models import maxvit
 from torchvision.models import swin_transformer as swin
 
 import archdsl
-from archdsl.analysis.locate import bundled_nets
+from archdsl.resources import bundled_nets
 from archdsl.runtime.examples import relative_error
 
 FROM_TIMM = [

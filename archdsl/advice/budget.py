@@ -1,6 +1,7 @@
 """The largest value of a parameter that keeps a net within a budget."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ from archdsl.analysis.expectations import Quantity
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import SpecError, UsageError
 from archdsl.diagnostics.render import Paint, plain
-from archdsl.diagnostics.words import listed
+from archdsl.diagnostics.words import in_bytes, listed
+from archdsl.wiring.circuit import Instance
 
+_OF_THE_INPUT = "batch", "length", "size"
 _STEPS_IN_ONE = 100
 _WIDEST_GAP = 1024
 _LOOK_AHEAD = 16
@@ -22,6 +25,8 @@ class Trial(NamedTuple):
     value: float
     params: int
     macs: int
+    memory: int | None = None
+    """In bytes, if the budget is of memory."""
 
 
 class Fitted(NamedTuple):
@@ -31,17 +36,24 @@ class Fitted(NamedTuple):
     """The next valid value, which is over the budget; None if no larger one is valid."""
     step: float = 1
     """The distance between the values that were tried."""
+    usage: str = ""
+    """What the memory is for."""
 
     def to_json(self) -> dict[str, Any]:
         return {
             "parameter": self.parameter,
-            "best": self.best and self.best._asdict(),
-            "beyond": self.beyond and self.beyond._asdict(),
+            "best": self.best and _figures(self.best),
+            "beyond": self.beyond and _figures(self.beyond),
         }
 
     def text(self, paint: Paint = plain) -> str:
         def described(trial: Trial) -> str:
-            return f"{self.parameter}={trial.value}: {trial.params:,} parameters, {trial.macs:,} MACs"
+            text = f"{self.parameter}={trial.value}: {trial.params:,} parameters, {trial.macs:,} MACs"
+            return (
+                text
+                if trial.memory is None
+                else f"{text}, {in_bytes(trial.memory)} {self.usage}"
+            )
 
         if self.best:
             verdict, which = paint(described(self.best), "strong"), "next"
@@ -58,15 +70,48 @@ class Fitted(NamedTuple):
         return self.text()
 
 
-def fit(report: Report, name: str, **most: float | str | None) -> Fitted:
-    """`most` limits `params`, `macs` or both.
+def _figures(trial: Trial) -> dict[str, float]:
+    return {name: value for name, value in trial._asdict().items() if value is not None}
+
+
+class Usage(NamedTuple):
+    """How a net is run within a budget of memory. Without an optimizer that is in inference."""
+
+    batch: int = 1
+    dtype: str = "float32"
+    optimizer: str | None = None
+
+    def memory(self, circuit: Instance) -> int:
+        report = Report("", circuit=circuit)
+        weights, activations, training = report.memory(
+            self.batch, self.dtype, self.optimizer or "sgd"
+        )
+        if self.optimizer:
+            return training
+        cache = report.cache(self.batch, self.dtype)
+        return weights + activations + (cache.at_length if cache else 0)
+
+    def __str__(self) -> str:
+        return (
+            f"in training with {self.optimizer}" if self.optimizer else "in inference"
+        )
+
+
+def fit(
+    report: Report, name: str, usage: Usage | None = None, **most: float | str | None
+) -> Fitted:
+    """`most` limits any of `params`, `macs` and `memory`. `name` is a parameter, `batch`, `length` or `size`.
 
     A parameter whose value is a float is varied in hundredths. Raises `UsageError` if the net
     shrinks as the parameter grows, since bisection would then miss values.
     """
-    budget = {what: _count(given) for what, given in most.items() if given is not None}
+    budget = {
+        what: (_bytes if what == "memory" else _count)(given)
+        for what, given in most.items()
+        if given is not None
+    }
     if not budget:
-        raise UsageError("give a budget of params, macs or both, such as 5M")
+        raise UsageError("give a budget of params, macs or memory, such as 5M")
     if report.circuit is None:
         raise SpecError(report.errors)
     numbers = {
@@ -74,12 +119,59 @@ def fit(report: Report, name: str, **most: float | str | None) -> Fitted:
         for each, value in report.circuit.arguments.items()
         if type(value) in (int, float)
     }
-    if name not in numbers:
+    if name not in (*numbers, *_OF_THE_INPUT):
         raise UsageError(
-            f"{report.name} has no numeric parameter {name!r}; there is {listed(numbers) or 'none'}"
+            f"{report.name} has no numeric parameter {name!r}; there is {listed(numbers) or 'none'}. "
+            f"You can also vary the {listed(_OF_THE_INPUT, 'or')}"
         )
-    report.sound_circuit()
-    return _Bisection(Prober(report), name, numbers[name], budget).run()
+    own, prober, usage = report.sound_circuit(), Prober(report), usage or Usage()
+    x = prober.inputs[0]
+    if name not in numbers and name != "batch" and not x.rank:
+        raise UsageError(
+            f"the input of {report.name} has no {name}, since it is {x.describe()}"
+        )
+
+    def trial(value: Any) -> Trial | None:
+        circuit: Instance | None = own
+        if name in numbers:
+            circuit = prober.run(parameters={name: value})
+        elif value < 1:
+            return None
+        elif name != "batch":
+            axes = range(x.rank) if name == "size" else [0]
+            circuit = prober.run(prober.resized(dict.fromkeys(axes, value)))
+        if not circuit or circuit.failed:
+            return None
+        run = (
+            usage._replace(batch=value)
+            if name == "batch" and name not in numbers
+            else usage
+        )
+        return Trial(
+            value,
+            circuit.params,
+            circuit.macs,
+            run.memory(circuit) if "memory" in budget else None,
+        )
+
+    start = numbers.get(
+        name, usage.batch if name == "batch" or not x.rank else x.spatial[0]
+    )
+    return (
+        _Bisection(trial, prober, name, start, budget).run()._replace(usage=str(usage))
+    )
+
+
+def _bytes(given: float | str) -> int:
+    """Memory is sold in powers of 1,024: a card of 24 GB has 24 GiB."""
+    written = re.fullmatch(
+        r"(\d{1,30}(?:\.\d{1,12})?) ?(?:([KMGT])I?)?B?", str(given).upper()
+    )
+    if not written:
+        raise UsageError(
+            f"write an amount of memory such as 24G or 512M, not {given!r}"
+        )
+    return int(float(written[1]) * 1024 ** " KMGT".index(written[2] or " "))
 
 
 def _count(given: float | str) -> int:
@@ -93,8 +185,14 @@ class _Bisection:
     """Doubles the value until the net is well over the budget, then bisects. Values are counted in steps."""
 
     def __init__(
-        self, prober: Prober, name: str, start: float, budget: Mapping[str, int]
+        self,
+        trial: Callable[[Any], Trial | None],
+        prober: Prober,
+        name: str,
+        start: float,
+        budget: Mapping[str, int],
     ) -> None:
+        self._measure = trial
         self._prober, self._name, self._budget = prober, name, budget
         self._steps_in_one = _STEPS_IN_ONE if isinstance(start, float) else 1
         self._start = round(start * self._steps_in_one)
@@ -176,11 +274,7 @@ class _Bisection:
 
     def _trial(self, steps: int) -> Trial | None:
         if steps not in self._trials:
-            value = self._value(steps)
-            circuit = self._prober.run(parameters={self._name: value})
-            self._trials[steps] = None
-            if circuit and not circuit.failed:
-                self._trials[steps] = Trial(value, circuit.params, circuit.macs)
+            self._trials[steps] = self._measure(self._value(steps))
             if self._prober.met_limit and steps > self._start:
                 self._end = min(self._end, steps)
         return self._trials[steps]

@@ -27,7 +27,7 @@ class Prober:
 
     def run(
         self,
-        inputs: list[Tensor] | None = None,
+        inputs: list[Tensor] | plan.Part | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> Instance | None:
         """The net's circuit, with or without faults; None if a fault leaves it without one."""
@@ -41,7 +41,11 @@ class Prober:
             name: Argument(value, span)
             for name, value in (kept | (parameters or {})).items()
         }
-        given = self._report.given_input if inputs is None else self._input_part(inputs)
+        given = (
+            self._input_part(inputs)
+            if isinstance(inputs, list)
+            else inputs or self._report.given_input
+        )
         self.met_limit = False
         try:
             return self._wired(arguments, given)

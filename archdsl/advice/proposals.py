@@ -7,6 +7,7 @@ from typing import Any
 
 from archdsl.analysis.flattening import Place
 from archdsl.diagnostics import Edit, Fix, Source, Span
+from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan
 from archdsl.layers import Tensor
 from archdsl.layers.base import spec_text
@@ -43,6 +44,7 @@ def proposals(place: Place) -> Iterator[list[Fix]]:
         yield [
             setting(suspect.call, name, value) for name, value in other_windows(suspect)
         ]
+    yield list(_strides(place))
     if isinstance(step, LayerStep) and step.fork:
         yield list(_projections(step))
     if isinstance(step, LayerStep) and (step.fork or step.equation):
@@ -95,6 +97,25 @@ def _suspects(place: Place) -> Iterator[LayerStep]:
         if (written := last_argument(step.call)) not in seen and len(seen) < _SUSPECTS:
             seen.add(written)
             yield step
+
+
+def _strides(place: Place) -> Iterator[Fix]:
+    """A transposed convolution enlarges a map only if it has a stride, which is easily forgotten."""
+    unstrided = [
+        step
+        for step in _suspects(place)
+        if isinstance(step.layer, ConvT) and "s" not in step.call.effective()
+    ]
+    for steps in (
+        (unstrided, *([each] for each in unstrided[::-1])) if unstrided else ()
+    ):
+        for more in ("", ", op=1", ", p=1", ", p=1, op=1"):
+            ends = (last_argument(step.call) for step in steps)
+            edits = tuple(
+                Edit(Span(x.source, x.end, x.end), f", s=2{more}") for x in ends
+            )
+            calls = listed(step.call.span.brief for step in steps[::-1])
+            yield Fix(f"use s=2{more} in {calls}", edits)
 
 
 def other_windows(step: LayerStep) -> Iterator[tuple[str, Any]]:

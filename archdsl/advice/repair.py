@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from archdsl.advice.autofix import safe_edits
 from archdsl.advice.editing import edited, faulted_range
+from archdsl.advice.foreign_calls import translation
 from archdsl.advice.other_input import other_input
 from archdsl.advice.proposals import proposals
 from archdsl.analysis.checker import ABOUT_SIZES, Checked, check_file
@@ -16,7 +17,9 @@ from archdsl.diagnostics import Diagnostic, Fix, UsageError
 
 # The search is bounded by work, not by time, so that its answers are the same everywhere.
 _WORK = 100_000
+_TRANSLATING = 200
 _MOST_OFFERED = 2
+_ABOUT_CALLS = "syntax", "unknown-name", "call", "input-size", "type"
 
 
 def add_fixes(checked: Checked, target: Target, overrides: Overrides) -> None:
@@ -32,6 +35,8 @@ def add_fixes(checked: Checked, target: Target, overrides: Overrides) -> None:
             search.verify_own(diagnostic)
         elif diagnostic in homes and diagnostic.code in (*ABOUT_SIZES, "not-divisible"):
             search.find(diagnostic, *homes[diagnostic])
+        if diagnostic.code in _ABOUT_CALLS:
+            search.translate(diagnostic)
 
 
 def _faults(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
@@ -71,22 +76,29 @@ class _FixSearch:
     def _judged(self, fix: Fix) -> Fix:
         return fix._replace(certain=self._safe.issuperset(fix.edits))
 
+    def _mends(self, fix: Fix) -> bool:
+        """Whether it leaves no error where it edits. Errors that it uncovers elsewhere are fine."""
+        span, new = fix.edits[0]
+        after = self._after(fix)
+        return after is not None and not any(
+            doubted.start < span.start + len(new) and span.start < doubted.stop
+            for doubted in map(faulted_range, _faults(after))
+        )
+
     def verify_own(self, diagnostic: Diagnostic) -> None:
-        """Keep the fixes that leave no error where they edit. Errors that they uncover elsewhere are fine."""
+        judged = map(self._judged, diagnostic.fixes)
+        diagnostic.fixes = [fix for fix in judged if fix.certain or self._mends(fix)]
 
-        def works(fix: Fix) -> bool:
-            span, new = fix.edits[0]
-            after = self._after(fix)
-            return after is not None and not any(
-                doubted.start < span.start + len(new) and span.start < doubted.stop
-                for doubted in map(faulted_range, _faults(after))
-            )
-
-        diagnostic.fixes = [
-            fix
-            for fix in map(self._judged, diagnostic.fixes)
-            if fix.certain or works(fix)
-        ]
+    def translate(self, diagnostic: Diagnostic) -> None:
+        """For a call of another library, say at once all that has to change."""
+        self._work -= _TRANSLATING
+        if self._work < 0 or not (found := translation(diagnostic)):
+            return
+        span, text = found
+        if " ".join(span.text.split()) != text and text not in (diagnostic.help or ""):
+            diagnostic.help = f"write {text}"
+            fix = Fix.replacing(span, text)
+            diagnostic.fixes += [fix] * self._mends(fix)
 
     def find(self, diagnostic: Diagnostic, report: Report, place: Place) -> None:
         wanted = Counter(each.code for each in self._before if each is not diagnostic)

@@ -140,6 +140,7 @@ def _wired(net: Defined, target: Target, overrides: Overrides, memos: Memos) -> 
         net.name,
         target=target._replace(source=net.namespace.file.source, net=net.name),
         parameters={name: overrides.parameters[name] for name in arguments},
+        overrides=overrides,
         given_input=given,
         overridden=(*arguments, *(["input"] if given else [])),
         memos=memos,
@@ -177,7 +178,7 @@ def _check_net(
     report.expectations = [
         expectations.judge_causal(node, report.flat if report.complete else None)
         if node.quantity.text == "causal"
-        else expectations.judge(node, actual if applies else None)
+        else expectations.judge(node, actual if applies else None, lambda: report.flat)
         for node in net.node.expectations
     ]
     unmet = [each.problem for each in report.expectations if each.problem]

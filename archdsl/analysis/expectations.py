@@ -86,7 +86,11 @@ def _quantities(node: tree.Expectation) -> list[Quantity]:
     return quantities
 
 
-def judge(node: tree.Expectation, actual: Callable[[str], list[int]] | None) -> Outcome:
+def judge(
+    node: tree.Expectation,
+    actual: Callable[[str], list[int]] | None,
+    graph: Callable[[], Graph],
+) -> Outcome:
     """`actual` gives the net's numbers for a quantity's name. Without it the line is only read."""
     text = " ".join(node.span.text.split())
     try:
@@ -97,7 +101,7 @@ def judge(node: tree.Expectation, actual: Callable[[str], list[int]] | None) -> 
         if node.quantity.text == "size":
             _compare_sizes(node, [quantity.value for quantity in expected], found)
         else:
-            _compare_count(node, expected[0], found[0])
+            _compare_count(node, expected[0], found[0], graph)
     except Fault as fault:
         return Outcome(text, "failed", fault.diagnostic)
     return Outcome(text, "held")
@@ -153,7 +157,9 @@ def _compare_sizes(
     raise Fault("expect", f"{sizes}, not {trace_text(expected)}", span, label=label)
 
 
-def _compare_count(node: tree.Expectation, expected: Quantity, found: int) -> None:
+def _compare_count(
+    node: tree.Expectation, expected: Quantity, found: int, graph: Callable[[], Graph]
+) -> None:
     if expected.like(found) == expected:
         return
     noun = "parameters" if node.quantity.text == "params" else "MACs"
@@ -174,5 +180,30 @@ def _compare_count(node: tree.Expectation, expected: Quantity, found: int) -> No
         f"the net has {found:,} {noun}, not {expected}",
         node.values[0].span,
         label=remark,
-        help=help,
+        help=_as_keras_counts(expected, found, graph())
+        if noun == "parameters"
+        else help,
     )
+
+
+def _as_keras_counts(expected: Quantity, found: int, graph: Graph) -> str | None:
+    """The differences between the two libraries, if they make up the whole gap."""
+    own = [node for node in graph if node.is_first_run]
+    statistics = sum(
+        2 * node.x.features for node in own if node.kind == "BN" and node.buffers
+    )
+    # The GRU of Keras has both biases, as PyTorch's has.
+    biases = sum(
+        shape[0]
+        for node in own
+        for name, shape in node.weights.items()
+        if node.kind in ("LSTM", "RNN") and name.startswith("bias_hh")
+    )
+    reasons = {
+        statistics: f"counts the {statistics:,} running statistics of batch norms, which are buffers here",
+        -biases: f"has one bias in a recurrent layer, where PyTorch has a second with {biases:,} values",
+    }
+    for gaps in ([statistics], [-biases], [statistics, -biases]):
+        if all(gaps) and expected.like(found + sum(gaps)) == expected:
+            return f"the figure is that of Keras, which {' and '.join(map(reasons.__getitem__, gaps))}"
+    return None

@@ -4,13 +4,16 @@ import os
 import re
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Source, UsageError
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.files import SUFFIX, read
-from archdsl.resources import RUN_RECORD, SPECS
+from archdsl.resources import MODEL_CONFIG, RUN_RECORD, bundled_nets
+
+if TYPE_CHECKING:
+    from archdsl.analysis.published import Published
 
 
 class Target(NamedTuple):
@@ -21,16 +24,18 @@ class Target(NamedTuple):
     """The training run that it is from."""
     saved: Overrides = Overrides()
     """The overrides that it was trained with."""
+    published: "Published | None" = None
 
-
-@cache
-def bundled_nets() -> dict[str, Path]:
-    """The file of each bundled net. Found by pattern, since parsing them all would slow every start."""
-    return {
-        name: path
-        for path in sorted(SPECS.glob(f"*{SUFFIX}"))
-        for name in re.findall(r"^net (\w+)", path.read_text("utf-8"), re.MULTILINE)
-    }
+    def text(self) -> str:
+        """Its file, after a comment with what a run has overridden."""
+        given = {**self.saved.parameters, "input": self.saved.input}
+        settings = (
+            f"{name} = {getattr(value, 'text', value)}"
+            for name, value in given.items()
+            if value is not None
+        )
+        comments = (f"# Trained with {' '.join(each.split())}\n" for each in settings)
+        return "".join(comments) + self.source.text.removeprefix("\ufeff")
 
 
 @cache
@@ -39,8 +44,13 @@ def _by_lower_name() -> dict[str, Path]:
 
 
 def locate(spec: str | os.PathLike[str]) -> Target:
-    """`spec` is a path, `path:Net`, a run's folder, or a bundled net or file's name in any letter case."""
+    """`spec` is a path, `path:Net`, a run's folder, a published model, or a bundled net or file's name."""
     text = os.fspath(spec)
+    if _is_published(text):
+        from archdsl.analysis.published import find
+
+        model = find(text)
+        return Target(model.spec, published=model)
     if _exists(text):
         return Target(read(Path(text).expanduser()))
     if is_run(text):
@@ -59,6 +69,16 @@ def locate(spec: str | os.PathLike[str]) -> Target:
 
 def is_run(folder: str | os.PathLike[str]) -> bool:
     return _exists(f"{os.fspath(folder)}{os.sep}{RUN_RECORD}")
+
+
+def _is_published(text: str) -> bool:
+    if _exists(text):
+        return text.lower().endswith(".json")
+    # A bundled net's name has always meant that net, whatever folders there are.
+    is_taken = is_run(text) or text.lower() in _by_lower_name()
+    return text.startswith("hf:") or (
+        _exists(f"{text}{os.sep}{MODEL_CONFIG}") and not is_taken
+    )
 
 
 def _in_run(folder: Path) -> Target:

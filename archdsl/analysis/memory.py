@@ -6,7 +6,9 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from archdsl.analysis.storage import FLOAT_BYTES, Storage, operands
+from archdsl.analysis.storage import Storage, operands
+from archdsl.diagnostics import UsageError
+from archdsl.diagnostics.words import listed
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers.activation import Activation
 from archdsl.layers.attention import Attention
@@ -15,32 +17,62 @@ from archdsl.layers.functions.elementwise import Operator
 from archdsl.layers.functions.products import Einsum, MatMul
 from archdsl.layers.functions.sequences import Attend
 from archdsl.layers.merge import Merge
-from archdsl.layers.normalisation import Norm
+from archdsl.layers.normalisation import Norm, RMSNorm
+
+DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
+OPTIMIZERS = {"adam": (2, 2), "adamw": (2, 2), "momentum": (1, 0), "sgd": (0, 0)}
+"""For each, the values that it keeps for a weight, and its passing copies of the tensor that it updates."""
+
+
+class Load(NamedTuple):
+    """How a net is run."""
+
+    batch: int
+    dtype: str = "float32"
+    optimizer: str = "adam"
+
+    @property
+    def float_bytes(self) -> int:
+        return DTYPES[self.dtype]
+
+    def checked(self) -> "Load":
+        """It also takes a dtype of torch, and any letter case."""
+        load = Load(
+            self.batch,
+            str(self.dtype).removeprefix("torch."),
+            str(self.optimizer).lower(),
+        )
+        for name, known in (("dtype", DTYPES), ("optimizer", OPTIMIZERS)):
+            if getattr(load, name) not in known:
+                raise UsageError(
+                    f"{name} must be {listed(known, 'or')}, not {getattr(self, name)!r}"
+                )
+        return load
 
 
 class Memory(NamedTuple):
-    """In bytes, in float32. Kernels' workspaces and the allocator's overhead are left out."""
+    """In bytes. Kernels' workspaces and the allocator's overhead are left out."""
 
     weights: int
     activations: int
     """The peak in inference, with the input and without the weights."""
     training: int
-    """The peak of everything in one step with Adam and a cross-entropy loss."""
+    """The peak of everything in one step with a cross-entropy loss."""
 
 
-def estimate(graph: Graph, batch: int) -> Memory:
+def estimate(graph: Graph, load: Load) -> Memory:
     """The positions are taken to spread evenly over a mixture's experts."""
-    storage = Storage(graph, batch)
-    params = FLOAT_BYTES * sum(node.params or 0 for node in graph.nodes)
-    weights = params + FLOAT_BYTES * graph.buffers
+    storage, size = Storage(graph, load.batch, load.float_bytes), load.float_bytes
+    params = size * sum(node.params or 0 for node in graph.nodes)
+    weights = params + size * graph.buffers
 
-    largest = FLOAT_BYTES * max(
+    largest = size * max(
         (prod(shape) for node in graph.nodes for shape in node.weights.values()),
         default=0,
     )
-    # Adam keeps two moments, and makes two temporary copies of the tensor that it is updating.
-    update = params + 2 * largest + sum(map(storage.size, graph.inputs))
-    training = weights + 2 * params + max(_backward_peak(graph, storage), update)
+    moments, copies = OPTIMIZERS[load.optimizer]
+    update = params + copies * largest + sum(map(storage.size, graph.inputs))
+    training = weights + moments * params + max(_backward_peak(graph, storage), update)
     return Memory(weights, _forward_peak(graph, storage), training)
 
 
@@ -120,13 +152,32 @@ def _biased_scores(node: Node, storage: Storage) -> tuple[int, bool]:
     return storage.floats(node, count), bias in storage.learning
 
 
+def _rms_normed(node: Node, storage: Storage) -> int:
+    """How many values it puts through an RMS norm, which PyTorch computes step by step in float32."""
+    count = prod(node.shape) if isinstance(node.layer, RMSNorm) else 0
+    if isinstance(node.layer, Attention) and node.layer.qk_norm:
+        count = node.x.positions * sum(
+            node.weights[f"{x}_proj.weight"][0] for x in "qk"
+        )
+    return count * storage.samples(node.tensor)
+
+
 def _scratch(node: Node, storage: Storage) -> int:
     """What a node holds for a moment in inference, beside its inputs and its output."""
     if not (node.expert and isinstance(node.layer, MoE)):
         scores, _ = _biased_scores(node, storage)
-        return scores + storage.floats(node, node.ask(node.layer.scratch))
+        own = storage.floats(node, node.ask(node.layer.scratch))
+        # In 16 bits there are a wide copy and two wide results, of which one is then narrowed.
+        steps = _rms_normed(node, storage) * {2: 10}.get(
+            storage.float_bytes, storage.float_bytes
+        )
+        return scores + max(own, steps)
     # The experts run in turn. Then their results are joined, and added to zeros.
-    share = Storage(node.expert, -(-_routed(node, storage) // node.layer.experts))
+    share = Storage(
+        node.expert,
+        -(-_routed(node, storage) // node.layer.experts),
+        storage.float_bytes,
+    )
     y = storage.size(node.output)
     results = node.layer.top_k * y
     return max(_forward_peak(node.expert, share) + results - y, 2 * results + y)
@@ -187,11 +238,18 @@ def _also_kept(node: Node, storage: Storage) -> int:
     if node.output not in storage.learning:
         return 0
     own = storage.floats(node, node.ask(node.layer.also_keeps))
+    # The normalised values, and in 16 bits a wide copy in place of the input.
+    own += _rms_normed(node, storage) * {2: 6}.get(
+        storage.float_bytes, storage.float_bytes
+    )
+    if isinstance(node.layer, Attention) and node.layer.rope is not None:
+        # Rotated queries lie head by head, so the heads' results are copied to be joined.
+        own += storage.floats(node, node.x.positions * node.weights["q_proj.weight"][0])
     if not node.expert:
         # The fused kernel has no gradient for a bias, so the scores are then kept.
         scores, learns = _biased_scores(node, storage)
         return own + scores * learns
-    inner = Storage(node.expert, _routed(node, storage))
+    inner = Storage(node.expert, _routed(node, storage), storage.float_bytes)
     return own + _all_kept(node.expert, inner)[1]
 
 
@@ -214,7 +272,7 @@ def _backward_peak(graph: Graph, storage: Storage) -> int:
         new = {owners[each] for each in operands(node) if each in storage.learning}
         flowing += sum(map(size, new - waiting))
         waiting |= new
-        held += FLOAT_BYTES * (node.params or 0)
+        held += storage.float_bytes * (node.params or 0)
         peak = max(peak, held + flowing)
         if node.output in waiting:
             flowing -= size(node.output)

@@ -1,7 +1,7 @@
 """Values given from outside a spec, for a net's parameters and its input."""
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field
 from typing import Any, NamedTuple
@@ -15,7 +15,9 @@ from archdsl.evaluate.names import scan_names
 from archdsl.evaluate.plan import Argument, Arguments
 from archdsl.evaluate.scope import Scope
 from archdsl.records import record
+from archdsl.symbols import Variable
 from archdsl.syntax import parse, tree
+from archdsl.wiring.circuit import Wire
 
 
 class Expression(NamedTuple):
@@ -46,12 +48,68 @@ class Overrides:
         return arguments
 
     def input_part(self, net: Defined, evaluator: Evaluator) -> plan.Part | None:
-        if self.input is None:
-            return None
+        return (
+            None
+            if self.input is None
+            else OpenInput(self.input).part(net, evaluator, {})
+        )
+
+
+class OpenInput:
+    """An input whose sizes may be names, as in `[3, H, W]`."""
+
+    def __init__(self, given: Any) -> None:
         with _as_usage_error("input"):
-            node = _expression("input", input_text(self.input))
-            value = evaluator.value(node, Scope(net.namespace))
-            return evaluator.as_part(value, node.span)
+            self._node = _expression("input", input_text(given))
+        self.names = list(dict.fromkeys(_names_in(self._node)))
+
+    def part(
+        self, net: Defined, evaluator: Evaluator, values: Mapping[str, Any]
+    ) -> plan.Part:
+        scope = Scope(net.namespace)
+        scope.names |= values
+        with _as_usage_error("input"):
+            return evaluator.as_part(
+                evaluator.value(self._node, scope), self._node.span
+            )
+
+    @staticmethod
+    def sizes(part: plan.Part, inputs: Sequence[Wire]) -> dict[str, int]:
+        """For each variable in a `part`, the size that the net's own input has in its place."""
+        own = {wire.name: wire.tensor.shape for wire in inputs}
+        claims = (
+            {x.name: claim for x, claim in part.inputs}
+            if isinstance(part, plan.Inputs)
+            else {"": part}
+        )
+        pairs: list[tuple[Any, int]] = [
+            pair
+            for name, claim in claims.items()
+            if isinstance(claim, plan.Claim)
+            for pair in zip(claim.shape, own.get(name, inputs[0].tensor.shape))
+        ]
+        return {
+            size.name: number for size, number in pairs if isinstance(size, Variable)
+        }
+
+
+def _names_in(node: tree.SyntaxNode) -> Iterator[str]:
+    if isinstance(node, tree.NameExpr):
+        yield node.name
+    for child in node.arguments if isinstance(node, tree.CallExpr) else node.children():
+        yield from _names_in(child)
+
+
+def listed_values(text: str) -> list[Expression]:
+    """Expressions with commas between them."""
+    values, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += character
+    return [Expression(each.strip()) for each in values if each.strip()]
 
 
 def input_text(given: Any) -> str:
@@ -60,6 +118,12 @@ def input_text(given: Any) -> str:
     if isinstance(given, str):
         # 3,224,224 is a shape here, though in a spec it needs brackets.
         sizes = [size.strip() for size in given.split(",")]
+        if (
+            len(sizes) > 1
+            and all(map(str.isalnum, sizes))
+            and not all(map(str.isdigit, sizes))
+        ):
+            return f"[{given}]"
         if all(size.isdigit() for size in sizes):
             return "×".join(sizes) if len(sizes) > 2 else f"[{given}]"
         return given

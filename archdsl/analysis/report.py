@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 from archdsl import limits
 from archdsl.analysis.expectations import Outcome
 from archdsl.analysis.flattening import Places, Unchecked, flatten
+from archdsl.analysis.formats import Format
 from archdsl.analysis.lints import warnings_for
 from archdsl.analysis.locate import Target
-from archdsl.analysis.memory import Memory, estimate
+from archdsl.analysis.memory import Load, Memory, estimate
 from archdsl.analysis.outline import equation_text, is_conversion, origin
+from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.receptive import ALL, UNKNOWN, receptive_fields
 from archdsl.analysis.size_trace import size_trace
-from archdsl.analysis.table import table
+from archdsl.analysis.table import pasted, table
 from archdsl.diagnostics import Diagnostic, SpecError, distinct
 from archdsl.evaluate import plan
 from archdsl.graph import Graph, Node
@@ -25,6 +27,8 @@ from archdsl.wiring.circuit import Instance
 
 if TYPE_CHECKING:
     import networkx as nx
+
+    from archdsl.analysis.caching import Cache
 
 _NODE_DATA = ("kind", "shape", "params", "macs", "layer")
 
@@ -44,6 +48,7 @@ class Report:
     target: Target | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """Those that were overridden, as they were given."""
+    overrides: Overrides = field(default_factory=Overrides)
     given_input: plan.Part | None = None
     overridden: tuple[str, ...] = ()
     """The names of the overridden parameters, and `input` if that is."""
@@ -160,16 +165,33 @@ class Report:
             raise SpecError(self.errors)
         return self.circuit
 
-    def memory(self, batch: int) -> Memory:
-        """An estimate in bytes: `weights`, `activations` in inference, and `training` with Adam."""
+    def memory(
+        self, batch: int, dtype: str = "float32", optimizer: str = "adam"
+    ) -> Memory:
+        """An estimate in bytes: `weights`, `activations` in inference, and a step of `training`."""
         if not self.complete:
             raise SpecError(self.errors)
-        return estimate(self.flat, batch)
+        return estimate(self.flat, Load(batch, dtype, optimizer).checked())
 
-    def to_json(self, batch: int | None = None) -> dict[str, Any]:
+    def cache(self, batch: int = 1, dtype: str = "float32") -> "Cache | None":
+        """The bytes that a causal net keeps to generate: `per_token` of a sequence, and `at_length`."""
+        from archdsl.analysis.caching import cache_of
+
+        found, size = cache_of(self.flat), Load(batch, dtype).checked().float_bytes
+        return found and found._replace(
+            per_token=size * found.per_token, at_length=batch * size * found.at_length
+        )
+
+    def to_json(self, batch: int | Load | None = None) -> dict[str, Any]:
         layers, extra = [_layer_json(node) for node in self.layers], {}
         if batch and self.complete:
-            extra["memory"] = {"batch": batch, **self.memory(batch)._asdict()}
+            load = batch if isinstance(batch, Load) else Load(batch)
+            cache = self.cache(*load[:2])
+            extra["memory"] = {
+                **load._asdict(),
+                **self.memory(*load)._asdict(),
+                "cache": cache and cache._asdict(),
+            }
             fields = receptive_fields(self.flat)
             for layer, node in zip(layers, self.layers):
                 field = fields.get(node.output, UNKNOWN)
@@ -191,6 +213,11 @@ class Report:
             "layers": layers,
             **extra,
         }
+
+    def written(self, format: Format) -> str:
+        """Its table as Markdown, CSV or LaTeX."""
+        self.sound_circuit()
+        return pasted(self, format)
 
     def __str__(self) -> str:
         return "\n\n".join(

@@ -9,15 +9,14 @@ from archdsl.layers.functions.patterns import parse_pattern
 from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.functions.sources import Stored
 
-FLOAT_BYTES = 4
-_BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1}
+_BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1, DType.FLOAT32: 4}
 
 
 class Storage:
     """Sizes are in bytes, for a whole batch."""
 
-    def __init__(self, graph: Graph, batch: int) -> None:
-        self.batch = batch
+    def __init__(self, graph: Graph, batch: int, float_bytes: int) -> None:
+        self.batch, self.float_bytes = batch, float_bytes
         self.owners: dict[Value, Value] = {source: source for source in graph.inputs}
         """For a view, the value whose memory it shares."""
         self.learning: set[Value] = set()
@@ -38,11 +37,11 @@ class Storage:
         if value.producer and isinstance(value.producer.layer, Stored):
             return 0
         x = value.tensor
-        return self.samples(x) * prod(x.shape) * _BYTES.get(x.dtype, FLOAT_BYTES)
+        return self.samples(x) * prod(x.shape) * _BYTES.get(x.dtype, self.float_bytes)
 
     def floats(self, node: Node, count: int) -> int:
         """The size of what a layer's rule counts for one sample."""
-        return FLOAT_BYTES * count * self.samples(node.tensor)
+        return self.float_bytes * count * self.samples(node.tensor)
 
 
 def operands(node: Node) -> list[Value]:

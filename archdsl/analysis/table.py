@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from archdsl import limits
 from archdsl.analysis.expectations import trace_text
+from archdsl.analysis.formats import Format, Table
+from archdsl.analysis.memory import Load
 from archdsl.analysis.outline import shortened, sizes_text
 from archdsl.analysis.receptive import receptive_fields
 from archdsl.analysis.rows import Row, rows
@@ -17,17 +19,23 @@ if TYPE_CHECKING:
     from archdsl.analysis.report import Report
 
 _MARKS = {"held": ("✓", "good"), "failed": ("✗", "error"), "skipped": ("-", "warning")}
+_OPTIMIZERS = {
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "momentum": "SGD and momentum",
+    "sgd": "SGD",
+}
 _DEEPEST_INDENT, _WIDEST_EQUATION = 12, 60
 
 
 def table(
     report: "Report",
     verbose: bool = False,
-    batch: int | None = None,
+    load: Load | None = None,
     paint: Paint = plain,
 ) -> str:
-    """`verbose` gives each layer a row and shows the arithmetic. `batch` adds receptive fields and memory."""
-    head, *lines, foot = aligned(cells_of(report, verbose, batch), numeric_from=4)
+    """`verbose` gives each layer a row and shows the arithmetic. `load` adds receptive fields and memory."""
+    head, *lines, foot = aligned(cells_of(report, verbose, load), numeric_from=4)
     rule = paint("─" * max(map(width, [head, foot])), "frame")
     title = paint(printable(report.name), "strong")
     return "\n".join(
@@ -39,14 +47,20 @@ def table(
             rule,
             paint(foot, "strong"),
             "",
-            *summary(report, batch, paint),
+            *summary(report, load, paint),
         ]
     )
 
 
+def pasted(
+    report: "Report", format: Format, verbose: bool = False, load: Load | None = None
+) -> str:
+    return Table(cells_of(report, verbose, load), 4, has_total=True).written(format)
+
+
 @limits.deep
 def cells_of(
-    report: "Report", verbose: bool = False, batch: int | None = None
+    report: "Report", verbose: bool = False, load: Load | None = None
 ) -> list[list[str]]:
     """The heading, the rows and the total."""
     assert report.circuit is not None
@@ -59,7 +73,7 @@ def cells_of(
     total = ["Total", "", "", outputs, f"{report.params:,}", f"{report.macs:,}"]
     listed_rows = list(rows(report.flat, unfold=verbose))
     cells = [_cells(row) for row in listed_rows]
-    if batch:
+    if load:
         heading.append("Receptive field")
         fields = receptive_fields(report.flat)
         for row, line in zip(listed_rows, cells):
@@ -99,8 +113,11 @@ def _cells(row: Row) -> list[str]:
 
 
 def summary(
-    report: "Report", batch: int | None = None, paint: Paint = plain
+    report: "Report", load: Load | None = None, paint: Paint = plain
 ) -> Iterator[str]:
+    published = report.target and report.target.published
+    if published and published.left_out:
+        yield f"This is {printable(published.spec.name)} without {published.left_out}."
     if report.sizes:
         yield f"Sizes: {trace_text(report.sizes)}"
     if report.active_params != report.params:
@@ -108,10 +125,8 @@ def summary(
         yield f"Active parameters: {counts}, with only the chosen experts"
     if buffers := report.flat.buffers:
         yield f"Buffers: {buffers:,} values, not counted as parameters"
-    if batch:
-        weights, activations, training = map(in_bytes, report.memory(batch))
-        yield f"Memory in float32 at batch {batch}, without kernels' workspaces or the allocator's overhead:"
-        yield f"  weights {weights}; activations in inference {activations}; a step with Adam {training}"
+    if load:
+        yield from _memory(report, load)
     for text, status, _ in report.expectations:
         reason = (
             f" (skipped: {listed(report.overridden)} overridden)"
@@ -119,3 +134,19 @@ def summary(
             else ""
         )
         yield f"{paint(*_MARKS[status])} {printable(text)}{reason}"
+
+
+def _memory(report: "Report", load: Load) -> Iterator[str]:
+    weights, activations, training = map(in_bytes, report.memory(*load))
+    yield (
+        f"Memory in {load.dtype} at batch {load.batch}, "
+        "without kernels' workspaces or the allocator's overhead:"
+    )
+    step = f"a step with {_OPTIMIZERS[load.optimizer]} {training}"
+    yield f"  weights {weights}; activations in inference {activations}; {step}"
+    if cache := report.cache(load.batch, load.dtype):
+        growth = (
+            f"{in_bytes(cache.per_token)} for each token; " if cache.per_token else ""
+        )
+        total = f"{in_bytes(cache.at_length)} for the batch at {cache.length:,} tokens"
+        yield f"  cache in generating: {growth}{total}"

@@ -6,10 +6,12 @@ from typing import Any
 import click
 
 from archdsl.advice.review import review
+from archdsl.analysis.formats import Format
 from archdsl.analysis.locate import Target
+from archdsl.analysis.memory import Load
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
-from archdsl.analysis.table import table
+from archdsl.analysis.table import pasted, table
 from archdsl.cli import console, options
 from archdsl.cli.selection import Selection, located
 from archdsl.diagnostics import Diagnostic, UsageError, distinct
@@ -31,28 +33,39 @@ from archdsl.memo import Memos
     metavar="N",
     help="Add receptive fields, and memory for N samples.",
 )
+@options.dtype_option
+@options.optimizer_option("Of the training step; adam by default.")
 @click.option(
     "--fix",
     is_flag=True,
     help="Apply the fixes that cannot change the meaning, and show the diff.",
 )
+@options.format_option
 @options.json_option
 def command(
     nets: Selection,
     verbose: bool,
     batch: int | None,
+    dtype: str | None,
+    optimizer: str | None,
     fix: bool,
+    format: Format | None,
     as_json: bool,
 ) -> None:
     """Verify nets, and print each layer's shape, parameters and MACs.
 
-    SPEC is a file, file:Net, a folder, a bundled net's name, or - for standard input.
-    Without one, every .arch file under specs/, or else under the current folder, is checked.
+    SPEC is a file, file:Net, a folder, a bundled net's name, hf:owner/name, or - for standard
+    input. Without one, every .arch file under specs/, or else under the current folder, is checked.
 
     \b
     archdsl check specs/alexnet.arch
     archdsl check resnet50 --input 3x256x256 --set classes=10
     """
+    load = (
+        Load(batch or 1, dtype or "float32", optimizer or "adam")
+        if batch or dtype or optimizer
+        else None
+    )
     reports: list[Report] = []
     diagnostics: list[Diagnostic] = []
     unusable: list[str] = []
@@ -61,7 +74,9 @@ def command(
         try:
             target = located(spec)
             checked = review(
-                _mended(target, nets.overrides, as_json) if fix else target,
+                _mended(target, nets.overrides, as_json or bool(format))
+                if fix
+                else target,
                 nets.overrides,
                 memos,
             )
@@ -80,14 +95,22 @@ def command(
         console.say(
             json.dumps(
                 {
-                    "nets": [report.to_json(batch) for report in reports],
+                    "nets": [report.to_json(load) for report in reports],
                     "diagnostics": problems,
                 }
             )
         )
+    elif format:
+        tables = [
+            pasted(each, format, verbose, load) + "\n"
+            for each in reports
+            if each.complete
+        ]
+        console.say_file("\n".join(tables))
+        console.show_diagnostics(diagnostics)
     else:
         if tables := [
-            table(report, verbose, batch, console.paint)
+            table(report, verbose, load, console.paint)
             for report in reports
             if report.complete
         ]:

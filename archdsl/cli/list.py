@@ -3,11 +3,13 @@
 import click
 
 from archdsl.analysis.checker import check_file
-from archdsl.analysis.locate import bundled_nets, locate
+from archdsl.analysis.locate import locate
 from archdsl.analysis.overrides import Overrides
+from archdsl.analysis.table import aligned
 from archdsl.cli import console
 from archdsl.layers.tensor import shape_text
 from archdsl.memo import Memos
+from archdsl.resources import bundled_nets
 
 
 @click.command("list")
@@ -18,9 +20,10 @@ def command() -> None:
     archdsl list | grep resnet
     """
     rows = [["Net", "File", "Input", "Parameters", "MACs"]]
-    memos = Memos()
+    names, memos = ["Takes --set"], Memos()
     for path in dict.fromkeys(bundled_nets().values()):
         for report in check_file(locate(path), Overrides(), memos).reports:
+            names.append(", ".join(report.sound_circuit().arguments))
             inputs = ", ".join(map(shape_text, report.inputs))
             rows.append(
                 [
@@ -31,4 +34,7 @@ def command() -> None:
                     f"{report.macs:,}",
                 ]
             )
-    console.say_table(rows, numeric_from=3)
+    heading, *lines = (
+        f"{line}  {own}".rstrip() for line, own in zip(aligned(rows, 3), names)
+    )
+    console.say("\n".join([console.paint(heading, "strong"), *lines]))

@@ -6,15 +6,17 @@ from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 from click.shell_completion import CompletionItem
 
-from archdsl.analysis.locate import bundled_nets
+from archdsl.analysis.formats import Format
+from archdsl.analysis.memory import DTYPES, OPTIMIZERS
 from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
+from archdsl.resources import bundled_nets
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -69,6 +71,25 @@ json_option = click.option(
 )
 
 
+format_option = click.option(
+    "--format",
+    type=click.Choice(get_args(Format)),
+    help="Print the table in this format, to paste.",
+)
+dtype_option = click.option(
+    "--dtype",
+    type=click.Choice(list(DTYPES)),
+    help="Of the weights and activations; float32 by default.",
+)
+
+
+def optimizer_option(help: str) -> Callable[[Command], Command]:
+    choice = click.Choice(list(OPTIMIZERS), case_sensitive=False)
+    return click.option(
+        "--optimizer", "--optimiser", "optimizer", type=choice, help=help
+    )
+
+
 def net_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the `Selection` that these options stand for, as its first argument."""
 
@@ -97,7 +118,7 @@ def net_options(command: Callable[..., None]) -> Callable[..., None]:
         settings: Sequence[str],
         **others: Any,
     ) -> None:
-        command(Selection(specs, text, _overrides(shape, settings)), **others)
+        command(Selection(specs, text, overrides_of(shape, settings)), **others)
 
     return selecting
 
@@ -110,7 +131,7 @@ def require_extra(extra: str, *packages: str) -> None:
         )
 
 
-def _overrides(shape: str | None, settings: Sequence[str]) -> Overrides:
+def overrides_of(shape: str | None, settings: Sequence[str]) -> Overrides:
     parameters = {}
     for setting in settings:
         name, equals, value = setting.partition("=")

@@ -25,6 +25,8 @@ class Explanation(NamedTuple):
     cure: str
     right: str
     warning: bool = False
+    command: str = "check"
+    """The one that reports it."""
 
 
 def all_codes() -> dict[str, Explanation]:

@@ -44,7 +44,17 @@ def near_spellings(word: str, known: Iterable[str]) -> list[str]:
     from difflib import SequenceMatcher, get_close_matches
 
     typed, by_lower = word.lower()[:80], {name.lower(): name for name in sorted(known)}
-    matches = get_close_matches(typed, by_lower, n=3, cutoff=0.7)
+
+    def is_a_slip(match: str) -> bool:
+        """Long words can share most of their letters and still have nothing to do with each other."""
+        changes = SequenceMatcher(None, typed, match).get_opcodes()
+        edits = sum(max(b - a, d - c) for tag, a, b, c, d in changes if tag != "equal")
+        is_part = typed in match or match in typed
+        return edits <= 1 + len(typed) // 8 or is_part or sorted(typed) == sorted(match)
+
+    matches = list(
+        filter(is_a_slip, get_close_matches(typed, by_lower, n=3, cutoff=0.7))
+    )
     scores = [SequenceMatcher(None, typed, match).ratio() for match in matches]
     # A much weaker match is noise beside a strong one.
     return [

@@ -58,7 +58,7 @@ _NEVER_WRITTEN = {
         ],
         "remove it: input sizes are inferred",
     ),
-    "activation": "make the activation a layer of its own: … → ReLU",
+    "activation": "make the activation a layer of its own, after an arrow",
     "inplace": "remove it",
     "batch_first": "remove it: the batch always comes first",
     "dim": "remove it: this layer acts on the feature axis",

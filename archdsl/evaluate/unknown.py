@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection
 
-from archdsl.diagnostics import Diagnostic, Edit, Fix, Premise
+from archdsl.diagnostics import Diagnostic, Edit, Fix, Premise, Span
 from archdsl.diagnostics.words import as_call, listed, near_spellings
 from archdsl.evaluate.functions import BUILT_INS
 from archdsl.layers import registry
+from archdsl.resources import bundled
 from archdsl.syntax import tree
 
 _ELSEWHERE = {
@@ -21,6 +22,17 @@ _ELSEWHERE = {
     "cin": "`cin`, the number of features arriving, exists only in a block",
     "x": "`x`, the tensor that enters, exists only in a net or a block, and only if no label has that name",
     "null": "write none",
+    **dict.fromkeys(
+        [
+            "transformer",
+            "transformerblock",
+            "transformerlayer",
+            "transformerencoder",
+            "transformerencoderlayer",
+        ],
+        "one layer of it is Res(LN → Attention(heads)) → Res(LN → Linear(4 * cin) → GELU → Linear(cin)), "
+        'as a block; or start the file with from "vit" import Encoder',
+    ),
 }
 _SYNONYMS = {
     "convolution": "Conv",
@@ -56,6 +68,9 @@ _RELATIVES = {
     "layernormalization": "LN",
     "upsample": "Up",
     "skip": "Res",
+    "multiply": "Mul",
+    "concatenation": "Concat",
+    "permute": "Rearrange",
     "view": "Reshape",
     "spatialdropout": "ChannelDropout",
     "simplernn": "RNN",
@@ -67,6 +82,7 @@ _OF_ANY_RANK = (
     *("Conv", "ConvT", "BN", "InstanceNorm", "Up", "Pad"),
     *("MP", "AP", "GMP", "GAP", "AdaptiveMP", "AdaptiveAP"),
 )
+_MOST_IMPORTS = 3
 _RANK = re.compile("([123])d")
 
 
@@ -84,6 +100,15 @@ def unknown_name(
         diagnostic.help = advice
         if (entry := _counterpart(name)) and entry.name not in declared:
             diagnostic.fixes = [_renamed(node, entry)]
+    elif imports := _imports_of(name):
+        diagnostic.message = f"`{name}` is bundled, but this file does not import it"
+        diagnostic.help = f"start the file with {listed(imports[:_MOST_IMPORTS], 'or')}"
+        first = node.span.source.line_start(1)
+        start = Span(node.span.source, first, first)
+        if len(imports) == 1 and imports[0].endswith(f" {name}"):
+            diagnostic.fixes = [
+                Fix(f"add {imports[0]}", (Edit(start, f"{imports[0]}\n"),))
+            ]
     elif near := near_spellings(name, [*registry.NAMES, *BUILT_INS, *visible]):
         diagnostic.help = f"did you mean {listed(near, 'or')}?"
         diagnostic.fixes = [Fix.replacing(node.span, word) for word in near]
@@ -92,6 +117,17 @@ def unknown_name(
             "`archdsl explain` lists the layers; define others with `block`"
         )
     return diagnostic
+
+
+def _imports_of(name: str) -> list[str]:
+    """Also in another letter case, and with or without underscores."""
+    wanted = name.lower().replace("_", "")
+    found = [
+        (own != name, f'from "{path.stem}" import {own}')
+        for own, path in (*bundled("net"), *bundled("block"))
+        if own.lower().replace("_", "") == wanted
+    ]
+    return [line for differs, line in found if differs == min(found)[0]]
 
 
 def _advice(name: str) -> str | None:
@@ -108,7 +144,7 @@ def _advice(name: str) -> str | None:
             )
         return f"the nearest layer is {_signature(entry)}, which may not be the same"
     numbered = re.fullmatch(r"([a-z]+)(\d+)((?:x\d+)*)", word)
-    if numbered and (entry := registry.find(numbered[1])):
+    if numbered and not _imports_of(name) and (entry := registry.find(numbered[1])):
         layer, number = entry.name, numbered[2]
         return (
             f"to repeat it write {layer}^{number}; to give its size, {_signature(entry)}; "

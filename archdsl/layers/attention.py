@@ -143,14 +143,18 @@ class Attention(Layer):
             raise Misfit("value", message, "give the base, as in rope=10_000", x)
 
     def _projections(self, x: Tensor, context: Tensor | None) -> dict[str, Shape]:
-        head = self.head_features(x)
-        shared = (head * (self.kv_heads or self.heads), (context or x).features)
+        inner = self._inner_features(x)
+        keys = inner if self.kv_heads is None else self.head_features(x) * self.kv_heads
+        shared = keys, (context or x).features
         return {
-            "q_proj": (head * self.heads, x.features),
+            "q_proj": (inner, x.features),
             "k_proj": shared,
             "v_proj": shared,
-            "o_proj": (x.features, head * self.heads),
+            "o_proj": (x.features, inner),
         }
+
+    def _inner_features(self, x: Tensor) -> int:
+        return x.features if self.head_dim is None else self.head_dim * self.heads
 
     def _has_bias(self, projection: str) -> bool:
         return projection[0] in self.bias if isinstance(self.bias, str) else self.bias
@@ -171,7 +175,7 @@ class Attention(Layer):
 
     def macs(self, x: Tensor, context: Tensor | None = None, **_: Tensor) -> int:
         queries, keys = x.positions, (context or x).positions
-        inner = self.heads * self.head_features(x)
+        inner = self._inner_features(x)
         out, fan_in = self._projections(x, context)["k_proj"]
         return 2 * (queries * inner * (x.features + keys) + keys * out * fan_in)
 

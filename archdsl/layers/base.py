@@ -222,14 +222,19 @@ class Layer(BaseModel):
     def require_features_last(
         self, x: Tensor, ranks: Iterable[int] | None = None
     ) -> None:
-        if x.layout is not Layout.LAST or (ranks and x.rank not in ranks):
-            raise Misfit(
-                "layout",
-                f"{self.kind} needs tokens, with their features last, but gets {x.describe()}",
-                "make tokens with Reshape(Seq(t, d))"
-                if x.is_vector
-                else "put Tokens before it",
+        if x.layout is Layout.LAST and not (ranks and x.rank not in ranks):
+            return
+        help = "put Tokens before it"
+        if x.is_vector:
+            help = "make tokens with Reshape(Seq(t, d))"
+        elif x.is_map and x.rank == 1:
+            steps, features = x.shape
+            help = (
+                f"if the input is {steps} steps of {features} features, write Seq({steps}, {features}); "
+                f"if the {steps} are channels, {help}"
             )
+        message = f"{self.kind} needs tokens, with their features last, but gets {x.describe()}"
+        raise Misfit("layout", message, help)
 
     def require_multiple(
         self, size: int, what: str, divisor: int, of: str, result: Tensor

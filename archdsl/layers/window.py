@@ -62,7 +62,10 @@ class Window(NamedTuple):
             return room // stride + 1
         last = (room + stride - 1) // stride
         # PyTorch drops a window that would start in the padding.
-        rounded_up = choose(last * stride >= size + padding, last, last + 1)
+        cannot = known(reach, stride, padding) and stride + padding <= reach
+        rounded_up = choose(
+            not cannot and last * stride >= size + padding, last, last + 1
+        )
         return choose(self.ceil, rounded_up, room // stride + 1)
 
     def axis_map(self, p: Any) -> AxisMap:

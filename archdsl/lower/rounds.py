@@ -1,16 +1,16 @@
 """What is known of a loop without running it: its length, and the sizes in each round."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from archdsl.layers import Tensor
 from archdsl.lower.steps import LoopCounter
 from archdsl.symbols import (
+    Unknown,
     ValueNeeded,
     Variable,
     apply,
     choose,
-    opaque,
     operands_of,
     same,
     variables_of,
@@ -45,6 +45,25 @@ def length_of(items: Any) -> Any:
     )
 
 
+class Recurrence(NamedTuple):
+    """A size that starts as `first`, and that each round changes from `old` to `new`."""
+
+    first: Any
+    old: Variable
+    new: Any
+    counter: LoopCounter
+    target: Any
+    items: Any
+
+
+class RecurringSize(Unknown):
+    """Its value after so many rounds. Generated code has no expression for it, but algebra may find one."""
+
+    def __init__(self, recurrence: Recurrence, rounds: Any, *sources: object) -> None:
+        super().__init__(*sources)
+        self.recurrence, self.rounds = recurrence, rounds
+
+
 class Rounds:
     """The tensor that each round of a loop gets, and the one after the last.
 
@@ -56,6 +75,7 @@ class Rounds:
         x: Tensor,
         counter: LoopCounter,
         target: Any,
+        items: Any,
         run: Callable[[Tensor], Tensor],
     ) -> None:
         index, start, length = counter
@@ -88,7 +108,11 @@ class Rounds:
                 inside[axis] = choose(index == start, first, new)
                 after[axis] = choose(length > 0, new, first)
             else:
-                inside[axis], after[axis] = opaque(index), opaque(*sources)
+                recurrence = Recurrence(first, probe, new, counter, target, items)
+                inside[axis] = cast(
+                    "int", RecurringSize(recurrence, index - start, index)
+                )
+                after[axis] = cast("int", RecurringSize(recurrence, length, *sources))
         self.inside = x._replace(shape=tuple(inside))
         self.after = x._replace(shape=tuple(after))
         self.features_change = (x.rank if x.feature_axis == -1 else 0) in probes

@@ -297,7 +297,9 @@ class StagedBuilder(Builder):
             )
         counter = LoopCounter(index, start, length)
         with self._evaluator.assuming(index):
-            rounds = Rounds(x.tensor, counter, target, partial(self._dry, part.part))
+            rounds = Rounds(
+                x.tensor, counter, target, items, partial(self._dry, part.part)
+            )
         inside = rounds.inside
         after = self._dry(unrolled, x.tensor) if unrolled else rounds.after
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from archdsl.graph import Graph, Value
+from archdsl.graph import Graph, Node, Value
 from archdsl.layers import DType
 from archdsl.layers.embedding import Embed
 from archdsl.layers.functions.axes import Gather, OneHot
 from archdsl.layers.functions.indexing import Index
+from archdsl.layers.rearrange import Movement
 from archdsl.runtime import precision
 
 
@@ -50,14 +51,19 @@ def example_inputs(
     return tuple(inputs)
 
 
+def keeps_ids(node: Node) -> bool:
+    """Whether it only rearranges its input."""
+    return isinstance(node.layer, Movement) or node.kind == "read_as"
+
+
 def ids_taken(graph: Graph, source: Value, default: int = 2) -> int:
     """How many ids, from 0, all that look something up by an input can take; or else `default`."""
-    values = [source]
-    values += (node.output for node in graph.users(source) if node.kind == "read_as")
-    vocabs, bounds = [], []
+    values, vocabs, bounds = [source], [], []
     for value in values:
         for node in graph.users(value):
-            if isinstance(node.layer, Embed):
+            if keeps_ids(node):
+                values.append(node.output)
+            elif isinstance(node.layer, Embed):
                 vocabs.append(node.layer.vocab)
             elif isinstance(node.layer, OneHot):
                 bounds.append(node.layer.n)

@@ -58,12 +58,12 @@ def explain(error: UnexpectedInput, source: Source, text: str) -> Fault:
         return fault
     unclosed = _open_brackets(source, text[:start])
     if found in (")", "]") and not unclosed:
-        return Fault("brackets", f"this `{found}` closes nothing", span)
+        return Fault("brackets", f"this `{span.text}` closes nothing", span)
     if unclosed and _ends_bracket(found, text[unclosed[-1].start]):
         opening = text[unclosed[-1].start]
         return Fault(
             "brackets",
-            f"this `{opening}` is never closed",
+            f"this `{unclosed[-1].text}` is never closed",
             unclosed[-1],
             related=[(span, f"expected `{_CLOSERS[opening]}` by here")],
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from archdsl.advice.review import review
 from archdsl.analysis.locate import Target
+from archdsl.analysis.memory import Load
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.table import table
 from archdsl.diagnostics import Source
@@ -153,7 +154,7 @@ def survives(text):
     for report in checked.reports[:2]:
         json.dumps(report.to_json(batch=2))
         if report.ok:
-            table(report, verbose=True, batch=2)
+            table(report, verbose=True, load=Load(2))
             table(report)
             compile(generate(report).source, "net.py", "exec")
     return all(str(each) for each in checked.diagnostics)

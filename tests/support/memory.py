@@ -1,6 +1,7 @@
 """Measure the memory of PyTorch's tensors by following each storage from its birth to its death."""
 
 import weakref
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -34,18 +35,27 @@ class Peak(TorchDispatchMode):
         return output
 
 
-def measured(net, batch, **overrides):
-    """In bytes: the weights, the peak in inference without them, and the peak in a step with Adam."""
-    model = archdsl.load(net, **overrides)
+OPTIMIZERS = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "momentum": partial(torch.optim.SGD, momentum=0.9),
+    "sgd": torch.optim.SGD,
+}
+
+
+def measured(net, batch, dtype="float32", optimizer="adam", **overrides):
+    """In bytes: the weights, the peak in inference without them, and the peak in a training step."""
+    dtype = getattr(torch, dtype)
+    model = archdsl.load(net, dtype=dtype, **overrides)
     inputs = example_inputs(
-        archdsl.check(net, **overrides).flat, batch, torch.device("cpu"), torch.float32
+        archdsl.check(net, **overrides).flat, batch, torch.device("cpu"), dtype
     )
     state = list(model.state_dict().values())
     weights = Peak(state).most
     with torch.no_grad(), Peak([*state, *inputs]) as inference:
         model.eval()(*inputs)
 
-    optimiser = torch.optim.Adam(model.train().parameters())
+    optimiser = OPTIMIZERS[optimizer](model.train().parameters())
     with Peak([*state, *inputs]) as training:
         # The second step is the first to start with Adam's moments in place.
         for _ in range(2):

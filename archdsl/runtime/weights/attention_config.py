@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from archdsl.analysis.published import keys
 from archdsl.layers.base import spec_text
 from archdsl.layers.rotary import Rotary
 from archdsl.runtime.weights.config import (
@@ -18,8 +19,6 @@ from archdsl.runtime.weights.config import (
 )
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.sources import Config
-
-_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 class LayerTypes(BaseModel):
@@ -109,10 +108,7 @@ class RotarySetting(Setting):
 
     def conflicts(self, config: Config, net: Loaded) -> Iterator[str]:
         said, value = self.read(config)
-        given = {**config, **(value if isinstance(value, Mapping) else {})}
-        given[_TRAINED_LENGTH] = config.get(_TRAINED_LENGTH) or given.get(
-            _TRAINED_LENGTH
-        )
+        given = keys.with_rotary(config, value if isinstance(value, Mapping) else {})
         if not self.partial and (share := given.get("partial_rotary_factor")) not in (
             None,
             1,
@@ -125,7 +121,7 @@ class RotarySetting(Setting):
             if layer.rope is None:
                 continue
             try:
-                wanted = _rotary(layer.rope, features, given)
+                wanted = keys.rotary(layer.rope, features, given)
                 if _effect(wanted, features) == _effect(layer.rotary, features):
                     continue
             except (LookupError, TypeError, ValueError, ArithmeticError):
@@ -138,41 +134,6 @@ class RotarySetting(Setting):
             wrong[options].append(node)
         for options, nodes in wrong.items():
             yield f"{said}: set Attention({options}) for {names_of(nodes)}"
-
-
-def _rotary(base: float, features: int, config: Config) -> Rotary:
-    """The options of `Attention` for transformers' settings. Raises if it has none."""
-    given: dict[str, Any] = {k: v for k, v in config.items() if v is not None}
-    rotated = int(features * given.get("partial_rotary_factor", 1))
-    plain = Rotary(base, None if rotated == features else rotated)
-    scaling = given.get("rope_type", given.get("type", "default"))
-    # Early configs of Phi-3 have other names for longrope.
-    if scaling in ("su", "yarn") and "short_factor" in given:
-        scaling = "longrope"
-    if scaling in ("default", "linear"):
-        return plain._replace(factor=given["factor"]) if scaling == "linear" else plain
-    longest = given["max_position_embeddings"]
-    length = given.get(_TRAINED_LENGTH, longest)
-    rotary = plain._replace(
-        scaling=scaling,
-        factor=given.get("factor", longest / length),
-        length=length,
-        gain=given.get("attention_factor"),
-    )
-    match scaling:
-        case "llama3":
-            ramp = given["low_freq_factor"], given["high_freq_factor"]
-            return rotary._replace(ramp=None if ramp == (1, 4) else ramp, gain=None)
-        case "yarn" if not (given.get("mscale") and given.get("mscale_all_dim")):
-            ramp = given.get("beta_slow") or 1, given.get("beta_fast") or 32
-            truncate = given.get("truncate", True)
-            return rotary._replace(
-                ramp=None if ramp == (1, 32) else ramp, truncate=truncate
-            )
-        case "longrope":
-            short, long = tuple(given["short_factor"]), tuple(given["long_factor"])
-            return rotary._replace(short=short, long=long)
-    raise ValueError(scaling)
 
 
 def _effect(rotary: Rotary, features: int) -> object:

@@ -4,24 +4,11 @@ The spec was proved against that model, so equal settings are right however it w
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from archdsl.runtime.weights.sources import Config
-
-# Names, versions, dtypes, labels, special tokens, and what only starting, training or generating reads.
-_NO_EFFECT = re.compile(
-    r"""_.*|architectures|auto_map|transformers.*|(torch_)?dtype|tokenizer_class
-    |id2label|label2id|num_labels|problem_type|task_specific_params|finetuning_task
-    |(?!pad_).*_token_ids?|.*suppress_tokens|forced_decoder_ids
-    |.*dropout.*|.*pdrop|.*layerdrop|drop_path_rate|initializer_.*|init_std|gradient_checkpointing
-    |use_cache|cache_implementation|return_dict.*|output_(attentions|hidden_states|past|scores)
-    |max_new_tokens|min_length|num_beams|do_sample|temperature|top_p|early_stopping|.*_penalty
-    |no_repeat_ngram_size""",
-    re.VERBOSE,
-)
+from archdsl.analysis.published.keys import NO_EFFECT, Config
 
 
 def effective(config: Config) -> dict[str, Any]:
@@ -29,7 +16,7 @@ def effective(config: Config) -> dict[str, Any]:
     return {
         key: effective(value) if isinstance(value, Mapping) else value
         for key, value in json.loads(json.dumps(config, default=str)).items()
-        if not _NO_EFFECT.fullmatch(key)
+        if not NO_EFFECT.fullmatch(key)
     }
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from pathlib import Path
@@ -173,6 +174,33 @@ class Map(BaseModel):
                 result.origins[target] = original
         return result
 
+    def untranslate(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The checkpoint that `translate` makes these of, without its prefix."""
+        # The pattern that says most about a name is the one that made it.
+        targets = sorted(
+            (
+                (target, pattern, rule)
+                for pattern, rule in self._rules()
+                for target in rule.targets
+                if _ITEM not in target
+            ),
+            key=lambda each: -len(_WILDCARD.sub("", each[0])),
+        )
+        parts: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        rules: dict[str, Rule] = {}
+        for name, tensor in tensors.items():
+            position = 0
+            for target, pattern, rule in targets:
+                if match := compiled(target).fullmatch(name):
+                    name, position = (
+                        _filled(pattern, iter(match.groups())),
+                        rule.targets.index(target),
+                    )
+                    rules[name] = rule
+                    break
+            parts[name][position] = tensor
+        return {name: _joined(rules.get(name), each) for name, each in parts.items()}
+
     def _plain(self, name: str) -> str:
         for prefix in self.strip:
             name = name.removeprefix(prefix)
@@ -222,6 +250,16 @@ def _cut(
     for name, part in zip(names, parts):
         fits = rule.reshape and name in shapes and part.numel() == prod(shapes[name])
         yield name, part.reshape(shapes[name]) if fits else part
+
+
+def _joined(rule: Rule | None, parts: Mapping[int, Tensor]) -> Tensor:
+    tensor = (
+        torch.cat([parts[at] for at in sorted(parts)]) if len(parts) > 1 else parts[0]
+    )
+    if rule and rule.reshape:
+        # Publishers keep such a tensor as [batch, tokens, features].
+        return tensor.reshape(1, -1, tensor.size(-1))
+    return tensor.T if rule and rule.transpose and tensor.dim() == 2 else tensor
 
 
 def _filled(target: str, captured: Iterator[str]) -> str:

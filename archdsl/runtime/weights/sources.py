@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from archdsl.analysis.published import hub
+from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import listed
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.formats import read_saved, unreadable
@@ -109,17 +111,10 @@ def _shards(index: Path) -> list[str]:
 
 
 def hub_file(name: str, file: str) -> Path | None:
-    """`name` is `owner/model`, or `owner/model@revision`. None if the file is not to be had."""
-    from huggingface_hub import errors, hf_hub_download
-
-    repo, _, revision = name.partition("@")
     try:
-        return Path(hf_hub_download(repo, file, revision=revision or None))
-    except errors.EntryNotFoundError:
-        return None
-    # A broken transfer raises the errors of whichever HTTP library the hub's client uses.
-    except Exception as error:
-        raise WeightsError(f"cannot get {file} from hf:{name}: {error}") from error
+        return hub.download(name, file)
+    except UsageError as error:
+        raise WeightsError(str(error)) from error.__cause__
 
 
 def _from_hub(name: str) -> Path:

@@ -81,10 +81,12 @@ def _unfit_layer(node: Node) -> str | None:
         return f"{node.module} is your own code, of which it would see only one run"
     if node.expert:
         return FIXED_ROUTES
-    # Integers are then the inputs themselves, whose range the engine checks. Comparing them is exact.
+    # Integers are then those of the inputs, whose range the engine checks. Comparing them is exact.
     varying = [x for x in node.inputs if not x.producer or x.producer.inputs]
     is_exact = not any(x.tensor.dtype.is_float for x in varying) and (
-        node.tensor.dtype is DType.BOOLEAN or node.kind == "read_as"
+        node.tensor.dtype is DType.BOOLEAN
+        or examples.keeps_ids(node)
+        or node.kind == "one_hot"
     )
     if (
         node.inputs

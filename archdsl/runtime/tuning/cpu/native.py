@@ -88,10 +88,9 @@ class MaxPool(nn.Module):
             ceil=plain.ceil_mode,
         )
         # A map is one frame of a volume.
-        self._numbers = tuple(
-            number
-            for part, first in zip(self.window[:3], (1, 1, 0))
-            for number in (first, *part)[-3:]
+        reach, stride, padding, _ = self.window
+        self._numbers = (
+            (1, *reach)[-3:] + (1, *stride)[-3:] + (0, *(padding or ()))[-3:]
         )
 
     @staticmethod
