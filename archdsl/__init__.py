@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from archdsl.runtime.stepping import generate, stepwise
     from archdsl.runtime.tuning import optimize
     from archdsl.runtime.weights import WeightsError, load_weights, save_weights
+    from archdsl.training.predicting import Predictor
 
 __all__ = [
     "DeviceError",
@@ -40,6 +41,7 @@ __all__ = [
     "Layer",
     "Misfit",
     "Module",
+    "Predictor",
     "Report",
     "SpecError",
     "Tensor",
@@ -89,6 +91,7 @@ _HOMES = {
     "runtime.stepping": ["generate", "stepwise"],
     "runtime.tuning": ["optimize"],
     "runtime.weights": ["WeightsError", "load_weights", "save_weights"],
+    "training.predicting": ["Predictor"],
 }
 
 

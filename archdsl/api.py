@@ -99,8 +99,7 @@ def load(
     from archdsl.runtime.weights import build_with
 
     assert report.target
-    run, published = report.target.run, report.target.published
-    own = run or (published.weights if published else None)
+    own = report.target.weights
     if weights is None and own and usable_device(device).type != "meta":
         weights = own
     model = (

@@ -74,6 +74,8 @@ class Region:
     """The values that it uses, each with the name that it has for it, if any."""
     parameters: Mapping[str, float] = field(default_factory=dict)
     """Those of a block's parameters that are numbers or flags, by name."""
+    is_net: bool = False
+    """Whether the block is a net, for which weights may have been published."""
 
 
 @record

@@ -21,7 +21,7 @@ from archdsl.runtime.exporting import export_onnx
 from archdsl.runtime.modules import FormulaLayer
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu import slicing
-from archdsl.training.classifier import Classifier, image_for
+from archdsl.training.prepared import PreparedNet, image_for
 
 UNLOADED = "net N = [1, 8, 8] → Linear(10) → y: Id → (y if y > least else 0) where least = Buffer([10])"
 
@@ -303,7 +303,9 @@ def test_training_takes_the_logits_from_before_a_last_softmax(end, is_undone):
     text = f"[1, 2, 2] → y: Linear(3) → ({end})"
     net, x = built(text), torch.rand(2, 1, 2, 2)
     given = runs.Preprocessing(image=(1, 2, 2), mean=[0], std=[1])
-    logits = Classifier(net, archdsl.check(text=text), given)(255 * x)
+    logits = PreparedNet(
+        net, archdsl.check(text=text), runs.Recipe(preprocessing=given)
+    )(255 * x)[:, 0]
     assert_same(logits, net.y(x.flatten(1)) if is_undone else net(x))
 
 

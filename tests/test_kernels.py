@@ -154,7 +154,7 @@ def test_rms_norm_is_pytorchs():
     norm, x = perturb(nn.RMSNorm(37)), torch.randn(3, 37, 5).mT
     x[0, 0], x[0, 1, 4] = 0, torch.nan
     form = native.form_of(norm)
-    assert type(form) is native.RMSNorm
+    assert type(form) is native.OnePassRMSNorm
     torch.testing.assert_close(form(x), norm(x), equal_nan=True)
 
 

@@ -103,7 +103,7 @@ def test_a_run_of_format_1_opens(run):
 
 def test_a_later_format_is_named(run):
     Path("run").mkdir()
-    Path("run/run.json").write_text('{"format": 2}')
+    Path("run/run.json").write_text('{"format": 3}')
     with pytest.raises(archdsl.UsageError, match="later archdsl"):
         archdsl.load("run")
 
@@ -305,7 +305,7 @@ def test_two_processes_stay_equal_and_count_each_image_once(run, python):
         torch.testing.assert_close(
             dict(torch.load(f"replica{rank}.pt")), weights("run"), rtol=0, atol=0
         )
-    assert printed.count("on 359 images") == 1
+    assert printed.count("on 359 samples") == 1
     assert (
         scores(run, "run", "--data", "digits")["accuracy"]
         == history("run")[-1]["accuracy"]

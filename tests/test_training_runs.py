@@ -22,6 +22,7 @@ FILES = {
         "run.json",
         "spec",
         "model.safetensors",
+        "best.safetensors",
         "history.json",
         "seen.txt",
         "seen-pixels.txt",
@@ -154,7 +155,7 @@ def test_a_run_keeps_the_split_that_it_started_with(run, monkeypatch, older):
     photos("data/dev", seed=1)
     if older:
         make_older("run")
-    assert "24 images, and 6 for validation" in train(run, "--resume").stdout
+    assert "24 samples, and 6 for validation" in train(run, "--resume").stdout
 
 
 def test_a_run_whose_validation_part_is_gone_is_not_resumed(run, monkeypatch):

@@ -223,6 +223,7 @@ class _Flattener:
             self._number(call.final_key),
             [(wire.name or "", value) for wire, value in values.items() if wire.used],
             {k: v for k, v in instance.arguments.items() if isinstance(v, int | float)},
+            call.block.node.keyword == "net",
         )
         self.graph.reads_sizes |= instance.reads_sizes
         numbering = Numbering(instance.reserved_names)

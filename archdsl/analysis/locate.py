@@ -26,6 +26,13 @@ class Target(NamedTuple):
     """The overrides that it was trained with."""
     published: "Published | None" = None
 
+    @property
+    def weights(self) -> str | None:
+        """Those that a run or a published model brings."""
+        if self.run:
+            return str(self.run)
+        return self.published.weights if self.published else None
+
     def text(self) -> str:
         """Its file, after a comment with what a run has overridden."""
         given = {**self.saved.parameters, "input": self.saved.input}

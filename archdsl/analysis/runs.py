@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
@@ -16,14 +16,16 @@ from archdsl.evaluate.files import SUFFIX, link
 from archdsl.memo import Memos
 from archdsl.resources import RUN_RECORD
 
-FORMAT = 1
+FORMAT = 2
 SPECS = "spec"
 WEIGHTS = "model.safetensors"
+BEST_WEIGHTS = "best.safetensors"
 HISTORY = "history.json"
 CHECKPOINT = "checkpoint.pt"
 _SEEN = ("seen.txt", "seen-pixels.txt")
 
 Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+TaskName = Literal["class", "class of each position", "numbers", "next token"]
 NumberKind = Literal["integer", "float"]
 
 
@@ -32,10 +34,15 @@ class _Stored(BaseModel):
 
 
 class Normalisation(_Stored):
-    """Applied to pixels in 0 to 1: one value for each channel, or one for all."""
+    """One value for each channel or feature, or one for all. Pixels run from 0 to 1 before it."""
 
     mean: list[float]
     std: list[PositiveFloat]
+
+    def tensors(self, like: Any) -> tuple[Any, Any]:
+        """In float64, unless `like` is on a device that lacks it."""
+        like = like if like.is_mps else like.new_empty(0).double()
+        return like.new_tensor(self.mean), like.new_tensor(self.std)
 
 
 class Resizing(_Stored):
@@ -70,6 +77,8 @@ class Settings(_Stored):
     seed: int = 0
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     weights: str | None = None
+    freeze: tuple[str, ...] = ()
+    augment: bool = False
 
 
 class Net(_Stored):
@@ -105,11 +114,28 @@ class Seen(NamedTuple):
         )
 
 
-class Run(_Stored):
+class Recipe(_Stored):
+    """How inputs reach some weights, and what their outputs mean."""
+
+    task: TaskName = "class"
+    classes: list[str] = []
+    preprocessing: Preprocessing | None = None
+    """For image files."""
+    scaling: Normalisation | None = None
+    """For the features of an array."""
+    targets: Normalisation | None = None
+    """The net gives the labels' numbers after this."""
+    palette: list[int] | None = None
+    """That of the masks."""
+
+    def as_json(self) -> str:
+        """Without what else a run records."""
+        return self.model_dump_json(include=set(Recipe.model_fields))
+
+
+class Run(Recipe):
     format: int = FORMAT
     net: Net
-    classes: list[str]
-    preprocessing: Preprocessing
     settings: Settings
     data: str
     fingerprint: str
@@ -157,7 +183,7 @@ class Run(_Stored):
 
 def _folder_of(weights: str) -> Path:
     path = Path(os.path.realpath(Path(weights).expanduser()))
-    return path.parent if path.name in (WEIGHTS, CHECKPOINT) else path
+    return path.parent if path.name in (WEIGHTS, BEST_WEIGHTS, CHECKPOINT) else path
 
 
 def require_vacant(folder: Path) -> None:

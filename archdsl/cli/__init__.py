@@ -26,6 +26,7 @@ _COMMANDS = (
     "bench",
     "train",
     "eval",
+    "predict",
     "import",
     "diff",
     "draw",

@@ -98,18 +98,22 @@ def _build_onnx(
     inputs = _inputs(report) + ([Path(weights)] if weights else [])
     stamps.require_replaceable(output, "onnx", inputs, force)
 
+    from archdsl.analysis.runs import Run
     from archdsl.runtime.building import build
     from archdsl.runtime.exporting import export_onnx
     from archdsl.runtime.weights import load_weights
 
     model = build(report, "cpu", None)
-    source = weights or (report.target and report.target.run)
+    source = weights or (report.target and report.target.weights)
     note = (
         load_weights(model, source)
         if source
         else "The weights are random; --weights gives others."
     )
-    export_onnx(model, report.flat, output)
+    run = Run.behind(source) if source else None
+    export_onnx(
+        model, report.flat, output, {"archdsl recipe": run.as_json()} if run else {}
+    )
     console.say(printable(f"Wrote {output}. {note}"), err=True)
 
 

@@ -12,7 +12,8 @@ from archdsl.diagnostics import UsageError
 
 @click.command("eval")
 @options.net_options
-@scoring.data_options
+@scoring.data_option
+@scoring.weights_options
 @click.option(
     "-o",
     "--out",
@@ -31,7 +32,7 @@ def command(
     folder: Path | None,
     as_json: bool,
 ) -> None:
-    """Score a run, or a spec with --weights, on labelled images.
+    """Score a run, or a spec with --weights, on labelled data.
 
     \b
     archdsl eval runs/lenet5 --data digits --json
@@ -39,31 +40,27 @@ def command(
     """
     scoring.require_extra()
     target = nets.target()
-    weights = weights or (str(target.run) if target.run else None)
+    weights = weights or target.weights
     if weights is None:
         raise UsageError(
             "a spec has no weights to score; give --weights, or a run's folder in its place"
         )
     if data is None:
-        raise UsageError("give --data, the images to score on")
+        raise UsageError("give --data, the samples to score on")
 
     from archdsl.analysis.runs import Run
-    from archdsl.training import charts, loop
-    from archdsl.training.data import find
-    from archdsl.training.evaluation import evaluate
+    from archdsl.training import charts, corpora, loop
+    from archdsl.training.evaluation import Question, evaluate
 
     accelerator = loop.accelerator_for("float32")
     with loop.preparing(accelerator, main_first=True):
-        found = find(data, Run.behind(weights))
-    result = evaluate(
-        target,
-        nets.overrides,
-        weights,
-        found,
-        scoring.normalisation(mean, std),
-        classes,
-        accelerator,
+        found = corpora.find(
+            data, Run.behind(weights), corpora.gives_maps(target, nets.overrides)
+        )
+    asked = Question(
+        target, nets.overrides, weights, scoring.normalisation(mean, std), classes
     )
+    result = evaluate(asked, found, accelerator)
     loop.leave(accelerator)
     if not accelerator.is_main_process:
         return
@@ -73,6 +70,8 @@ def command(
     else:
         scoring.say_scores(result.scores)
     console.say(result.description(), err=True)
-    if folder := folder or (target.run and target.run / "eval"):
-        charts.draw_scores(result.scores, folder)
+    if remark := scoring.which_weights(weights):
+        console.say(remark, err=True)
+    folder = folder or (target.run and target.run / "eval")
+    if folder and charts.draw_scores(result.scores, folder):
         console.say(f"The pictures are in {folder}.", err=True)

@@ -1,5 +1,6 @@
-"""What `train` and `eval` share: their options for data, and the table of scores."""
+"""What `train`, `eval` and `predict` share: their options for data, and the table of scores."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -10,11 +11,22 @@ from archdsl.diagnostics.render import printable
 
 if TYPE_CHECKING:
     from archdsl.analysis.runs import Normalisation
-    from archdsl.training.scores import Scores
+    from archdsl.training.scores import Scored
 
 
-def data_options(command: options.Command) -> options.Command:
-    """Adds `data`, `weights`, `classes`, `mean` and `std` to a command's parameters."""
+data_option = click.option(
+    "--data",
+    metavar="DATA",
+    shell_complete=options.completing(
+        lambda: ["digits", "MNIST", "Fashion-MNIST", "CIFAR-10"]
+    ),
+    help="A folder of classes, or of images and masks; an .npz file; module:function for a Dataset; "
+    "or digits, MNIST, Fashion-MNIST or CIFAR-10.",
+)
+
+
+def weights_options(command: options.Command) -> options.Command:
+    """Adds `weights`, `classes`, `mean` and `std` to a command's parameters."""
     for decorate in (
         click.option(
             "--std", metavar="R,G,B", help="Divide the pixels by this, after --mean."
@@ -32,14 +44,6 @@ def data_options(command: options.Command) -> options.Command:
         ),
         click.option(
             "--weights", metavar="SOURCE", help="A checkpoint, a run or hf:owner/name."
-        ),
-        click.option(
-            "--data",
-            metavar="DATA",
-            shell_complete=options.completing(
-                lambda: ["digits", "MNIST", "Fashion-MNIST", "CIFAR-10"]
-            ),
-            help="digits, MNIST, Fashion-MNIST, CIFAR-10, or a folder with one of images per class.",
         ),
     ):
         command = decorate(command)
@@ -73,21 +77,19 @@ def normalisation(mean: str | None, std: str | None) -> "Normalisation | None":
         ) from None
 
 
-def say_scores(scores: "Scores") -> None:
-    rows = [
-        [
-            printable(name),
-            *(f"{count:,}" for count in (tp, fp, fn, tn)),
-            *("-" if ratio is None else f"{ratio:.4f}" for ratio in ratios),
-        ]
-        for name, tp, fp, fn, tn, *ratios in scores.per_class
-    ]
-    console.say_table(
-        [["Class", "TP", "FP", "FN", "TN", "Precision", "Recall", "AP"], *rows],
-        numeric_from=1,
-    )
-    console.say(
-        "\nAccuracy {accuracy:.2%}, top-5 {top5:.2%}, mAP {map:.2%}, on {samples:,} images".format(
-            **scores.to_json()
-        )
+def say_scores(scores: "Scored") -> None:
+    if rows := scores.table():
+        console.say_table(rows, numeric_from=1)
+        console.say("")
+    console.say(scores.summary())
+
+
+def which_weights(source: str) -> str | None:
+    """For a run that has two sets."""
+    from archdsl.analysis.runs import BEST_WEIGHTS
+
+    if not (best := Path(source, BEST_WEIGHTS)).is_file():
+        return None
+    return printable(
+        f"These are the last epoch's weights; for the best epoch's, add --weights {best}"
     )

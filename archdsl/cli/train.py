@@ -6,17 +6,17 @@ from typing import Any
 
 import click
 
-from archdsl.analysis.locate import is_run
+from archdsl.analysis.locate import is_run, locate
 from archdsl.cli import console, options, scoring
 from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.render import printable
-from archdsl.diagnostics.words import abridged, listed
 
 
 @click.command("train")
 @options.net_options
-@scoring.data_options
+@scoring.data_option
+@scoring.weights_options
 @click.option(
     "-o",
     "--out",
@@ -35,7 +35,7 @@ from archdsl.diagnostics.words import abridged, listed
 @click.option(
     "--batch",
     type=click.IntRange(1),
-    help="Images in a step, over all processes.  [default: 32]",
+    help="Samples in a step, over all processes.  [default: 32]",
 )
 @click.option(
     "--lr",
@@ -52,6 +52,18 @@ from archdsl.diagnostics.words import abridged, listed
     type=click.Choice(["float32", "bfloat16", "float16"]),
     help="The lower two use autocast.  [default: float32]",
 )
+@click.option(
+    "--freeze",
+    multiple=True,
+    metavar="NAMES",
+    help="Layers whose weights and statistics stay as they are, as in body or conv1,layer1.",
+)
+@click.option(
+    "--augment",
+    is_flag=True,
+    default=None,
+    help="Crop and flip the training images at random.",
+)
 def command(
     nets: Selection,
     data: str | None,
@@ -62,7 +74,7 @@ def command(
     resume: bool,
     **chosen: Any,
 ) -> None:
-    """Train a net to classify images.
+    """Train a net on classes, masks, numbers or the next token, as its data implies.
 
     \b
     archdsl train lenet5 --data digits --out runs/lenet5
@@ -78,13 +90,19 @@ def command(
         runs.require_vacant(folder)
     if math.isnan(chosen["lr"] or 0):
         raise UsageError("--lr must be a number")
+    names = (name.strip() for each in chosen["freeze"] for name in each.split(","))
+    chosen["freeze"] = tuple(filter(None, names)) or None
     target = nets.target() if nets.is_given else None
+    if started and not data and ":" in started.data and not Path(started.data).exists():
+        raise UsageError(
+            f"a run's record never makes code run; to resume, give --data {started.data} again"
+        )
     data = data or (started.data if started else None)
     if data is None or not (target or started):
         raise UsageError("a new run needs a SPEC and --data")
 
-    from archdsl.training import loop, planning, running
-    from archdsl.training.data import find
+    from archdsl.training import corpora, loop, planning, running
+    from archdsl.training.tasks import task_of
 
     request = planning.Request(
         folder,
@@ -98,7 +116,8 @@ def command(
     accelerator = loop.accelerator_for(in_force.precision)
     tell = accelerator.on_main_process(console.say)
     with loop.preparing(accelerator, main_first=True):
-        found = find(data, started)
+        gives_maps = corpora.gives_maps(target or locate(folder), nets.overrides)
+        found = corpora.find(data, started, gives_maps)
     with loop.preparing(accelerator):
         plan = (planning.resumed if started else planning.new)(request, found)
     if started and accelerator.is_main_process:
@@ -108,15 +127,14 @@ def command(
         return
     if accelerator.is_main_process:
         console.show_diagnostics(plan.report.diagnostics)
-    names = printable(listed(abridged(plan.run.classes, 4)))
     tell(
-        f"Training {plan.report.name} ({plan.report.params:,} parameters) on {accelerator.device}: "
-        f"{len(plan.run.classes)} classes ({names}), {len(plan.training):,} images, "
+        f"Training {plan.report.name} ({plan.report.params:,} parameters) on {accelerator.device}. "
+        f"The task is {printable(str(task_of(plan.run)))}, with {len(plan.training):,} samples, "
         f"and {len(plan.validation):,} for validation. The learning rate peaks at {plan.run.settings.lr:g}."
     )
     if plan.copies:
         tell(
-            f"Of the validation images, {plan.copies:,} are copies of ones that are trained on."
+            f"Of the validation samples, {plan.copies:,} are copies of ones that are trained on."
         )
     try:
         scores = running.train(plan, folder, accelerator, tell)

@@ -116,9 +116,14 @@ class Algebra:
                 )
                 return self._as_size(sympy.expand(sympy.Add(*terms)))
             case Conditional():
-                arms = (partial(self.of, each, bound) for each in value.operands[1:])
+                then, otherwise = (
+                    partial(self.of, each, bound) for each in value.operands[1:]
+                )
                 return self._chosen(
-                    self.of(value.condition, bound), *arms, value.kind is not float
+                    self.of(value.condition, bound),
+                    then,
+                    otherwise,
+                    value.kind is not float,
                 )
             case Operation() if value.function in (
                 *_RELATIONS,

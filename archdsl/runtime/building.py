@@ -26,6 +26,7 @@ from archdsl.lower import generate
 from archdsl.runtime import code
 from archdsl.runtime.companions import Companions, companions_of
 from archdsl.runtime.deferring import DeferredDraws
+from archdsl.runtime.misfitting import ORIGIN
 
 _BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1}
 
@@ -65,7 +66,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(model: nn.Module) -> Origin | None:
-    return vars(model).get("_archdsl_origin")
+    return vars(model).get(ORIGIN)
 
 
 def classes_of(model: nn.Module) -> dict[str, str]:
@@ -155,7 +156,7 @@ def build(
             buffer.data = buffer.contiguous()
     model = model.to(dtype) if dtype else model
     companions, constants = companions_of(report, text)
-    vars(model)["_archdsl_origin"] = Origin(
+    vars(model)[ORIGIN] = Origin(
         report.flat,
         classes_of(model),
         report.target if report.overridden else None,

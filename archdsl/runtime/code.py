@@ -10,6 +10,8 @@ from typing import Any, SupportsIndex
 
 from torch import nn
 
+from archdsl.runtime.misfitting import ORIGIN, explain_failures
+
 _LOCK = threading.RLock()
 _RUNNING: "weakref.WeakValueDictionary[str, Code]" = weakref.WeakValueDictionary()
 
@@ -37,7 +39,8 @@ class Code:
                 _pickle_with_source(cls, source)
 
     def instantiate(self, class_name: str) -> nn.Module:
-        model: nn.Module = getattr(self.module, class_name)()
+        explain_failures(cls := getattr(self.module, class_name))
+        model: nn.Module = cls()
         for part in model.modules():
             if type(part).__module__ == self.module.__name__:
                 vars(part)["_archdsl_code"] = self
@@ -61,8 +64,11 @@ def _unregister(module: ModuleType) -> None:
         linecache.cache.pop(str(module.__file__), None)
 
 
-def _blank(code: Code, class_name: str) -> object:
-    return object.__new__(getattr(code.module, class_name))
+def _blank(code: Code, class_name: str, is_whole_net: bool) -> object:
+    cls = getattr(code.module, class_name)
+    if is_whole_net:
+        explain_failures(cls)
+    return object.__new__(cls)
 
 
 def _pickle_with_source(cls: type, source: str) -> None:
@@ -71,6 +77,10 @@ def _pickle_with_source(cls: type, source: str) -> None:
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
         if type(self).__module__ != cls.__module__:
             return object.__reduce_ex__(self, protocol)
-        return _blank, (run(source), type(self).__name__), self.__getstate__()
+        return (
+            _blank,
+            (run(source), type(self).__name__, ORIGIN in vars(self)),
+            self.__getstate__(),
+        )
 
     cls.__reduce_ex__ = reduce  # type: ignore[method-assign, assignment]

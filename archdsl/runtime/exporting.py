@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -17,7 +18,12 @@ from archdsl.runtime import examples
 from archdsl.runtime.building import require_values
 
 
-def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
+def export_onnx(
+    model: nn.Module,
+    graph: Graph,
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Inputs and outputs have the spec's names, and the batch axis is dynamic.
 
     Weights beyond 1.5 GiB go to a second file, named like the first plus `.data`.
@@ -45,6 +51,7 @@ def export_onnx(model: nn.Module, graph: Graph, path: Path) -> None:
         logger.setLevel(level)
     assert program is not None
     _name_inputs_and_outputs(program.model, graph)
+    program.model.metadata_props.update(metadata or {})
     with files.replacing(path) as scratch:
         program.save(scratch)
         if scratch.is_file():

@@ -1,1 +1,1 @@
-"""Train a net to classify images, and score it. This needs the `train` extra."""
+"""Train a net on any task that its labels imply, score it, and use it. This needs the `train` extra."""

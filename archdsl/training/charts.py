@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from archdsl import files
 from archdsl.diagnostics.render import printable
-from archdsl.training.scores import Scores
+from archdsl.training.scores import TITLES, MaskScores, Scored, Scores
 
 _MOST_CURVES = 10
 _MOST_NAMED = 30
@@ -33,9 +33,10 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
 
 
 def draw_history(history: Sequence[Mapping[str, float]], folder: Path) -> None:
+    score = next(key for key in history[0] if key in TITLES)
     panels = {
         "Loss": {"loss": "training", "validation_loss": "validation"},
-        "Accuracy": {"accuracy": "validation"},
+        TITLES[score]: {score: "validation"},
     }
     with _figure(folder / "learning.svg", 9, 3.6) as figure:
         for axes, (title, lines) in zip(figure.subplots(1, 2), panels.items()):
@@ -52,13 +53,18 @@ def draw_history(history: Sequence[Mapping[str, float]], folder: Path) -> None:
             axes.legend()
 
 
-def draw_scores(scores: Scores, folder: Path) -> None:
+def draw_scores(scores: Scored, folder: Path) -> bool:
+    """Says whether this kind of scores has pictures."""
+    if not isinstance(scores, Scores | MaskScores):
+        return False
     names = [printable(name) for name in scores.classes]
-    with _figure(folder / "precision-recall.svg", 7, 4.5) as figure:
-        _curves(figure, scores, names)
+    if isinstance(scores, Scores):
+        with _figure(folder / "precision-recall.svg", 7, 4.5) as figure:
+            _curves(figure, scores, names)
     side = 3 + 0.35 * min(len(names), _MOST_NAMED)
     with _figure(folder / "confusion.svg", side, side) as figure:
         _confusion(figure, scores, names)
+    return True
 
 
 def _curves(figure: Figure, scores: Scores, names: list[str]) -> None:
@@ -82,7 +88,7 @@ def _curves(figure: Figure, scores: Scores, names: list[str]) -> None:
     )
 
 
-def _confusion(figure: Figure, scores: Scores, names: list[str]) -> None:
+def _confusion(figure: Figure, scores: Scores | MaskScores, names: list[str]) -> None:
     counts, axes = scores.confusion.numpy(), figure.subplots()
     axes.imshow(counts, cmap="Blues", vmin=0)
     axes.set(title="Confusion matrix", xlabel="Predicted class", ylabel="True class")

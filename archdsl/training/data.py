@@ -16,7 +16,7 @@ from archdsl.diagnostics.words import abridged, listed
 from archdsl.training import folders
 
 _TORCHVISION = {"mnist": "MNIST", "fashionmnist": "FashionMNIST", "cifar10": "CIFAR10"}
-_HELD_OUT = 0.2
+HELD_OUT = 0.2
 
 
 class Sample(NamedTuple):
@@ -59,7 +59,7 @@ class Data:
         for label in self.classes:
             members = random.permutation(np.flatnonzero(labels == label))
             if len(members) > 1:
-                held.update(members[: max(1, round(_HELD_OUT * len(members)))])
+                held.update(members[: max(1, round(HELD_OUT * len(members)))])
         if not held:
             raise UsageError(
                 f"{self.name} has one image in each class, so none can be held out"
@@ -102,7 +102,7 @@ def find(name: str, run: Run | None = None) -> Data:
         return _from_torchvision(_TORCHVISION[key])
     raise UsageError(
         f"there is no folder {name}; "
-        "the data sets known by name are digits, MNIST, Fashion-MNIST and CIFAR-10"
+        "data may also be an .npz file, module:function, or digits, MNIST, Fashion-MNIST or CIFAR-10"
     )
 
 

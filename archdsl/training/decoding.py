@@ -24,25 +24,35 @@ _TAGS = ExifTags.Base
 
 def peak(path: Path) -> tuple[NumberKind, float] | None:
     """The kind and the largest magnitude of an image's values, if they have over 8 bits."""
-    with _opened(path) as file:
+    with opened(path) as file:
         if kind := _kind(file):
             values, opacity = _values(file, path)
             return kind, float(np.abs(values * (opacity > 0)).max())
     return None
 
 
+def size(path: Path) -> tuple[int, int]:
+    """The height and width, once it is upright."""
+    with opened(path) as file:
+        return upright(file).size[::-1]
+
+
 def planes(
-    source: Path | NDArray[np.uint8],
+    source: Path | Image.Image | NDArray[np.uint8],
     channels: int,
     white: Mapping[NumberKind, float] | None,
 ) -> list[Image.Image]:
     """The channels, from 0 to 255: one image of bytes, or else an image of floats for each."""
+    if isinstance(source, Image.Image):
+        if source.mode.startswith(("I", "F")):
+            raise UsageError("give an image of over 8 bits by its path")
+        return [_in_bytes(upright(source), channels)]
     if not isinstance(source, Path):
         return [_in_bytes(Image.fromarray(source), channels)]
-    with _opened(source) as file:
+    with opened(source) as file:
         kind = _kind(file)
         if kind is None or white is None:
-            return [_in_bytes(_upright(file), channels)]
+            return [_in_bytes(upright(file), channels)]
         values, opacity = _values(file, source)
         values = values / white[kind]
         if _tag(file, _TAGS.PhotometricInterpretation) == 0:
@@ -55,7 +65,7 @@ def planes(
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(path, formats=_FORMATS) as file:
             yield file
@@ -68,7 +78,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         raise UsageError(f"cannot read the image {path}: {error}") from error
 
 
-def _upright(file: ImageFile.ImageFile) -> Image.Image:
+def upright(file: Image.Image) -> Image.Image:
     image = file.copy()
     # The other tags are left behind, because Pillow fails on damaged ones as it turns an image.
     image.info = {key: file.info[key] for key in file.info.keys() & {"transparency"}}
@@ -169,7 +179,7 @@ def _unpacked(file: ImageFile.ImageFile, layout: str) -> NDArray[Any]:
         else tile._replace(args=(layout, *_arguments(tile)[1:]))
         for tile in file.tile
     ]
-    return np.asarray(_upright(file))
+    return np.asarray(upright(file))
 
 
 def _arguments(tile: Any) -> tuple[Any, ...]:

@@ -1,100 +1,146 @@
 """Score a run, or a spec with weights, on some data."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from accelerate import Accelerator
 
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
+from archdsl.analysis.report import Report
 from archdsl.analysis.runs import (
-    Decoding,
     Normalisation,
     Preprocessing,
+    Recipe,
     Run,
     Seen,
     Settings,
 )
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.building import build
-from archdsl.training import classifier, labels, overlap
+from archdsl.training import labels, overlap, prepared
+from archdsl.training.corpora import Source, Surveyed
 from archdsl.training.data import Data, Sample, require_known
+from archdsl.training.examples import Examples
 from archdsl.training.images import Images
-from archdsl.training.loop import predict, preparing
-from archdsl.training.planning import for_classes
-from archdsl.training.provenance import Provenance
-from archdsl.training.running import starting_weights
-from archdsl.training.scores import Scores
+from archdsl.training.loop import preparing, score
+from archdsl.training.provenance import Provenance, starting_weights
+from archdsl.training.scores import Scored
+from archdsl.training.tasks import task_of
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    scores: Scores
+    scores: Scored
     part: str
-    """Which of the data's images were scored."""
+    """Which of the data's samples were scored."""
     trained_on: int | None
     """How many of them were trained on. None if the weights keep no record."""
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | None
 
     def description(self) -> str:
-        given = self.preprocessing
-        mean, std = (
-            ",".join(f"{each:.3g}" for each in values)
-            for values in (given.mean, given.std)
-        )
-        whites = "".join(
-            f" and {white:g} as the white of deep {kind} images"
-            for kind, white in (given.white or {}).items()
-        )
         match self.trained_on:
             case None:
                 trained = "The weights do not record whether these were trained on."
             case 0:
-                trained = "None of these is among the training images."
+                trained = "None of these is among the training samples."
             case count:
                 trained = (
                     f"Of these, {count:,} {'was' if count == 1 else 'were'} trained on."
                 )
-        return f"Scored {self.part}, with --mean {mean} --std {std}{whites}. {trained}"
+        return f"Scored {self.part}{_pixels_text(self.preprocessing)}. {trained}"
+
+
+def _pixels_text(given: Preprocessing | None) -> str:
+    if given is None:
+        return ""
+    mean, std = (
+        ",".join(f"{each:.3g}" for each in values) for values in (given.mean, given.std)
+    )
+    whites = "".join(
+        f" and {white:g} as the white of deep {kind} images"
+        for kind, white in (given.white or {}).items()
+    )
+    return f", with --mean {mean} --std {std}{whites}"
+
+
+class Question(NamedTuple):
+    """What the user gave, beside the data."""
+
+    target: Target
+    overrides: Overrides
+    weights: str
+    normalisation: Normalisation | None
+    classes: str | None
+
+
+class _Exam(NamedTuple):
+    report: Report
+    recipe: Recipe
+    examples: Examples
+    part: str
+    trained_on: int | None
 
 
 def evaluate(
-    target: Target,
-    overrides: Overrides,
-    weights: str,
-    data: Data,
-    normalisation: Normalisation | None,
-    named_classes: str | None,
-    accelerator: Accelerator,
+    asked: Question, data: Data | Source, accelerator: Accelerator
 ) -> Evaluation:
+    run = Run.behind(asked.weights)
     with preparing(accelerator):
-        run, provenance = Run.behind(weights), Provenance(weights)
-        seen = overlap.seen_by(weights, data)
-        samples, part = _to_score(data, run, seen)
-        names = (
-            labels.given(named_classes, data) if named_classes else provenance.labels
+        exam = (
+            _on_classes(asked, data, run)
+            if isinstance(data, Data)
+            else _on_corpus(asked, data, run)
         )
-        classes = labels.for_scoring(names, data, weights)
-        require_known(samples, classes, "--classes" if named_classes else weights)
-        report, _ = for_classes(target, overrides, len(classes))
-        image = classifier.image_for(report, len(classes))
-
-        net = build(report, accelerator.device, None)
-        if restarted := starting_weights(net, weights).restarted:
+        net = build(exam.report, accelerator.device, None)
+        if restarted := starting_weights(net, asked.weights).restarted:
             raise UsageError(
-                f"{weights} has no {restarted[0]} for this net with {len(classes)} classes; "
+                f"{asked.weights} has no {restarted[0]} for this net and these labels; "
                 "train it on the data first"
             )
-        normalisation = normalisation or provenance.normalisation()
-        decoding = Decoding(
-            resize=provenance.resize(image), white=provenance.white(samples)
-        )
-        given = classifier.preprocessing(image, decoding, normalisation)
-        images = Images(samples, classes, image, given)
-        trained_on = overlap.count(seen, samples, images) if seen.files else None
-    model = classifier.Classifier(net, report, given).to(accelerator.device)
+    model = prepared.PreparedNet(net, exam.report, exam.recipe).to(accelerator.device)
     batch = (run.settings if run else Settings()).batch
-    logits = predict(model, images, batch, accelerator)
-    return Evaluation(Scores(logits, images.labels, classes), part, trained_on, given)
+    scores, _ = score(model, task_of(exam.recipe), exam.examples, batch, accelerator)
+    return Evaluation(scores, exam.part, exam.trained_on, exam.recipe.preprocessing)
+
+
+def _on_classes(asked: Question, data: Data, run: Run | None) -> _Exam:
+    provenance, seen = Provenance(asked.weights), overlap.seen_by(asked.weights, data)
+    if (own := provenance.recipe) and not (own.task == "class" and own.preprocessing):
+        raise UsageError(
+            f"{asked.weights} was not trained on folders of classes, as {data.name} has"
+        )
+    samples, part = _to_score(data, run, seen)
+    names = labels.given(asked.classes, data) if asked.classes else provenance.labels
+    classes = labels.for_scoring(names, data, asked.weights)
+    require_known(samples, classes, "--classes" if asked.classes else asked.weights)
+    report, _ = prepared.with_classes(asked.target, asked.overrides, len(classes))
+    prepared.image_for(report, len(classes))
+    recipe = provenance.recipe_for(report, classes, asked.normalisation, samples)
+    assert recipe.preprocessing
+    images = Images(samples, classes, recipe.preprocessing.image, recipe.preprocessing)
+    trained_on = overlap.count(seen, samples, images) if seen.files else None
+    return _Exam(report, recipe, images, part, trained_on)
+
+
+def _on_corpus(asked: Question, source: Source, run: Run | None) -> _Exam:
+    provenance, seen = Provenance(asked.weights), Seen.by(asked.weights).files
+    count = len(provenance.recipe.classes) if provenance.recipe else None
+    report, _ = prepared.with_classes(asked.target, asked.overrides, count)
+    recipe = provenance.recipe and provenance.recipe_for(
+        report, provenance.labels, asked.normalisation
+    )
+    data = Surveyed(source, report, recipe)
+    part, which = data.whole, "all the samples"
+    if data.corpus.validation or (run and run.fingerprint == data.fingerprint):
+        part = data.split(run.settings.seed if run else 0)[1]
+        which = "the validation part" if data.corpus.validation else "the held-out part"
+    # Weights without a record were not trained on scaled targets.
+    recipe = recipe or data.recipe(
+        report, part, asked.normalisation, provenance
+    ).model_copy(update={"targets": None})
+    trained_on = sum(each in seen for each in part.digests) if seen else None
+    return _Exam(report, recipe, data.posed(part, report, recipe), which, trained_on)
 
 
 def _to_score(data: Data, run: Run | None, seen: Seen) -> tuple[list[Sample], str]:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -17,7 +17,7 @@ _SUFFIXES = ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pbm .pgm .png .p
 _CLUTTER = (".", "__MACOSX", "@eaDir", "lost+found")
 
 # The first of these that a data set has, after the training part, is used for validation.
-_ROLES = {
+ROLES = {
     "training": "train(ing|val)?|trn|tr|learn(ing)?",
     "validation": "val(id(ate|ation|ating)?)?",
     "development": "dev(elopment)?|eval(uation|uate)?|holdout|heldout",
@@ -143,7 +143,7 @@ def parts_of_older_run(folder: Folder) -> Parts:
 
 
 def _role(word: str) -> str | None:
-    for role, pattern in _ROLES.items():
+    for role, pattern in ROLES.items():
         if re.fullmatch(f"({pattern})({_FILLER})?", word):
             return role
     return None
@@ -166,6 +166,28 @@ def _without_masks(folder: Folder) -> Folder:
         or (each.role and each not in masks)
     ]
     return Folder(folder.path, entries, has_masks=bool(pictures))
+
+
+def masked(folder: Folder) -> Iterator[tuple[Folder, Folder]]:
+    """Each folder of images at any depth, with the one of its masks."""
+    masks = [each for each in folder.folders if _is_named_as_masks(each)]
+    for each in folder.folders:
+        if not (masks and each not in masks and _is_masked(each, masks, folder)):
+            yield from masked(each)
+        elif own := [one for one in masks if one.role == each.role]:
+            if own[1:]:
+                raise UsageError(
+                    f"{listed(x.path for x in own)} could each hold the masks of {each.path}"
+                )
+            yield each, own[0]
+
+
+def role_within(image: Path, top: Path) -> str | None:
+    """The part of a split that the folders on the way to an image name."""
+    roles = (
+        Folder(Path(name), []).role for name in image.parent.relative_to(top).parts
+    )
+    return next(filter(None, roles), None)
 
 
 def _is_named_as_masks(folder: Folder) -> bool:
@@ -233,7 +255,7 @@ def _with_role(folders: Sequence[Folder], role: str | None) -> Folder | None:
 
 def _validation_role(folders: Sequence[Folder]) -> str | None:
     roles = {each.role for each in folders} - {"training"}
-    return next((role for role in _ROLES if role in roles), None)
+    return next((role for role in ROLES if role in roles), None)
 
 
 def _split_above_classes(folder: Folder, known: Collection[str]) -> Parts:
@@ -285,8 +307,8 @@ def _classes(folder: Folder, known: Collection[str]) -> Classes:
             continue
         if len(folder.folders) == 1 and (folder.has_masks or each.has_word(_PICTURES)):
             raise UsageError(
-                f"{each.all_images()[0]} is in no class; masks and label files are not read, "
-                "so put each class's images in a folder of their own"
+                f"{each.all_images()[0]} is in no class; "
+                "put each class's images in a folder of their own, or give each a mask that is an image"
             )
         if _may_be_a_part(each, folder):
             inner = listed(abridged([one.name for one in each.folders], 3))

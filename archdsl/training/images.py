@@ -23,6 +23,7 @@ from archdsl.diagnostics.words import in_bytes
 from archdsl.layers import Shape
 from archdsl.training.data import Sample, digest
 from archdsl.training.decoding import peak, planes
+from archdsl.training.examples import Minibatch
 
 ImageShape = tuple[int, int, int]
 T = TypeVar("T")
@@ -65,7 +66,9 @@ def measured_white(samples: Sequence[Sample]) -> dict[NumberKind, float]:
 
 
 def pixels(
-    source: Path | NDArray[np.uint8], shape: ImageShape, decoding: Decoding = _PLAIN
+    source: Path | Image.Image | NDArray[np.uint8],
+    shape: ImageShape,
+    decoding: Decoding = _PLAIN,
 ) -> NDArray[Any]:
     """The image from 0 to 255, scaled and cropped to `shape`: bytes, or floats if it has more bits."""
     channels, height, width = shape
@@ -118,29 +121,35 @@ def _in_threads(work: Callable[[int], T], count: int, title: str) -> list[T]:
         return [result for each in chunks for result in each]
 
 
-def _decoded(
-    samples: Sequence[Sample], shape: ImageShape, decoding: Decoding
-) -> Tensor:
-    dtype = np.dtype(np.float32 if decoding.white else np.uint8)
-    size, lock = prod(shape) * dtype.itemsize, threading.Lock()
-    needed, folder = len(samples) * size, tempfile.gettempdir()
-    if needed > shutil.disk_usage(folder).free:
-        raise OSError(f"they need {in_bytes(needed)}, more than {folder} has free")
-    with tempfile.TemporaryFile() as file:
-        # Writing through the map would end in a bus error if the disk filled up.
-        def store(number: int) -> None:
-            image = pixels(samples[number].image, shape, decoding).astype(dtype)
-            with lock:
-                file.seek(number * size)
-                file.write(image.tobytes())
+def stored(
+    make: Callable[[int], NDArray[Any]], count: int, shape: Shape, dtype: Any
+) -> NDArray[Any]:
+    """Arrays that are made once into a temporary file, which the system keeps in memory if it can."""
+    size, lock = prod(shape) * np.dtype(dtype).itemsize, threading.Lock()
+    needed, folder = count * size, tempfile.gettempdir()
+    try:
+        if needed > shutil.disk_usage(folder).free:
+            raise OSError(f"they need {in_bytes(needed)}, more than {folder} has free")
+        with tempfile.TemporaryFile() as file:
+            # Writing through the map would end in a bus error if the disk filled up.
+            def store(number: int) -> None:
+                content = make(number).astype(dtype).tobytes()
+                with lock:
+                    file.seek(number * size)
+                    file.write(content)
 
-        _in_threads(store, len(samples), "Reading")
-        file.flush()
-        return torch.from_numpy(np.memmap(file, dtype, shape=(len(samples), *shape)))
+            _in_threads(store, count, "Reading")
+            file.flush()
+            return np.memmap(file, dtype, shape=(count, *shape))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write the decoded images to a temporary file: {error.strerror or error}; "
+            "set TMPDIR to a larger disk"
+        ) from None
 
 
 class Images:
-    """Samples, decoded once into a temporary file, which the system keeps in memory if it can."""
+    """Samples of classes, at a net's input."""
 
     def __init__(
         self,
@@ -151,34 +160,35 @@ class Images:
     ) -> None:
         numbers = {name: number for number, name in enumerate(classes)}
         self.labels = torch.tensor([numbers[sample.label] for sample in samples])
-        try:
-            self.pixels = _decoded(samples, shape, decoding)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write the decoded images to a temporary file: {error.strerror or error}; "
-                "set TMPDIR to a larger disk"
-            ) from None
+        dtype = np.float32 if decoding.white else np.uint8
+        self.pixels = torch.from_numpy(
+            stored(
+                lambda at: pixels(samples[at].image, shape, decoding),
+                len(samples),
+                shape,
+                dtype,
+            )
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batch(self, indices: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        return self.pixels.index_select(0, indices).to(device), self.labels[indices].to(
-            device
-        )
+    def batch(self, indices: Tensor) -> Minibatch:
+        return Minibatch([self.pixels.index_select(0, indices)], self.labels[indices])
 
     def digests(self) -> list[str]:
         return [digest(each.tobytes()) for each in self.pixels.numpy()]
 
-    def measured(self) -> Normalisation:
-        """Each channel's mean and deviation, over images spread through the set."""
-        spread = self.pixels[:: len(self) // _MEASURED + 1]
-        moments = sum(
-            torch.stack([x.mean((1, 2)), x.square().mean((1, 2))])
-            for x in (each.double() / 255 for each in spread)
-        )
-        mean, square = torch.as_tensor(moments) / len(spread)
-        # A flat channel must not be blown up. Finer values may rightly vary by less.
-        least = 0.01 / 256 if self.pixels.is_floating_point() else 0.01
-        std = (square - mean**2).clamp(min=least**2).sqrt()
-        return Normalisation(mean=mean.tolist(), std=std.tolist())
+
+def measured(images: Tensor) -> Normalisation:
+    """Each channel's mean and deviation, over images spread through the set."""
+    spread = images[:: len(images) // _MEASURED + 1]
+    moments = sum(
+        torch.stack([x.mean((1, 2)), x.square().mean((1, 2))])
+        for x in (each.double() / 255 for each in spread)
+    )
+    mean, square = torch.as_tensor(moments) / len(spread)
+    # A flat channel must not be blown up. Finer values may rightly vary by less.
+    least = 0.01 / 256 if images.is_floating_point() else 0.01
+    std = (square - mean**2).clamp(min=least**2).sqrt()
+    return Normalisation(mean=mean.tolist(), std=std.tolist())

@@ -15,8 +15,10 @@ _IMAGENET_CLASSES = 1000
 
 def given(option: str, data: Data) -> list[str]:
     """The names that `--classes` stands for: the data's own, sorted; a file's lines; or a list."""
-    if option == "sorted":
-        return data.classes
+    return data.classes if option == "sorted" else listed_in(option)
+
+
+def listed_in(option: str) -> list[str]:
     if "," in option and not os.path.isfile(option):  # noqa: PTH113
         names = option.split(",")
     else:

@@ -1,13 +1,13 @@
 """The passes over the data, in one process or in several."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from math import ceil
+from math import ceil, isfinite
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import broadcast, gather_object
 from torch import Tensor, distributed, nn
@@ -15,10 +15,14 @@ from torch import Tensor, distributed, nn
 from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Settings
 from archdsl.diagnostics import UsageError
+from archdsl.diagnostics.words import abridged, listed
 from archdsl.runtime.examples import placement
 from archdsl.runtime.tuning import optimize
 from archdsl.runtime.tuning.layout import channels_last_devices
-from archdsl.training.images import Images
+from archdsl.runtime.weights.patterns import is_named
+from archdsl.training.examples import Examples
+from archdsl.training.scores import Scored
+from archdsl.training.tasks import Task
 
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 # Below these, timing each layer's kernels takes longer than it saves.
@@ -27,8 +31,17 @@ _TOTAL_MACS_WORTH_TUNING = 3e12
 _LONGEST_PREPARATION = timedelta(days=7)
 
 
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def accelerator_for(precision: str) -> Accelerator:
-    cpu = not torch.cuda.is_available()
+    # Several processes cannot share Apple's GPU.
+    cpu = best_device() == "cpu" or (
+        best_device() == "mps" and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    )
     if cpu and precision == "float16":
         raise UsageError("float16 needs a GPU; use bfloat16")
     return Accelerator(cpu=cpu, mixed_precision=_PRECISIONS[precision])
@@ -76,27 +89,64 @@ def tuned(net: nn.Module, report: Report, batch: int, samples: int) -> nn.Module
     return net
 
 
+def freeze(net: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    """Stops the named weights from learning. Returns the norms among them, whose statistics must stay too."""
+    known = [
+        name
+        for name, _ in (
+            *net.named_parameters(remove_duplicate=False),
+            *net.named_buffers(),
+        )
+    ]
+    for name in names:
+        if not any(is_named(each, [name]) for each in known):
+            tops = list(dict.fromkeys(each.partition(".")[0] for each in known))
+            raise UsageError(
+                f"--freeze names {name!r}, but the net's weights are under {listed(abridged(tops, 12))}"
+            )
+    for name, weight in net.named_parameters(remove_duplicate=False):
+        if is_named(name, names):
+            weight.requires_grad_(False)
+    if not any(weight.requires_grad for weight in net.parameters()):
+        raise UsageError("--freeze leaves nothing to train")
+    return [
+        module
+        for name, module in net.named_modules()
+        if getattr(module, "running_mean", None) is not None and is_named(name, names)
+    ]
+
+
 class Trainer:
     """AdamW on a one-cycle schedule. An epoch's randomness depends only on the seed and its number."""
 
     def __init__(
         self,
         model: nn.Module,
-        images: Images,
+        task: Task,
+        examples: Examples,
         settings: Settings,
         accelerator: Accelerator,
+        frozen_norms: Sequence[nn.Module] = (),
     ) -> None:
-        self.steps = ceil(len(images) / settings.batch)
-        self._images, self._seed, self._accelerator = images, settings.seed, accelerator
-        optimiser = torch.optim.AdamW(
+        self.steps = ceil(len(examples) / settings.batch)
+        self._task, self._examples, self._frozen_norms = task, examples, frozen_norms
+        self._seed, self._accelerator = settings.seed, accelerator
+        # Not wrapped by Accelerate, whose step and backward each search for a package at every call.
+        self._optimiser = torch.optim.AdamW(
             model.to(accelerator.device).parameters(), fused=True
         )
+        self._scaler = accelerator.scaler or torch.GradScaler(enabled=False)
         # The schedule needs a few steps, so that the rate can both rise and fall.
         self._schedule = torch.optim.lr_scheduler.OneCycleLR(
-            optimiser, settings.lr, total_steps=max(self.steps * settings.epochs, 4)
+            self._optimiser,
+            settings.lr,
+            total_steps=max(self.steps * settings.epochs, 4),
         )
-        self._model, self._optimiser = accelerator.prepare(model, optimiser)
-        self._parts = {"optimiser": self._optimiser, "schedule": self._schedule}
+        self._model = accelerator.prepare(model)
+        self._parts: dict[str, Any] = {
+            "optimiser": self._optimiser,
+            "schedule": self._schedule,
+        }
         if accelerator.scaler:
             self._parts["scaler"] = accelerator.scaler
 
@@ -107,19 +157,22 @@ class Trainer:
             self._accelerator.num_processes,
         )
         torch.manual_seed(hash((self._seed, number)))
-        order = torch.randperm(len(self._images))
+        order = torch.randperm(len(self._examples))
         torch.manual_seed(hash((self._seed, number, rank)))
         self._model.train()
+        for norm in self._frozen_norms:
+            norm.eval()
         # Equal batches, since a last one of a few samples would upset BN.
         for batch in order.tensor_split(self.steps):
-            pixels, labels = self._images.batch(
-                batch[rank::processes], self._accelerator.device
+            inputs, target = self._examples.batch(batch[rank::processes]).to(
+                self._accelerator.device
             )
-            loss = F.cross_entropy(self._model(pixels), labels, reduction="sum")
-            # Accelerate's wrapper would inspect a signature at each call.
-            self._schedule.optimizer.zero_grad()
-            self._accelerator.backward(loss * (processes / len(batch)))
-            self._optimiser.step()
+            assert target is not None
+            loss = self._task.loss(self._model(*inputs), target)
+            self._optimiser.zero_grad()
+            self._scaler.scale(loss * (processes / len(batch))).backward()
+            self._scaler.step(self._optimiser)
+            self._scaler.update()
             self._schedule.step()
             yield loss.detach()
         # DDP evens out BN's statistics before a step, but not after the last.
@@ -135,17 +188,35 @@ class Trainer:
 
 
 @torch.no_grad()
-def predict(
-    model: nn.Module, images: Images, batch: int, accelerator: Accelerator
-) -> Tensor:
-    """The logits of each image once, in order. The processes' shares are unequal rather than padded."""
+def score(
+    model: nn.Module,
+    task: Task,
+    examples: Examples,
+    batch: int,
+    accelerator: Accelerator,
+) -> tuple[Scored, float]:
+    """Also the mean loss. Each sample counts once: the processes' shares are unequal rather than padded."""
     model.eval()
-    share = torch.arange(len(images)).tensor_split(accelerator.num_processes)[
-        accelerator.process_index
-    ]
-    logits = [
-        model(images.batch(indices, accelerator.device)[0]).float().cpu()
-        for indices in share.split(batch)
-        if len(indices)
-    ]
-    return torch.cat(gather_object(logits))
+    shares = torch.arange(len(examples)).tensor_split(accelerator.num_processes)
+    tally, loss = None, 0.0
+    for indices in filter(len, shares[accelerator.process_index].split(batch)):
+        given = examples.batch(indices)
+        assert given.target is not None
+        output = model(*given.to(accelerator.device).inputs).float().cpu()
+        tally, loss = (
+            task.tally(tally, output, given.target),
+            loss + float(task.loss(output, given.target)),
+        )
+    tallies, losses = zip(*gather_object([(tally, loss)]))
+    mean = sum(losses) / len(examples)
+    if not isfinite(mean):
+        raise NotFinite(mean)
+    return task.scores([each for each in tallies if each is not None]), mean
+
+
+class NotFinite(UsageError):
+    def __init__(self, loss: float) -> None:
+        super().__init__(
+            "the net's outputs are not all finite, so they cannot be scored"
+        )
+        self.loss = loss

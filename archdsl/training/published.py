@@ -39,7 +39,7 @@ _PROCESSOR_OF_MODEL = {
 _CONVNEXT_SQUASHES_FROM = 384
 
 
-class Published:
+class PublishedFiles:
     """The `config.json` and `preprocessor_config.json` of a hub model or a local one, if it has them."""
 
     def __init__(self, weights: str) -> None:

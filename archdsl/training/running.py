@@ -4,13 +4,11 @@ import io
 import json
 import math
 import pickle
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import nn
 from tqdm.auto import tqdm
@@ -19,19 +17,21 @@ from archdsl import files
 from archdsl.analysis import runs, side_files
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.building import build, require_values
-from archdsl.runtime.weights import WeightsReport, load_weights
 from archdsl.training import charts, provenance
-from archdsl.training.classifier import Classifier
-from archdsl.training.loop import Trainer, predict, tuned
+from archdsl.training.augmenting import Augmented
+from archdsl.training.loop import NotFinite, Trainer, freeze, score, tuned
 from archdsl.training.planning import Plan
-from archdsl.training.scores import Scores
+from archdsl.training.prepared import PreparedNet
+from archdsl.training.provenance import starting_weights
+from archdsl.training.scores import Scored, described
+from archdsl.training.tasks import task_of
 
 History = list[dict[str, float]]
 
 
 def train(
     plan: Plan, folder: Path, accelerator: Accelerator, tell: Callable[[str], None]
-) -> Scores:
+) -> Scored:
     """Train from the folder's checkpoint, or from the start. Returns the validation scores."""
     settings, checkpoint = plan.run.settings, folder / runs.CHECKPOINT
     share = _share_of_a_batch(plan, accelerator.num_processes)
@@ -40,8 +40,18 @@ def train(
     if settings.weights and not checkpoint.exists():
         tell(str(starting_weights(net, settings.weights)))
     fast = tuned(net, plan.report, share, len(plan.training) * settings.epochs)
-    model = Classifier(fast, plan.report, plan.run.preprocessing)
-    trainer = Trainer(model, plan.training, settings, accelerator)
+    model, task, examples = (
+        PreparedNet(fast, plan.report, plan.run),
+        task_of(plan.run),
+        plan.training,
+    )
+    if settings.augment:
+        examples = Augmented(
+            examples, has_masks=plan.run.task == "class of each position"
+        )
+    trainer = Trainer(
+        model, task, examples, settings, accelerator, freeze(fast, settings.freeze)
+    )
     history = _restore(checkpoint, net, trainer) if checkpoint.exists() else []
     require_values(net, plan.report.flat)
     accelerator.wait_for_everyone()
@@ -49,12 +59,16 @@ def train(
         plan.run.create(folder, plan.specs, plan.seen)
         if target := plan.report.target:
             side_files.copy(target.source, folder / runs.SPECS / plan.run.net.file)
+    if history and accelerator.is_main_process:
+        # It may have been stopped between its last checkpoint and the weights.
+        _publish(folder, plan.run, net, history)
 
-    def validate() -> tuple[Scores, float]:
-        logits = predict(model, plan.validation, share, accelerator)
-        loss = F.cross_entropy(logits, plan.validation.labels).item()
-        _require_finite("validation loss", loss, len(history) + 1, settings)
-        return Scores(logits, plan.validation.labels, plan.run.classes), loss
+    def validate() -> tuple[Scored, float]:
+        try:
+            return score(model, task, plan.validation, share, accelerator)
+        except NotFinite as error:
+            _require_finite("validation loss", error.loss, len(history) + 1, settings)
+            raise
 
     scores = None
     for number in range(len(history), settings.epochs):
@@ -75,7 +89,7 @@ def train(
             "epoch": number + 1,
             "loss": loss,
             "validation_loss": validation_loss,
-            "accuracy": scores.accuracy,
+            **scores.headline,
         }
         history.append(entry)
         if accelerator.is_main_process:
@@ -83,31 +97,30 @@ def train(
             _publish(folder, plan.run, net, history)
         tell(
             f"{title}: loss {loss:.4f}, validation loss {validation_loss:.4f}, "
-            f"accuracy {scores.accuracy:.2%}"
+            + described(scores.headline)
         )
 
-    if scores is None:
-        # It was stopped after its last checkpoint, perhaps before the weights were written.
-        scores, _ = validate()
-        if accelerator.is_main_process:
-            _publish(folder, plan.run, net, history)
+    scores = scores or validate()[0]
     if accelerator.is_main_process:
         charts.draw_history(history, folder)
         charts.draw_scores(scores, folder)
         checkpoint.unlink(missing_ok=True)
-    if scores.is_no_better_than_guessing:
+    if scores.baseline:
         tell(
-            "It does no better than always giving one class. "
+            f"It does no better than {scores.baseline}. "
             f"Try more --epochs, or an --lr below {settings.lr:g}."
+        )
+    # A run of format 1 has none, if its best epoch came before it was resumed.
+    if (folder / runs.BEST_WEIGHTS).exists():
+        tell(
+            f"The run stands for the last epoch's weights. {runs.BEST_WEIGHTS} has those of epoch "
+            f"{_best_epoch(history)}, whose validation loss was lowest."
         )
     return scores
 
 
-def starting_weights(net: nn.Module, weights: str) -> WeightsReport:
-    with warnings.catch_warnings():
-        # The caller gets the report, which says all that this warning does.
-        warnings.filterwarnings("ignore", "Loaded .* matched by")
-        return load_weights(net, weights)
+def _best_epoch(history: History) -> int:
+    return int(min(history, key=lambda each: each["validation_loss"])["epoch"])
 
 
 def _share_of_a_batch(plan: Plan, processes: int) -> int:
@@ -118,7 +131,7 @@ def _share_of_a_batch(plan: Plan, processes: int) -> int:
     needed = 2 if any(node.x.positions * node.x.copies == 1 for node in norms) else 1
     if least < needed:
         raise UsageError(
-            f"each process needs {needed} or more images in a step, but would get {least}; raise --batch"
+            f"each process needs {needed} or more samples in a step, but would get {least}; raise --batch"
         )
     return math.ceil(min(batch, count) / processes)
 
@@ -161,4 +174,6 @@ def _publish(folder: Path, run: runs.Run, net: nn.Module, history: History) -> N
     }
     content = safetensors.torch.save(weights, provenance.metadata(run))
     files.write_bytes(folder / runs.WEIGHTS, content)
+    if _best_epoch(history) == len(history):
+        files.write_bytes(folder / runs.BEST_WEIGHTS, content)
     files.write_text(folder / runs.HISTORY, json.dumps(history, indent=2))

@@ -71,6 +71,10 @@ LEAKING = {
         f"softmax(q @ k.T if i[:, none] <= i[none] else -inf) @ v where {QKV}",
         "softmax",
     ),
+    "a mask that is scaled back down": (
+        f"softmax((q @ k.T + (i[none] > i[:, none]) * -1e4) / 1e4) @ v where {QKV}",
+        "softmax",
+    ),
     "a mask of zeros": (
         f"softmax(q @ k.T * (i[:, none] >= i[none])) @ v where {QKV}",
         "softmax",

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from archdsl.graph import Node
 from archdsl.runtime import examples, precision
 from archdsl.runtime.building import Origin, classes_of
+from archdsl.runtime.misfitting import ORIGIN
 from archdsl.runtime.tuning.choices import Choices
 from archdsl.runtime.tuning.cpu import selection, trainable
 from archdsl.runtime.tuning.eager import is_eager
@@ -58,7 +59,7 @@ def for_training(model: nn.Module, origin: Origin, batch: int) -> nn.Module:
     choices.save()
     fast.register_forward_hook(_to_contiguous, prepend=True)
     # Its layers are no longer those of the spec, so it cannot be optimised again; the original can.
-    del vars(fast)["_archdsl_origin"]
+    del vars(fast)[ORIGIN]
     return fast
 
 

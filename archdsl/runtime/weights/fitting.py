@@ -14,7 +14,7 @@ from archdsl.runtime.weights.maps import Map
 from archdsl.runtime.weights.patterns import is_named
 
 MISSING = "missing from the checkpoint"
-_EXTRA = "not in the model"
+EXTRA = "not in the model"
 CONFIG = "at odds with config.json"
 _MISSHAPEN = "misshapen"
 
@@ -114,7 +114,7 @@ class Fit:
             lines.append(
                 "If the difference is meant, call load_weights with check_config=False."
             )
-        if self.problems.keys() & {MISSING, _EXTRA, _MISSHAPEN}:
+        if self.problems.keys() & {MISSING, EXTRA, _MISSHAPEN}:
             lines.append(
                 "Name tensors to leave out in skip=, give a map= for other names, "
                 "or choose one part of the checkpoint with key=."
@@ -180,7 +180,7 @@ def fit(
         if is_named(name, skip):
             report.skipped.append(name)
         else:
-            complain(_EXTRA, name)
+            complain(EXTRA, name)
     return result
 
 

@@ -18,7 +18,7 @@ from archdsl.runtime import examples
 from archdsl.runtime.building import blank_buffers, build, origin_of
 from archdsl.runtime.companions import Companions, companions_of
 from archdsl.runtime.deferring import DeferredDraws
-from archdsl.runtime.weights import live, naming, sources
+from archdsl.runtime.weights import backbones, live, naming, sources
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.fitting import MISSING, Fit, WeightsReport, aliases
 from archdsl.runtime.weights.maps import Map, are_equal, read_map
@@ -62,23 +62,35 @@ def load_weights(
         checkpoint = naming.selected(checkpoint, key)
     names = None if map is None else read_map(map)
 
-    def by_name(receiver: Receiver) -> Fit:
-        found = _by_name(receiver, checkpoint, names, source)
+    def checked(found: Fit, receiver: Receiver) -> Fit:
         if check_config:
             naming.check_config(found, checkpoint, receiver, names)
         return found
+
+    def by_name(receiver: Receiver) -> Fit:
+        return checked(_by_name(receiver, checkpoint, names, source), receiver)
 
     origin, written = origin_of(model), _as_written(model)
     shapes = written.flat.state_shapes if written else {}
     companions = origin.companions if origin else Companions()
     receiver = Receiver(own, origin.graph if origin else None, skip, shapes, companions)
+    if origin and written:
+        receiver.added = [
+            name for name in backbones.head_of(origin.graph) if name not in shapes
+        ]
     if saved_from is not None:
         best = _by_alignment(receiver, saved_from, by_name)
     elif isinstance(source, nn.Module) and names is None and key is None:
         best = _from_module(by_name(receiver), receiver, model, written, source)
     else:
         best = by_name(receiver)
-        if not best.faults and (run := _run_in_another_order(source, receiver.graph)):
+        if best.misfits and (
+            part := backbones.into_backbone(
+                receiver, lambda x: _by_name(x, checkpoint, names, source)
+            )
+        ):
+            best = checked(part, receiver)
+        elif not best.faults and (run := _run_in_another_order(source, receiver.graph)):
             best = _by_alignment(receiver, run, by_name)
     if best.faults:
         blank = blank_buffers(origin.graph).keys() if origin else set()

@@ -37,10 +37,20 @@ class Receiver:
     written: Mapping[str, Shape]
     """Its shapes as they are without overrides."""
     companions: Companions
+    added: Collection[str] = ()
+    """The keys of a head that an override has added."""
 
     def fit(self, given: Mapping[str, Tensor]) -> Fit:
         constants = self.companions.constants
-        return fit(self.tensors, given, self.skip, self.written, constants)
+        found = fit(
+            self.tensors, given, self.skip, self.written, {*constants, *self.added}
+        )
+        found.report.restarted += [
+            name
+            for name in self.added
+            if name not in given and not is_named(name, self.skip)
+        ]
+        return found
 
 
 def selected(checkpoint: Checkpoint, key: str) -> Checkpoint:

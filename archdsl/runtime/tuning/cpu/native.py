@@ -36,7 +36,7 @@ is_forked = compiling.is_forked
 
 def form_of(module: nn.Module) -> nn.Module:
     """The module itself, unless it has a kernel here. Those always win, and so are not timed."""
-    forms = (form(module) for form in (MaxPool, RMSNorm) if form.suits(module))
+    forms = (form(module) for form in (MaxPool, OnePassRMSNorm) if form.suits(module))
     return next(forms, module)
 
 
@@ -134,7 +134,7 @@ def _rms_norm(x: int, weight: int, y: int, rows: int, width: int, eps: float) ->
         _normalise_row(x + start, weight, y + start, width, eps)
 
 
-class RMSNorm(nn.Module):
+class OnePassRMSNorm(nn.Module):
     """PyTorch's takes five passes on the CPU."""
 
     def __init__(self, plain: Any) -> None:

@@ -18,7 +18,7 @@ from archdsl.runtime.tuning.cpu.paired_kernels import (
     FACTS,
     ROWS,
     SLAB,
-    Plan,
+    Division,
     Weights,
     product,
 )
@@ -118,7 +118,7 @@ class Matrix:
         block, splits, size = _division(len(rows.starts), *weights[-2:], threads)
         scratch = buffers.empty(LANES + threads * size)
         product(
-            Plan(threads, block, splits, scratch.data_ptr(), size),
+            Division(threads, block, splits, scratch.data_ptr(), size),
             x.data_ptr(),
             rows.starts,
             rows.runs,
@@ -193,7 +193,7 @@ def _offsets(sizes: Sequence[int], strides: Sequence[int]) -> NDArray[np.int64]:
     return offsets
 
 
-class _Call(NamedTuple):
+class _Geometry(NamedTuple):
     """What follows from an input's shape and strides."""
 
     layout: object
@@ -215,7 +215,7 @@ class Paired(Prepared):
             sides = (n for each in reversed(layer.padding) for n in (each, each))
             self.padding = (0, 0, *sides) if any(layer.padding) else ()
         self.activates = self.fused.activation_name in _ACTIVATIONS
-        self._last: _Call | None = None
+        self._last: _Geometry | None = None
 
     @property
     def fused(self) -> Fused:
@@ -262,7 +262,7 @@ class Paired(Prepared):
             rows = Rows.of(cells, window)
             if cells.size(-1) != self.features or not len(rows.starts):
                 return self.plain(x, residual)
-            self._last = call = _Call(layout, rows, (*rows.shape, self.outputs))
+            self._last = call = _Geometry(layout, rows, (*rows.shape, self.outputs))
         added = residual
         if added is not None:
             added = (added.movedim(1, -1) if window else added).contiguous()

@@ -75,7 +75,7 @@ class Weights(NamedTuple):
     outputs: int
 
 
-class Plan(NamedTuple):
+class Division(NamedTuple):
     threads: int
     block: int
     """The rows that a thread takes through its share of the panels."""
@@ -237,7 +237,7 @@ def _finish(
 @stage
 def _share(
     thread: int,
-    plan: Plan,
+    plan: Division,
     x: int,
     starts: Any,
     runs: Any,
@@ -303,7 +303,7 @@ def _share(
 
 @Kernel
 def product(
-    plan: Plan,
+    plan: Division,
     x: int,
     starts: Any,
     runs: Any,

@@ -189,8 +189,8 @@ def quicken_rows(model: nn.Module) -> None:
     choices.save()
     for layer in layers:
         vars(layer)["forward"] = kernels[name](copy.copy(layer)).forward
-    for norm in filter(native.RMSNorm.suits, model.modules()) if native else ():
-        vars(norm)["forward"] = native.RMSNorm(copy.copy(norm)).forward
+    for norm in filter(native.OnePassRMSNorm.suits, model.modules()) if native else ():
+        vars(norm)["forward"] = native.OnePassRMSNorm(copy.copy(norm)).forward
 
 
 def _each(kernel: Callable[[Any], nn.Module], layers: list[Any]) -> list[nn.Module]:
