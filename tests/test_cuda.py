@@ -61,7 +61,7 @@ def test_both_forms_keep_every_tensor_on_the_device(padding, monkeypatch):
         (x,) = examples.example_inputs(origin.graph, 2, *examples.placement(model))
         trainable = archdsl.optimize(model, training=True)
         program = program_of(model, origin)
-        inference._lay_out(program, model, torch.float32, may_make_nan=False)
+        inference._rewrite(program, None, model, (x,), torch.float32)
         for net in (trainable, as_module(program)):
             tensors = [*net.parameters(), *net.buffers(), net(x)]
             assert {each.device.type for each in tensors} == {"cuda"}

@@ -351,3 +351,13 @@ def test_a_tensor_is_made_after_the_chain_whose_size_it_reads():
     model, x = archdsl.load(text=text), torch.randn(2, 7, 3)
     t = model.fc2(model.fc1(x).relu())
     assert_same(model(x), t * torch.arange(7)[:, None] / 7)
+
+
+def test_torch_compile_takes_more_nets_than_it_would_recompile_one():
+    for depth in range(1, 11):
+        model, x = (
+            archdsl.load(text=f"[2] → FC(2) → {'Tanh → ' * depth}Linear(1)"),
+            torch.randn(3, 2),
+        )
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(x), model(x))

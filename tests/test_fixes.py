@@ -66,7 +66,7 @@ def test_the_nearest_input_is_offered(spec, given, advice):
 
 
 def test_a_fix_that_does_not_work_is_not_offered():
-    assert error("3×8×8 → Conv2d(3, 16, 3)").fixes == []
+    assert error("3×8×8 → Conv2d(3, 16, 9)").fixes == []
 
 
 def test_fix_keeps_comments_layout_and_line_ends_and_shows_the_diff(run):

@@ -1,5 +1,6 @@
 """Each command's --help, and completion in the shell."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ def test_help_has_an_example_that_the_command_takes(run, name):
     Path("specs").mkdir()
     lines = (line.strip() for line in run(name, "--help").stdout.splitlines())
     examples = [
-        shlex.split(line.partition(" | ")[0])
+        shlex.split(re.split(" [|>] ", line)[0])
         for line in lines
         if line.startswith("archdsl ")
     ]

@@ -125,7 +125,8 @@ def test_each_parameter_of_each_bundled_family(net):
         # One that is worked out from the others has None in the signature.
         default = 4 if parameter.default is None else parameter.default
         half = default / 2 if isinstance(default, float) else default // 2
-        changes = ({name: value} for value in (half, 2 * default, 1))
+        others = [not default] if isinstance(default, bool) else [half, 2 * default, 1]
+        changes = ({name: value} for value in others)
         values = next(each for each in changes if archdsl.check(net, **each).ok)
         with torch.device("meta"):
             model = cls(**values)

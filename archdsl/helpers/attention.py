@@ -124,6 +124,8 @@ def attend(
         return t[:, None].expand(*outer, heads, -1, -1).flatten(0, -4)
 
     attention = F.scaled_dot_product_attention
+    if kv_heads != heads:
+        attention = partial(attention, enable_gqa=True)
     if bias is not None:
         attention = partial(biased_attention, attention, folded(bias))
     if mask is not None:
@@ -136,7 +138,6 @@ def attend(
         folded(v, kv_heads),
         attn_mask=mask,
         is_causal=is_causal and mask is None,
-        enable_gqa=bool(kv_heads != heads),
         **options,
     )
     if mask is not None:

@@ -35,6 +35,8 @@ def explain_failures(cls: Any) -> None:
                 )
             raise
 
+    # torch.compile keeps its graphs and their limit by code object, so each net needs its own.
+    call.__code__ = call.__code__.replace(co_name=f"call_{cls.__module__}")
     cls.__call__ = call
 
 
