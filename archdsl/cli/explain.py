@@ -9,7 +9,7 @@ from archdsl.advice.review import review
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.cli import console, options
-from archdsl.diagnostics import Source, UsageError
+from archdsl.diagnostics import Diagnostic, Source, SpecError, UsageError
 from archdsl.diagnostics.codes import Explanation, all_codes
 from archdsl.diagnostics.render import render
 from archdsl.diagnostics.words import listed, near_spellings
@@ -72,10 +72,21 @@ def _spelled(name: str) -> str:
     return next((each for each in _names() if each.lower() == name.lower()), name)
 
 
+def _diagnostics(code: Explanation) -> list[Diagnostic]:
+    checked = review(Target(Source("example.arch", code.wrong)), Overrides())
+    command, *options = code.command.split()
+    if command == "costs":
+        from archdsl.formulas import derive
+
+        try:
+            derive(checked.reports[0], options[1:])
+        except SpecError as error:
+            return error.diagnostics
+    return checked.diagnostics
+
+
 def _code_text(code: Explanation) -> str:
-    (diagnostic, *_) = review(
-        Target(Source("example.arch", code.wrong)), Overrides()
-    ).diagnostics
+    (diagnostic, *_) = _diagnostics(code)
     shown = textwrap.indent(render(diagnostic, console.paint), "    ")
     return "\n\n".join(
         [code.about, shown, code.cure, textwrap.indent(code.right, "    ")]
