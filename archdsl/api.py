@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from archdsl.advice.review import review_one
 from archdsl.analysis.locate import Target, locate
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from archdsl.advice.lineup import Lineup
     from archdsl.advice.sizes import Sizes
     from archdsl.analysis.difference import Difference
-    from archdsl.drawing import Style
+    from archdsl.drawing import Direction, Style
     from archdsl.formulas import Costs
     from archdsl.runtime.weights import Weights
 
@@ -201,11 +201,25 @@ def diff(old: Spec | Report, new: Spec | Report) -> "Difference":
     return Difference(_checked(old), _checked(new))
 
 
-def draw(net: Spec | Report, style: "Style" = "blocks", *, depth: int = 0) -> str:
-    """A picture as SVG. `style` is "blocks" or "volumes"; `depth` opens that many levels of blocks."""
-    from archdsl.drawing import picture
+def draw(
+    net: Spec | Report,
+    style: "Style" = "blocks",
+    *,
+    depth: int = 0,
+    direction: "Direction" = "down",
+    format: Literal["svg", "tikz"] = "svg",
+) -> str:
+    """A picture. `style` is "blocks" or "volumes".
 
-    return picture(_checked(net), style, depth).svg()
+    A block diagram runs "down" or to the "right", and `depth` opens that many levels of its blocks.
+    """
+    from archdsl.drawing import picture
+    from archdsl.drawing.tikz import tikz
+
+    if format not in ("svg", "tikz"):
+        raise UsageError(f'format must be "svg" or "tikz", not {format!r}')
+    canvas = picture(_checked(net), style, depth, direction)
+    return canvas.svg() if format == "svg" else tikz(canvas)
 
 
 def fmt(text: str, *, ascii: bool = False) -> str:

@@ -76,6 +76,8 @@ class Region:
     """Those of a block's parameters that are numbers or flags, by name."""
     is_net: bool = False
     """Whether the block is a net, for which weights may have been published."""
+    span: Span = NOWHERE
+    """Where a spec writes it."""
 
 
 @record

@@ -1,3 +1,6 @@
+import re
+import shutil
+import subprocess
 from itertools import combinations, pairwise
 from pathlib import Path
 from xml.etree import ElementTree
@@ -21,6 +24,12 @@ def overlap(a, b):
     )
 
 
+def around(points, margin=0):
+    xs, ys = zip(*points)
+    left, top = min(xs) - margin, min(ys) - margin
+    return Box(left, top, max(xs) + margin - left, max(ys) + margin - top)
+
+
 def texts(svg):
     return [
         element.text
@@ -31,23 +40,29 @@ def texts(svg):
 
 
 @pytest.mark.parametrize(
-    ("style", "depth"), [("blocks", 0), ("blocks", 1), ("volumes", 0)]
+    "how",
+    [("blocks", 0), ("blocks", 1), ("blocks", 0, "right"), ("volumes", 0)],
+    ids=str,
 )
 @pytest.mark.parametrize("net", FAMILIES)
-def test_nothing_overlaps_and_no_edge_crosses_a_box(net, style, depth):
-    canvas = picture(archdsl.check(net), style, depth)
+def test_nothing_overlaps_and_no_edge_crosses_a_box(net, how):
+    canvas = picture(archdsl.check(net), *how)
+    solids = [
+        around([p for face in canvas.faces[at : at + 3] for p in face.points])
+        for at in range(0, len(canvas.faces), 3)
+    ]
     labels = [text.bounds for text in canvas.texts]
-    for group in (labels, canvas.boxes, canvas.frames):
+    for group in (labels + solids, canvas.boxes, canvas.frames):
         assert not any(overlap(a, b) for a, b in combinations(group, 2))
     assert min(min(box.x, box.y) for box in labels) >= 0
     # A curve stays within the rectangle between its ends.
     pieces = [
-        Box(min(x1, x2) - 0.3, min(y1, y2), abs(x1 - x2) + 0.6, abs(y1 - y2))
-        for edge in canvas.edges
-        for (x1, y1), (x2, y2) in pairwise(edge.points)
+        around(ends, 0.3) for edge in canvas.edges for ends in pairwise(edge.points)
     ]
     assert not any(
-        overlap(piece, box) for piece in pieces for box in (*canvas.boxes, *labels)
+        overlap(piece, box)
+        for piece in pieces
+        for box in (*canvas.boxes, *solids, *labels)
     )
 
 
@@ -73,10 +88,95 @@ def test_equal_rounds_are_drawn_once_with_their_count(chain, counts, convolution
     assert sum(text.startswith("Conv") for text in found) == convolutions
 
 
-def test_volumes_name_sizes_kernels_and_strides():
-    assert {"96×55×55", "11×11", "stride 4"} <= set(
-        texts(picture(archdsl.check("alexnet"), "volumes").svg())
+def test_rounds_that_differ_only_in_their_dropout_are_one_box():
+    text = """block U(p, a) = Res(Linear(4) → LeakyReLU(a) → DO(p))
+        net N = [4] → [U(p, 0.5) for p in [0, 0.1, 1 / 3]] → U(0.1, 0.25)"""
+    found = texts(archdsl.draw(archdsl.check(text=text)))
+    assert {"U(0…0.3333, 0.5)", "×3", "U(0.1, 0.25)"} <= set(found)
+
+
+def test_volumes_name_every_layer_with_its_kernel_and_stride():
+    found = texts(archdsl.draw("alexnet", "volumes"))
+    assert found[2:6] == ["LRN", "stride 4", "CNN 11×11", "96×55×55"]
+    assert {"2 × CNN 3×3", "2 × (FC, DO)"} <= set(found) and found.count("LRN") == 2
+
+
+@pytest.mark.parametrize("net", ["resnet50", "efficientnet_b0", "mixer_b_16"])
+def test_volumes_leave_out_what_is_inside_a_branch(net):
+    shapes = [
+        text
+        for text in texts(archdsl.draw(net, "volumes"))
+        if re.fullmatch(r"\d+(×\d+)*", text)
+    ]
+    assert len(shapes) < 11 and not any(each.endswith("×1×1") for each in shapes)
+
+
+@pytest.mark.parametrize(
+    ("net", "skips"),
+    [("unet", 4), ("ddpm_cifar10", 3), ("fpn_resnet50", 3), ("resnet50", 0)],
+)
+def test_the_skips_of_a_u_are_level_and_nested(net, skips):
+    found = sorted(
+        edge.points
+        for edge in picture(archdsl.check(net), "volumes").edges
+        if edge.dashed
     )
+    assert len(found) == skips and all(start[1] == end[1] for start, end in found)
+    for (start, end), (inner_start, inner_end) in pairwise(found):
+        assert inner_end[0] < end[0] and inner_start[1] > start[1]
+
+
+def test_a_recursive_block_is_drawn_at_every_level_as_a_u():
+    canvas = picture(archdsl.check("unet"), direction="right")
+    levels = [
+        text.y
+        for text in canvas.texts
+        if text.text.startswith("Double") and not text.bold
+    ]
+    assert len(levels) == 9 and levels == pytest.approx(levels[::-1], abs=5)
+    assert all(below - above > 30 for above, below in pairwise(levels[:5]))
+
+
+@pytest.mark.parametrize("direction", ["down", "right"])
+def test_each_input_has_its_own_named_arrow(direction):
+    text = """net N = Inputs(a=Seq(4, 8), b=Seq(6, 8), m=Ids(6)) → Attention(2, context=b, mask=m)"""
+    canvas = picture(archdsl.check(text=text), direction=direction)
+    assert {"context", "mask"} <= set(texts(canvas.svg()))
+    assert len({edge.points[-1] for edge in canvas.edges if edge.arrow}) == 4
+
+
+def test_a_sideways_net_is_wider_than_tall():
+    width, height = picture(archdsl.check("lenet5"), direction="right").size
+    assert width > 4 * height
+
+
+def test_tikz_has_every_text_and_runs_none(run):
+    text = (
+        r'block B(s) = Tanh if s != ""'
+        + "\n"
+        + r'net N = [2] -> B("}\input{x}%") -> Linear(2)'
+    )
+    assert run("draw", "-e", text, "-o", "net.tex").exit_code == 0
+    found, report = Path("net.tex").read_text("utf-8"), archdsl.check(text=text)
+    assert found == archdsl.draw(report, format="tikz")
+    assert found.count(r"\node") == len(picture(report).texts)
+    assert r"\input" not in found and r"input\{x\}\%" in found
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_the_tikz(tmp_path):
+    figures = [
+        archdsl.draw("unet", "volumes", format="tikz"),
+        archdsl.draw("t5_small", format="tikz"),
+    ]
+    start = r"\documentclass{article}\usepackage{tikz}\begin{document}"
+    (tmp_path / "paper.tex").write_text(
+        start + "\n".join(figures) + r"\end{document}", "utf-8"
+    )
+    subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, check=True, input=b""
+    )
+    assert (tmp_path / "paper.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_a_fault_is_drawn_as_far_as_it_goes(run):

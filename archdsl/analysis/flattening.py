@@ -125,12 +125,15 @@ class _Flattener:
                         name,
                         path,
                         title,
+                        span=step.span,
                     )
                     self._group(step, holder, region)
                 case ReuseStep():
                     original = self._paths[holder.within, step.original]
                     path = _joined(holder.path, "reuse")
-                    region = Region("reuse", holder.region, name, path, "Reuse")
+                    region = Region(
+                        "reuse", holder.region, name, path, "Reuse", span=step.span
+                    )
                     region.arguments = original.rpartition(".")[2]
                     inner = replace(holder, is_reused=True, twins={step.twin: original})
                     self._group(step, inner, region)
@@ -224,6 +227,7 @@ class _Flattener:
             [(wire.name or "", value) for wire, value in values.items() if wire.used],
             {k: v for k, v in instance.arguments.items() if isinstance(v, int | float)},
             call.block.node.keyword == "net",
+            use.span,
         )
         self.graph.reads_sizes |= instance.reads_sizes
         numbering = Numbering(instance.reserved_names)

@@ -23,6 +23,8 @@ _IN_LATEX = str.maketrans(
         "→": r"$\rightarrow$",
         "…": r"\ldots{}",
         "–": "--",
+        "−": "$-$",
+        "·": r"$\cdot$",
     }
 )
 

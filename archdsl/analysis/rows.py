@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from archdsl.analysis.outline import Folded, Outline
+from archdsl.diagnostics import NOWHERE, Span
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers.experts import MoE
 from archdsl.repeats import longest_run
@@ -22,6 +23,7 @@ class Row(NamedTuple):
     macs: int | None
     times: int = 1
     arithmetic: str = ""
+    span: Span = NOWHERE
 
 
 class _Entry(NamedTuple):
@@ -92,7 +94,17 @@ class _Lister:
             yield from self._mixture_rows(item, row) if item.expert else [row]
             return
         outputs = [self._graph.region_outputs[item][""]]
-        row = Row(depth, name, item.title, item.arguments, outputs, None, None, times)
+        row = Row(
+            depth,
+            name,
+            item.title,
+            item.arguments,
+            outputs,
+            None,
+            None,
+            times,
+            span=item.span,
+        )
         if self._opens(item):
             yield row
             prefix = f"{name}." if self._unfold and name else ""
@@ -116,6 +128,7 @@ class _Lister:
             macs * times,
             times,
             node.ask(node.layer.arithmetic) if shows_arithmetic else "",
+            node.span,
         )
 
     def _mixture_rows(self, node: Node, whole: Row) -> Iterator[Row]:
@@ -137,6 +150,7 @@ class _Lister:
             owned * gate,
             runs * gate,
             whole.times,
+            span=whole.span,
         )
         experts = _name_range("experts.0", f"experts.{layer.experts - 1}")
         for row in rows(node.expert, self._unfold):

@@ -8,7 +8,8 @@ from archdsl import files
 from archdsl.cli import console, options
 from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
-from archdsl.drawing import Style, picture
+from archdsl.drawing import Direction, Style, picture
+from archdsl.drawing.tikz import tikz
 
 
 @click.command("draw")
@@ -17,7 +18,7 @@ from archdsl.drawing import Style, picture
     "-o",
     "--output",
     type=click.Path(path_type=Path),
-    help="A .svg, .png or .pdf file.  [default: SVG to standard output]",
+    help="A .svg, .png or .pdf file, or .tex for TikZ.  [default: SVG to standard output]",
 )
 @click.option(
     "--style",
@@ -32,11 +33,19 @@ from archdsl.drawing import Style, picture
     default=0,
     help="Open this many levels of blocks in place.",
 )
+@click.option(
+    "--direction",
+    type=click.Choice(["down", "right"]),
+    default="down",
+    show_default=True,
+    help="Which way a block diagram runs.",
+)
 def command(
     nets: Selection,
     output: Path | None,
     style: Style,
     depth: int,
+    direction: Direction,
 ) -> None:
     """Draw a net. One with a fault in its sizes is drawn as far as it goes.
 
@@ -45,14 +54,17 @@ def command(
     archdsl draw alexnet --style volumes -o alexnet.png
     """
     suffix = output.suffix.lower() if output else ".svg"
-    if suffix not in (".svg", ".png", ".pdf"):
-        raise UsageError(f"{output} must end in .svg, .png or .pdf")
+    if suffix not in (".svg", ".png", ".pdf", ".tex"):
+        raise UsageError(f"{output} must end in .svg, .png, .pdf or .tex")
     report = nets.report()
-    svg = picture(report, style, depth).svg()
+    canvas = picture(report, style, depth, direction)
+    text = tikz(canvas) if suffix == ".tex" else canvas.svg()
     if output is None:
-        console.say_file(svg)
+        console.say_file(text)
     else:
-        content = svg.encode() if suffix == ".svg" else _converted(svg, suffix)
+        content = (
+            _converted(text, suffix) if suffix in (".png", ".pdf") else text.encode()
+        )
         files.write_bytes(output, content)
     console.show_diagnostics(report.diagnostics)
     raise click.exceptions.Exit(0 if report.ok else 1)

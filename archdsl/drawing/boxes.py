@@ -1,22 +1,25 @@
 """What the block diagram shows of one definition: boxes, and what feeds each."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
 from archdsl.analysis.flattening import Unchecked
 from archdsl.analysis.outline import Folded, Outline, origin, shortened
 from archdsl.drawing import canvas
 from archdsl.drawing.folding import folded
 from archdsl.drawing.symbol import OPERATORS, Symbol, call_text
-from archdsl.graph import Node, Region, Value
+from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers import Layout
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
 from archdsl.layers.noise import DO, ChannelDropout, DropPath
 from archdsl.layers.normalisation import LRN, Norm
 
-_FOLLOWERS = Activation | Norm | LRN | DO | ChannelDropout | DropPath
+_DROPOUTS = DO | ChannelDropout | DropPath
+_FOLLOWERS = Activation | Norm | LRN | _DROPOUTS
 _LONGEST_EQUATION = 64
+_RATE = re.compile(r"(?<![\w.])(0(?:\.\d+)?(?:…0[.\d]*)?)(?![\w.])")
 
 
 class Panel:
@@ -28,6 +31,7 @@ class Panel:
         self.title, self._outline = title, outline
         self.closed: list[tuple[Region, Outline]] = []
         graph = outline.graph
+        self._recursive = _recursive_blocks(graph)
         inputs = (
             block.inputs if block else [(value.name, value) for value in graph.inputs]
         )
@@ -46,13 +50,23 @@ class Panel:
         self._join(self._repeats)
         self.symbols, self.repeats = folded(self.symbols)
 
-    def _append(self, title: str, inputs: list[Value], output: Value) -> Symbol | None:
-        """None if it has inputs, and none of them is drawn."""
-        starts = map(origin, inputs)
-        sources = [self._drawn[value] for value in starts if value in self._drawn]
-        if inputs and not sources:
+    def _append(
+        self, title: str, inputs: list[Value], output: Value, names: Sequence[str] = ()
+    ) -> Symbol | None:
+        """`names` are those of the last inputs. None if it has inputs, and none of them is drawn."""
+        named = zip(map(origin, inputs), [*[""] * (len(inputs) - len(names)), *names])
+        drawn = [
+            (self._drawn[value], name) for value, name in named if value in self._drawn
+        ]
+        if inputs and not drawn:
             return None
-        self.symbols.append(Symbol(title, canvas.PLAIN_FILL, output.tensor, sources))
+        sources, roles = (
+            [source for source, _ in drawn],
+            dict(enumerate(name for _, name in drawn)),
+        )
+        self.symbols.append(
+            Symbol(title, canvas.PLAIN_FILL, output.tensor, sources, roles)
+        )
         return self.symbols[-1]
 
     def _add(self, region: Region | None, depth: int, holder: str) -> None:
@@ -62,6 +76,8 @@ class Panel:
                 self._add_layer(item, name)
             elif item.kind in ("sequence", "merge"):
                 self._add(item, depth, name)
+            elif item.definition in self._recursive:
+                self._add(item, depth, "")
             elif item.kind == "block" and (depth > 0 or not item.attribute):
                 self._add(item, depth - bool(item.attribute), name)
             else:
@@ -71,13 +87,16 @@ class Panel:
         inputs = [value for _, value in region.inputs]
         outputs = self._outline.graph.region_outputs[region]
         title = call_text(region.title, region.arguments)
-        if _is_lost(inputs) or not (symbol := self._append(title, inputs, outputs[""])):
+        names = [name for name, _ in region.inputs[1:]]
+        if _is_lost(inputs) or not (
+            symbol := self._append(title, inputs, outputs[""], names)
+        ):
             return
-        symbol.name, symbol.fill = name, canvas.BLOCK_FILL
+        symbol.name, symbol.fill, symbol.span = name, canvas.BLOCK_FILL, region.span
         symbol.faulty = region in self._outline.faulty
         if region.kind == "block":
             self.closed.append((region, self._outline))
-            symbol.signature = region.call, name
+            symbol.signature = self._form(region), name
         for labels, value in outputs.items():
             self._drawn[origin(value)] = symbol
             if labels:
@@ -87,6 +106,14 @@ class Panel:
                 self.symbols.append(tap)
                 self._drawn[origin(value)] = tap
 
+    def _form(self, block: Region) -> Hashable:
+        """Equal for calls that are alike, or that differ only in the rates of their dropout."""
+        nodes = list(self._outline.nodes(block))
+        if not any(isinstance(node.layer, _DROPOUTS) for node in nodes):
+            return block.call
+        layers = (node.layer for node in nodes if not isinstance(node.layer, _DROPOUTS))
+        return block.definition, _RATE.sub("", block.arguments), *layers
+
     def _add_layer(self, node: Node, name: str) -> None:
         layer = node.layer
         if isinstance(layer, Unchecked) and not node.problem:
@@ -95,10 +122,14 @@ class Panel:
             return
         if _is_lost(node.inputs) and not node.problem:
             return
-        if not (symbol := self._append(_title(node), node.inputs, node.output)):
+        if not (
+            symbol := self._append(
+                _title(node), node.inputs, node.output, node.input_names
+            )
+        ):
             return
         self._drawn |= dict.fromkeys(node.outputs, symbol)
-        symbol.faulty = bool(node.problem)
+        symbol.faulty, symbol.span = bool(node.problem), node.span
         if isinstance(layer, Folded):
             symbol.name, symbol.fill = node.attribute, canvas.fill_of(layer)
             symbol.signature, symbol.others = (
@@ -167,7 +198,32 @@ class Panel:
         ):
             return False
         before.times += 1
+        before.title = _with_ranges(before.title, symbol.title)
         return True
+
+
+def _recursive_blocks(graph: Graph) -> set[int]:
+    """The definitions that call themselves. No one level shows their form, so all are drawn in place."""
+    found = set()
+    for region in graph.region_outputs:
+        outer = region.parent
+        while outer and outer.definition != region.definition:
+            outer = outer.parent
+        if outer and region.kind == "block":
+            found.add(region.definition)
+    return found
+
+
+def _with_ranges(first: str, last: str) -> str:
+    """`Unit(0.1)` and `Unit(0.3)` give `Unit(0.1…0.3)`."""
+    ends = iter(_RATE.findall(last))
+
+    def widened(rate: re.Match[str]) -> str:
+        start = rate[0].partition("…")[0]
+        end = next(ends, start)
+        return rate[0] if end == start else f"{start}…{end}"
+
+    return _RATE.sub(widened, first)
 
 
 def _title(node: Node) -> str:

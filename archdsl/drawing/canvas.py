@@ -1,9 +1,12 @@
-"""Shapes and text with their places. The template escapes every text."""
+"""Shapes and text with their places. Whatever writes them out escapes every text."""
 
 import textwrap
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from archdsl.analysis.outline import Folded
+from archdsl.diagnostics import NOWHERE, Source, Span
 from archdsl.diagnostics.render import printable, width
 from archdsl.layers import Layer, registry
 from archdsl.templating import template
@@ -66,32 +69,49 @@ class Box(NamedTuple):
     fill: str = "none"
     stroke: str = FAINT
     radius: float = 5
+    span: Span = NOWHERE
+
+    @property
+    def centre(self) -> Point:
+        return self.x + self.width / 2, self.y + self.height / 2
 
 
 class Face(NamedTuple):
     points: list[Point]
     fill: str
+    span: Span = NOWHERE
 
 
 class Edge(NamedTuple):
     points: list[Point]
     """It runs straight between points in one row or column, and curves between any others."""
     arrow: bool = True
+    sideways: bool = False
+    """Whether its curves leave and arrive level, and not upright."""
+    dashed: bool = False
+
+    @property
+    def steps(self) -> Iterator[list[Point]]:
+        """After the first point: the end of each line, or a Bézier curve's two controls and end."""
+        for (x, y), end in pairwise(self.points):
+            across, down = (x + end[0]) / 2, (y + end[1]) / 2
+            if x == end[0] or y == end[1]:
+                yield [end]
+            elif self.sideways:
+                yield [(across, y), (across, end[1]), end]
+            else:
+                yield [(x, down), (end[0], down), end]
 
     @property
     def path(self) -> str:
-        (x, y), *rest = self.points
-        steps = [f"M{x:.1f} {y:.1f}"]
-        for next_x, next_y in rest:
-            middle = (y + next_y) / 2
-            curve = (
-                f"C{x:.1f} {middle:.1f} {next_x:.1f} {middle:.1f} "
-                if x != next_x and y != next_y
-                else "L"
-            )
-            steps.append(f"{curve}{next_x:.1f} {next_y:.1f}")
-            x, y = next_x, next_y
-        return "".join(steps)
+        steps = [
+            ("M", self.points[:1]),
+            *(("C" if step[1:] else "L", step) for step in self.steps),
+        ]
+        return "".join(
+            command + " ".join(f"{x:.1f} {y:.1f}" for x, y in points)
+            for command, points in steps
+        )
 
 
 class Canvas:
@@ -121,5 +141,11 @@ class Canvas:
                 self.write(Text(MARGIN, y, line, 12, "start", ALARM))
                 y += 16
 
-    def svg(self) -> str:
-        return template("picture.svg.jinja").render(canvas=self, faint=FAINT) + "\n"
+    def svg(self, linked: Source | None = None) -> str:
+        """Shapes that are written in `linked` say where, as `data-span`."""
+        return (
+            template("picture.svg.jinja").render(
+                canvas=self, faint=FAINT, linked=linked
+            )
+            + "\n"
+        )

@@ -1,13 +1,7 @@
-"""The block diagram: the net, and beside it the inside of each block, once.
+"""The block diagram: the net, and beside it the inside of each block, once."""
 
-Boxes stand in rows by their distance from the input. An edge that passes a row gets a lane of
-its own there, and bends only between rows, so it never crosses a box or a label.
-"""
-
-from collections import Counter
 from collections.abc import Hashable
-from dataclasses import field
-from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from archdsl import limits
 from archdsl.analysis.outline import Outline
@@ -16,71 +10,41 @@ from archdsl.diagnostics import UsageError
 from archdsl.drawing.boxes import Panel, title_of
 from archdsl.drawing.canvas import (
     ALARM,
-    EQUATION_FILL,
     FAINT,
     INK,
     MARGIN,
     Box,
     Canvas,
     Edge,
+    Point,
     Text,
     text_width,
 )
+from archdsl.drawing.folding import Bracket
+from archdsl.drawing.layout import GAP, LINE, Cell, rows_of
 from archdsl.drawing.symbol import Symbol
 from archdsl.graph import Region
-from archdsl.layers import Layout
-from archdsl.records import record
 
-_PAGE_WIDTH, _MOST_LANES = 1300, 4
-_PADDING, _GAP, _HEADING = 14, 18, 34
-_LABEL_ROOM, _BEND_ROOM, _ARROW_ROOM, _BRACKET = 15, 24, 9, 17
+_PAGE_WIDTH, _PADDING, _HEADING = 1300, 14, 34
+_BEND_ROOM, _ARROW_ROOM, _BRACKET = 24, 9, 17
 
 
-@record
-class _Slot:
-    """A box, or a lane for one tensor, in a row."""
-
-    symbol: Symbol
-    is_lane: bool
-    above: list["_Slot"] = field(default_factory=list)
-    x: float = 0
-    is_aside: bool = False
-    """Whether it leaves the main column to its neighbours."""
-
-    def take(self, source: "_Slot") -> None:
-        if source not in self.above:
-            self.above.append(source)
-
-    @property
-    def size(self) -> tuple[float, float]:
-        symbol = self.symbol
-        if self.is_lane or symbol.is_operator:
-            return (0, 0) if self.is_lane else (22, 22)
-        return max(
-            text_width(symbol.title, 12), text_width(symbol.caption, 10), 40
-        ) + 16, 36 if symbol.caption else 24
-
-    @property
-    def label(self) -> str:
-        """The shape, where it has changed."""
-        symbol, text = self.symbol, self.symbol.sizes
-        same = symbol.sources and all(each.sizes == text for each in symbol.sources)
-        is_known = symbol.tensor.layout is not Layout.UNKNOWN
-        return text if is_known and not (self.is_lane or same) else ""
-
-    @property
-    def reach(self) -> tuple[float, float]:
-        """How far it extends to the left and to the right of its centre."""
-        half = self.size[0] / 2
-        count = (
-            0
-            if self.is_lane or self.symbol.times == 1
-            else text_width(f"×{self.symbol.times}", 13) + 6
-        )
-        return half, max(half + count, text_width(self.label, 10) + 6)
+def draw(canvas: Canvas, report: Report, depth: int, sideways: bool) -> None:
+    # The net has a band to itself. Blocks fill further bands, each about as long.
+    across = along = furthest = float(MARGIN)
+    longest = 0.0
+    for at, panel in enumerate(_panels(report, depth)):
+        figure = _Figure(panel, sideways)
+        breadth, length = figure.turned(*figure.size)
+        if at and (along + length > longest or at == 1):
+            across, along = furthest + GAP, MARGIN
+        figure.draw(canvas, *figure.turned(across, along))
+        furthest = max(furthest, across + breadth)
+        longest = max(longest, along + length, min(furthest, _PAGE_WIDTH) * 0.7)
+        along += length + GAP
 
 
-def draw(canvas: Canvas, report: Report, depth: int) -> None:
+def _panels(report: Report, depth: int) -> list[Panel]:
     totals = f" · {report.params:,} parameters" if report.complete else ""
     panels = [Panel(report.name + totals, Outline(report.flat), None, depth)]
     seen: set[Hashable] = set()
@@ -99,23 +63,7 @@ def draw(canvas: Canvas, report: Report, depth: int) -> None:
             f"the picture would have over {limits.BOXES:,} boxes; "
             "draw it at a lower --depth, or make blocks of its repeats"
         )
-
-    # The net has a column to itself. Blocks fill further columns, each about as tall.
-    x = y = right = float(MARGIN)
-    bottom = 0.0
-    for panel in panels:
-        rows = _rows(panel)
-        across, down = _extent(rows, panel)
-        if panel is not panels[0] and (y + down > bottom or panel is panels[1]):
-            x, y = right + _GAP, MARGIN
-        _draw_panel(
-            canvas, panel, rows, Box(x, y, across, down, "#fbfcfd", "#cbd2d9", 8)
-        )
-        right, bottom = (
-            max(right, x + across),
-            max(bottom, y + down, min(right, _PAGE_WIDTH) * 0.7),
-        )
-        y += down + _GAP
+    return panels
 
 
 def _interest(block: Region, outline: Outline) -> tuple[bool, int]:
@@ -123,211 +71,153 @@ def _interest(block: Region, outline: Outline) -> tuple[bool, int]:
     return block in outline.faulty, len(list(outline.nodes(block)))
 
 
-def _rows(panel: Panel) -> list[list[_Slot]]:
-    levels: dict[Symbol, int] = {}
-    for symbol in panel.symbols:
-        levels[symbol] = max((levels[each] + 1 for each in symbol.sources), default=0)
-    _lower_constants(panel, levels)
-    rows: list[list[_Slot]] = [[] for _ in range(max(levels.values()) + 1)]
-    bundled = _bundled(panel)
-    boxes: dict[Symbol, _Slot] = {}
-    lanes: dict[tuple[Symbol, bool, int], _Slot] = {}
-    for symbol in panel.symbols:
-        slot = boxes[symbol] = _Slot(symbol, is_lane=False, is_aside=symbol in bundled)
-        for source in dict.fromkeys(symbol.sources):
-            above = boxes[source]
-            for level in range(levels[source] + 1, levels[symbol]):
-                key = (
-                    (symbol, True, level)
-                    if source in bundled
-                    else (source, False, level)
-                )
-                if key not in lanes:
-                    lanes[key] = _Slot(source, is_lane=True)
-                    rows[level].append(lanes[key])
-                lanes[key].take(above)
-                above = lanes[key]
-            slot.take(above)
-        rows[levels[symbol]].append(slot)
+class _Band(NamedTuple):
+    """The room that a row takes along the flow."""
 
-    for row in rows:
-        _place(row)
-    _straighten(rows)
-    return rows
+    bends: float
+    arrows: float
+    boxes: float
+    labels: float
 
 
-def _bundled(panel: Panel) -> set[Symbol]:
-    """Where an equation alone gathers many tensors, as from the rounds of a repeat, they share a lane."""
-    users = Counter(source for symbol in panel.symbols for source in symbol.sources)
-    gathered = (
-        [source for source in symbol.sources if users[source] == 1]
-        for symbol in panel.symbols
-        if symbol.fill == EQUATION_FILL
-    )
-    return {source for each in gathered if len(each) > _MOST_LANES for source in each}
-
-
-def _lower_constants(panel: Panel, levels: dict[Symbol, int]) -> None:
-    """Move what depends on no input, such as a `Param`, down to just above its first use."""
-    fed = set(panel.inputs)
-    for symbol in panel.symbols:
-        if not fed.isdisjoint(symbol.sources):
-            fed.add(symbol)
-    first_use: dict[Symbol, int] = {}
-    for symbol in reversed(panel.symbols):
-        if symbol not in fed and symbol in first_use:
-            levels[symbol] = first_use[symbol] - 1
-        for source in symbol.sources:
-            first_use[source] = min(
-                first_use.get(source, levels[symbol]), levels[symbol]
-            )
-
-
-def _place(row: list[_Slot]) -> None:
-    """Put each slot below the leftmost one that feeds it, or as near as there is room."""
-    rightmost = max((above.x for slot in row for above in slot.above), default=0)
-    for slot in row:
-        slot.x = min((above.x for above in slot.above), default=rightmost)
-    row.sort(key=lambda slot: (slot.x, not slot.above, slot.is_lane, slot.is_aside))
-    _spread(row)
-
-
-def _spread(row: list[_Slot]) -> None:
-    """Move slots to the right until none overlaps its neighbour."""
-    for before, slot in pairwise(row):
-        slot.x = max(slot.x, before.x + before.reach[1] + _GAP + slot.reach[0])
-
-
-def _straighten(rows: list[list[_Slot]]) -> None:
-    """Line up each unbranched run of slots with the one among them that is furthest right."""
-    for _ in range(len(rows)):
-        moved = False
-        for row, below in zip(reversed(rows[:-1]), reversed(rows[1:])):
-            for slot in row:
-                followers = [each for each in below if slot in each.above]
-                if (
-                    len(followers) == 1
-                    and followers[0].above == [slot]
-                    and followers[0].x > slot.x
-                    and slot.above
-                ):
-                    slot.x, moved = followers[0].x, True
-        for row in rows:
-            for slot in row:
-                if len(slot.above) == 1:
-                    slot.x = max(slot.x, slot.above[0].x)
-            _spread(row)
-        if not moved:
-            return
-
-
-def _heights(rows: list[list[_Slot]]) -> list[tuple[float, float, float]]:
-    """For each row, the room for its boxes, for their labels, and for the edges to the next row."""
-    return [
-        (
-            max(slot.size[1] for slot in row),
-            _LABEL_ROOM * any(slot.label for slot in row) or 4,
-            _ARROW_ROOM
-            + _BEND_ROOM
-            * any(slot.x != above.x for slot in below for above in slot.above),
+def _band(row: list[Cell], sideways: bool) -> _Band:
+    ports = [port for cell in row for port in cell.ports()]
+    bends = _BEND_ROOM * any(feeder.place != place for feeder, _, place in ports)
+    names = [text_width(name, 9) if sideways else 9 for _, name, _ in ports if name]
+    arrows = (_ARROW_ROOM + 5 * sideways) * bool(ports) + max(names, default=0)
+    boxes = max(cell.size[1] for cell in row)
+    if sideways:
+        return _Band(
+            bends, arrows, max(boxes, *(text_width(cell.label, 10) for cell in row)), 4
         )
-        for row, below in zip(rows, [*rows[1:], []])
-    ]
+    return _Band(bends, arrows, boxes, LINE * any(cell.label for cell in row) or 4)
 
 
-def _sides(rows: list[list[_Slot]]) -> tuple[float, float]:
-    slots = [slot for row in rows for slot in row]
-    return min(slot.x - slot.reach[0] for slot in slots), max(
-        slot.x + slot.reach[1] for slot in slots
-    )
+class _Figure:
+    """One panel, laid out."""
 
+    def __init__(self, panel: Panel, sideways: bool) -> None:
+        self._panel, self._sideways = panel, sideways
+        self._rows = rows_of(panel, sideways)
+        self._bands = [_band(row, sideways) for row in self._rows]
+        cells = [cell for row in self._rows for cell in row]
+        self._near = min(cell.place - cell.reach[0] for cell in cells)
+        self._far = max(cell.place + cell.reach[1] for cell in cells)
+        counts = (
+            13 if sideways else text_width(f"×{each.times}", 13)
+            for each in panel.repeats
+        )
+        breadth = (
+            self._far - self._near + max((_BRACKET + x for x in counts), default=0)
+        )
+        self._width, height = self.turned(breadth, sum(map(sum, self._bands)))
+        self.size = (
+            max(self._width, text_width(panel.title, 13)) + 2 * _PADDING,
+            _HEADING + height + _PADDING,
+        )
 
-def _bracket_room(panel: Panel) -> float:
-    return max(
-        (_BRACKET + text_width(f"×{each.times}", 13) for each in panel.repeats),
-        default=0,
-    )
+    def turned(self, across: float, along: float) -> Point:
+        """As x and y, and back."""
+        return (along, across) if self._sideways else (across, along)
 
-
-def _extent(rows: list[list[_Slot]], panel: Panel) -> tuple[float, float]:
-    left, right = _sides(rows)
-    return max(
-        right - left + _bracket_room(panel), text_width(panel.title, 13)
-    ) + 2 * _PADDING, _HEADING + sum(map(sum, _heights(rows))) + 4
-
-
-def _draw_panel(
-    canvas: Canvas, panel: Panel, rows: list[list[_Slot]], frame: Box
-) -> None:
-    canvas.frames.append(frame)
-    canvas.write(
-        Text(frame.x + _PADDING, frame.y + 21, panel.title, 13, "start", bold=True)
-    )
-    left, right = _sides(rows)
-    shift = frame.x + (frame.width - right - left - _bracket_room(panel)) / 2
-    heights = _heights(rows)
-    boxes: dict[Symbol, Box] = {}
-    ends: dict[_Slot, list[tuple[float, float]]] = {}
-    for row, top, (tallest, labels, _) in zip(
-        rows, accumulate(map(sum, heights), initial=frame.y + _HEADING), heights
-    ):
-        for slot in row:
-            x, (across, down) = slot.x + shift, slot.size
-            y = top + (tallest - down) / 2
-            for above in slot.above:
-                canvas.edges.append(
-                    Edge(
-                        [*ends[above], (x, top - _ARROW_ROOM), (x, y)],
-                        arrow=not slot.is_lane,
+    def draw(self, canvas: Canvas, left: float, top: float) -> None:
+        canvas.frames.append(Box(left, top, *self.size, "#fbfcfd", "#cbd2d9", 8))
+        canvas.write(
+            Text(left + _PADDING, top + 21, self._panel.title, 13, "start", bold=True)
+        )
+        shift, start = self.turned(
+            left + (self.size[0] - self._width) / 2, top + _HEADING
+        )
+        shift -= self._near
+        extents: dict[Symbol, tuple[float, float]] = {}
+        exits: dict[Cell, list[Point]] = {}
+        for row, band in zip(self._rows, self._bands):
+            straight = start + band.bends
+            boxes, start = straight + band.arrows, start + sum(band)
+            for cell in row:
+                centre, (breadth, length) = cell.place + shift, cell.size
+                entry = boxes + (band.boxes - length) / 2
+                for feeder, name, place in cell.ports():
+                    port = [(place + shift, straight), (place + shift, entry)]
+                    self._line(canvas, [*exits[feeder], *port], arrow=not cell.is_lane)
+                    if name:
+                        self._name_port(
+                            canvas, name, *self.turned(place + shift, boxes)
+                        )
+                exits[cell] = [(centre, entry + length), (centre, start)]
+                if not cell.is_lane:
+                    extents[cell.symbol] = entry, entry + length
+                    box = Box(
+                        *self.turned(centre - breadth / 2, entry),
+                        *self.turned(breadth, length),
                     )
-                )
-            ends[slot] = [(x, y + down), (x, top + tallest + labels)]
-            if not slot.is_lane:
-                boxes[slot.symbol] = Box(x - across / 2, y, across, down)
-                _draw_box(canvas, slot.symbol, boxes[slot.symbol])
-            if slot.label:
-                canvas.write(
-                    Text(x + 5, top + tallest + 12, slot.label, 10, "start", FAINT)
-                )
+                    _draw_box(canvas, cell.symbol, box)
+                    self._annotate(canvas, cell, box, boxes + band.boxes)
+        for repeat in self._panel.repeats:
+            ends = extents[repeat.first][0], extents[repeat.last][1]
+            self._bracket(canvas, repeat, self._far + shift, *ends)
 
-    for first, last, times in panel.repeats:
-        x, top, bottom = (
-            right + shift,
-            boxes[first].y,
-            boxes[last].y + boxes[last].height,
+    def _line(self, canvas: Canvas, points: list[Point], arrow: bool) -> None:
+        canvas.edges.append(
+            Edge([self.turned(*each) for each in points], arrow, self._sideways)
         )
-        corners = [(x + 6, top), (x + 12, top), (x + 12, bottom), (x + 6, bottom)]
-        canvas.edges.append(Edge(corners, arrow=False))
-        _write_count(canvas, x + _BRACKET, (top + bottom) / 2, times)
 
+    def _name_port(self, canvas: Canvas, name: str, x: float, y: float) -> None:
+        if self._sideways:
+            canvas.write(Text(x - 7, y - 3, name, 9, "end", FAINT))
+        else:
+            canvas.write(Text(x + 4, y - 6, name, 9, "start", FAINT))
 
-def _write_count(canvas: Canvas, left: float, middle: float, times: int) -> None:
-    canvas.write(Text(left, middle + 4.5, f"×{times}", 13, "start", bold=True))
+    def _annotate(self, canvas: Canvas, cell: Cell, box: Box, row_end: float) -> None:
+        x, y = box.centre
+        if self._sideways:
+            label = Text(x, box.y + box.height + 12, cell.label, 10, colour=FAINT)
+            count = Text(x, box.y - 4, cell.count, 13, bold=True)
+        else:
+            label = Text(x + 5, row_end + 12, cell.label, 10, "start", FAINT)
+            count = Text(
+                box.x + box.width + 5, y + 4.5, cell.count, 13, "start", bold=True
+            )
+        for text in (label, count):
+            if text.text:
+                canvas.write(text)
+
+    def _bracket(
+        self, canvas: Canvas, repeat: Bracket, side: float, first: float, last: float
+    ) -> None:
+        corners = [
+            (side + 6, first),
+            (side + 12, first),
+            (side + 12, last),
+            (side + 6, last),
+        ]
+        self._line(canvas, corners, arrow=False)
+        x, y = self.turned(side + _BRACKET, (first + last) / 2)
+        drop, anchor = (10, "middle") if self._sideways else (4.5, "start")
+        canvas.write(Text(x, y + drop, f"×{repeat.times}", 13, anchor, bold=True))
 
 
 def _draw_box(canvas: Canvas, symbol: Symbol, box: Box) -> None:
     is_round = symbol.is_operator or symbol.signature is None
+    stroke, colour = (ALARM, ALARM) if symbol.faulty else (FAINT, INK)
     canvas.boxes.append(
         box._replace(
             fill=symbol.fill,
-            stroke=ALARM if symbol.faulty else FAINT,
+            stroke=stroke,
             radius=11 if is_round else 5,
+            span=symbol.span,
         )
     )
-    centre = box.x + box.width / 2
+    x, y = box.centre
     canvas.write(
         Text(
-            centre,
-            box.y + (15.5 if symbol.is_operator else 16),
+            x,
+            y + (-2 if symbol.caption else 4),
             symbol.title,
             12,
-            colour=ALARM if symbol.faulty else INK,
+            colour=colour,
             bold=symbol.faulty,
         )
     )
     if symbol.caption:
-        canvas.write(Text(centre, box.y + 29, symbol.caption, 10, colour=FAINT))
-    if symbol.times > 1:
-        _write_count(
-            canvas, box.x + box.width + 5, box.y + box.height / 2, symbol.times
-        )
+        canvas.write(Text(x, y + 11, symbol.caption, 10, colour=FAINT))

@@ -1,9 +1,11 @@
 """One symbol of the block diagram: a box for a layer, a block, an input or an output."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import field
 
 from archdsl.analysis.outline import shortened, sizes_text
+from archdsl.diagnostics import NOWHERE, Span
 from archdsl.diagnostics.words import as_call
 from archdsl.layers import Tensor
 from archdsl.records import record
@@ -18,6 +20,9 @@ class Symbol:
     fill: str
     tensor: Tensor
     sources: list["Symbol"] = field(default_factory=list)
+    roles: dict[int, str] = field(default_factory=dict)
+    """The names that sources are passed by, by their places."""
+    span: Span = NOWHERE
     details: list[str] = field(default_factory=list)
     """What follows the layer within its box, such as a norm and an activation."""
     name: str = ""
@@ -46,4 +51,7 @@ class Symbol:
 
 
 def call_text(name: str, arguments: str) -> str:
-    return shortened(as_call(name, arguments), _LONGEST_DETAIL)
+    rounded = re.sub(
+        r"\d+\.\d{5,}", lambda number: f"{float(number[0]):.4g}", arguments
+    )
+    return shortened(as_call(name, rounded), _LONGEST_DETAIL)

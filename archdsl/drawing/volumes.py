@@ -1,173 +1,213 @@
-"""The classic figure: feature maps as boxes scaled to their size, with kernel and stride between them."""
+"""The classic figure: feature maps as boxes scaled to their size, with the layers between them."""
 
-from collections.abc import Iterable
-from itertools import groupby, pairwise
-from math import log2
+from itertools import accumulate, groupby, pairwise
+from math import ceil, log2
 from typing import NamedTuple
 
-from archdsl.analysis.outline import Folded, Outline, origin, shortened, sizes_text
+from archdsl import limits
+from archdsl.analysis.outline import sizes_text
 from archdsl.analysis.report import Report
-from archdsl.analysis.size_trace import without_detours
+from archdsl.diagnostics import UsageError
 from archdsl.drawing.canvas import (
     ALARM,
     FAINT,
     MARGIN,
-    PLAIN_FILL,
     Canvas,
     Edge,
     Face,
+    Point,
     Text,
-    fill_of,
     text_width,
 )
-from archdsl.graph import Graph, Node, Value
-from archdsl.layers import Tensor
-from archdsl.layers.arguments import per_axis
-from archdsl.layers.convolution import Convolution
-from archdsl.layers.pooling import Pool
-from archdsl.layers.tensor import shape_text
-from archdsl.symbols import known
+from archdsl.drawing.stages import Volume, Way
 
-_PAGE_WIDTH, _ROW_HEIGHT, _TALLEST = 1400, 250, 130
-_MOST_VOLUMES, _LONGEST_EQUATION = 24, 28
+_PAGE_WIDTH, _TOP, _LINE, _CAPTION = 1600, MARGIN + 30, 12, 22
+_TALLEST, _TALLEST_IN_A_U = 130, 90
 
 
-class _Stop(NamedTuple):
-    """A tensor on the way through the net, and the node that makes it."""
+class _Solid(NamedTuple):
+    """A volume at its size on the page."""
 
-    tensor: Tensor
-    node: Node | None
+    volume: Volume
+    thick: float
+    tall: float
+    deep: float
 
+    @property
+    def caption(self) -> str:
+        return sizes_text([self.volume.tensor])
 
-class _Volume(NamedTuple):
-    tensor: Tensor
-    fill: str
-    how: list[str]
-    """The lines above the arrow that leads to it."""
+    @property
+    def half_width(self) -> float:
+        return max(self.thick + self.deep, text_width(self.caption, 11)) / 2
+
+    @property
+    def half_height(self) -> float:
+        return (self.tall + self.deep) / 2
+
+    @property
+    def label_size(self) -> Point:
+        how = self.volume.how
+        return max((text_width(line, 10) + 14 for line in how), default=0), _LINE * len(
+            how
+        ) + 7
+
+    def draw(self, canvas: Canvas, centre: float, middle: float) -> None:
+        left, bottom = centre - (self.thick + self.deep) / 2, middle + self.half_height
+        right, top = left + self.thick, bottom - self.tall
+        back, far = right + self.deep, top - self.deep
+        faces = (
+            [(left, top), (right, top), (right, bottom), (left, bottom)],
+            [(left, top), (left + self.deep, far), (back, far), (right, top)],
+            [(right, top), (back, far), (back, bottom - self.deep), (right, bottom)],
+        )
+        canvas.faces += (
+            Face(face, self.volume.fill, self.volume.span) for face in faces
+        )
+        canvas.write(Text(centre, bottom + 16, self.caption, 11))
+
+    def draw_arrow(
+        self, canvas: Canvas, left: float, right: float, middle: float
+    ) -> None:
+        """The level arrow that leads to it, under its layers."""
+        canvas.edges.append(Edge([(left + 4, middle), (right - 4, middle)]))
+        for above, line in enumerate(reversed(self.volume.how)):
+            canvas.write(
+                Text(
+                    (left + right) / 2,
+                    middle - 7 - _LINE * above,
+                    line,
+                    10,
+                    colour=FAINT,
+                )
+            )
 
 
 def draw(canvas: Canvas, report: Report) -> None:
-    way = _longest_way(report.flat)
-    volumes = _volumes(way, by_stage=False)
-    if len(volumes) > _MOST_VOLUMES:
-        main = without_detours([stop.tensor for stop in way])
-        volumes = _volumes([way[at] for at in main], by_stage=True)
+    canvas.write(Text(MARGIN, MARGIN + 12, report.name, 14, "start", bold=True))
+    way = Way(report.flat)
+    bent = way.as_u()
+    volumes = bent or way.in_line()
+    if len(volumes) > limits.BOXES:
+        raise UsageError(
+            f"the picture would have over {limits.BOXES:,} volumes; draw its blocks instead"
+        )
+    solids = _solids(volumes, _TALLEST_IN_A_U if bent else _TALLEST)
+    x, y = _draw_u(canvas, solids) if bent else _draw_rows(canvas, solids)
+    if not report.complete:
+        canvas.write(Text(x + 10, y + 5, "→ error", 12, "start", ALARM, bold=True))
+
+
+def _solids(volumes: list[Volume], tallest: float) -> list[_Solid]:
+    """Thickness stands for the features. Roots keep the smallest maps visible."""
     largest = max(
         (max(each.tensor.spatial[-2:], default=1) for each in volumes), default=1
     )
-    canvas.write(Text(MARGIN, MARGIN + 12, report.name, 14, "start", bold=True))
-    x, middle = float(MARGIN), MARGIN + 30 + _ROW_HEIGHT / 2 - 20
-    for volume in volumes[: 4 * _MOST_VOLUMES]:
-        thick, tall, deep = _dimensions(volume.tensor, largest)
-        sizes = sizes_text([volume.tensor])
-        gap = max([text_width(line, 10) + 10 for line in volume.how] or [0])
-        room = max(thick + deep, text_width(sizes, 11))
-        if x + gap + room > _PAGE_WIDTH:
-            x, middle = MARGIN, middle + _ROW_HEIGHT
-        if volume.how:
-            canvas.edges.append(Edge([(x + 4, middle), (x + gap - 4, middle)]))
-        for above, line in enumerate(reversed(volume.how)):
-            canvas.write(
-                Text(x + gap / 2, middle - 7 - 12 * above, line, 10, colour=FAINT)
+    solids = []
+    for volume in volumes:
+        x = volume.tensor
+        if not x.rank:
+            solids.append(
+                _Solid(volume, 10, min(10 * log2(x.features + 1), tallest), 4)
             )
-        x += gap
-        _cuboid(
-            canvas,
-            x + (room - thick - deep) / 2,
-            middle - (tall - deep) / 2,
-            (thick, tall, deep),
-            volume.fill,
-        )
-        canvas.write(Text(x + room / 2, middle + (tall + deep) / 2 + 16, sizes, 11))
-        x += room
-    if not report.complete:
-        canvas.write(Text(x + 10, middle + 5, "→ ✗", 16, "start", ALARM, bold=True))
+            continue
+        sizes = (*x.spatial, 0) if x.rank == 1 else x.spatial[-2:]
+        tall, wide = (tallest * (size / largest) ** 0.6 for size in sizes)
+        solids.append(_Solid(volume, min(2 * x.features**0.5, 70), tall, 0.4 * wide))
+    return solids
 
 
-def _longest_way(graph: Graph) -> list[_Stop]:
-    """The way from an input through the most layers whose sizes are known."""
-    lengths = {source: 0 for source in graph.inputs if known(source.tensor)}
-    reached_by: dict[Value, tuple[Node, Value]] = {}
-
-    def longest(values: Iterable[Value]) -> Value | None:
-        reached = (value for value in map(origin, values) if value in lengths)
-        return max(reached, key=lengths.__getitem__, default=None)
-
-    for node in Outline(graph).nodes():
-        if (before := longest(node.inputs)) and known(node.x, node.tensor):
-            for value in node.outputs:
-                lengths[value], reached_by[value] = lengths[before] + 1, (node, before)
-    way, last = [], longest(lengths)
-    while last:
-        maker, before = reached_by.get(last, (None, None))
-        way.append(_Stop(last.tensor, maker))
-        last = before
-    return way[::-1]
-
-
-def _volumes(way: list[_Stop], by_stage: bool) -> list[_Volume]:
-    """One for each run of layers with one shape; `by_stage`, for each run with one spatial size."""
-    volumes = [_Volume(source.tensor, PLAIN_FILL, []) for source in way[:1]]
-    shown = [
-        (y, node)
-        for (x, _), (y, node) in pairwise(way)
-        if node and (node.macs or (x.shape != y.shape and node.kind != "Flatten"))
-    ]
-    for _, run in groupby(
-        shown, lambda stop: (by_stage and stop[0].spatial) or stop[0].shape
-    ):
-        tensors, (first, *others) = zip(*run)
-        more = [f"+{len(others)} more"] if others else []
-        volumes.append(
-            _Volume(
-                tensors[-1],
-                fill_of(first.layer),
-                [_title(first), *_window(first), *more],
-            )
-        )
-    return volumes
-
-
-def _title(node: Node) -> str:
-    if isinstance(node.layer, Folded):
-        return shortened(node.layer.text, _LONGEST_EQUATION)
-    return node.kind
-
-
-def _window(node: Node) -> list[str]:
-    if not isinstance(node.layer, Convolution | Pool):
-        return []
-    stride = node.layer.window(node.x).stride
-    return [
-        shape_text(per_axis(node.layer.k, node.x.rank)),
-        f"stride {shape_text(dict.fromkeys(stride))}",
-    ]
-
-
-def _dimensions(x: Tensor, largest: int) -> tuple[float, float, float]:
-    """Thickness for the features, then height and depth. Roots keep the smallest maps visible."""
-    if not x.rank:
-        return 10, min(10 * log2(x.features + 1), _TALLEST), 4
-    height, width = (*x.spatial, 0)[:2] if x.rank == 1 else x.spatial[-2:]
-    return (
-        min(2 * x.features**0.5, 70),
-        _TALLEST * (height / largest) ** 0.6,
-        0.4 * _TALLEST * (width / largest) ** 0.6,
+def _draw_rows(canvas: Canvas, solids: list[_Solid]) -> Point:
+    """Returns where the last one ends."""
+    rooms = [solid.label_size[0] + 2 * solid.half_width for solid in solids]
+    # Equal rows, so that the last is not left with one volume.
+    row_width = sum(rooms) / (ceil(sum(rooms) / _PAGE_WIDTH) or 1)
+    placed = groupby(
+        zip(solids, accumulate(rooms, initial=0)), lambda each: each[1] // row_width
     )
+    rows = [[solid for solid, _ in row] for _, row in placed]
+    x, top, middle = map(float, (MARGIN, _TOP, _TOP))
+    for row in rows:
+        x, middle = (
+            MARGIN,
+            top + max(max(each.half_height, each.label_size[1]) for each in row),
+        )
+        for solid in row:
+            if gap := solid.label_size[0]:
+                solid.draw_arrow(canvas, x, x + gap, middle)
+            solid.draw(canvas, x + gap + solid.half_width, middle)
+            x += gap + 2 * solid.half_width
+        top = middle + max(each.half_height for each in row) + _CAPTION + MARGIN
+    return x, middle
 
 
-def _cuboid(
-    canvas: Canvas,
-    x: float,
-    y: float,
-    dimensions: tuple[float, float, float],
-    fill: str,
-) -> None:
-    thick, tall, deep = dimensions
-    right, bottom = x + thick, y + tall
-    back, far = right + deep, y - deep
-    canvas.faces += [
-        Face([(x, y), (right, y), (right, bottom), (x, bottom)], fill),
-        Face([(x, y), (x + deep, far), (back, far), (right, y)], fill),
-        Face([(right, y), (back, far), (back, bottom - deep), (right, bottom)], fill),
-    ]
+def _cells(solids: list[_Solid]) -> list[tuple[int, int]]:
+    """The column and row of each. A map has the row of its size, and a change of size keeps the column."""
+    tensors = [solid.volume.tensor for solid in solids]
+    sizes = sorted({x.positions for x in tensors if x.is_map}, reverse=True)
+    cells: list[tuple[int, int]] = []
+    column, row, heading = -1, 0, 0
+    for x in tensors:
+        level = sizes.index(x.positions) if x.is_map else row
+        column += not cells or level == row or heading * (level - row) < 0
+        row, heading = level, (level - row) * bool(cells)
+        cells.append((column, row))
+    return cells
+
+
+def _draw_u(canvas: Canvas, solids: list[_Solid]) -> Point:
+    """Returns where the last one ends."""
+    cells = _cells(solids)
+    columns, rows = (max(each) + 1 for each in zip(*cells))
+    half_widths, gaps = [0.0] * columns, [0.0] * (columns + 1)
+    half_heights, drops = [0.0] * rows, [0.0] * rows
+    for solid, (column, row), (_, before) in zip(solids, cells, [cells[0], *cells]):
+        across, down = solid.label_size
+        half_widths[column] = max(half_widths[column], solid.half_width)
+        half_heights[row] = max(
+            half_heights[row], solid.half_height, down * (row == before)
+        )
+        if row == before:
+            gaps[column] = max(gaps[column], across)
+        else:
+            gaps[column + 1] = max(gaps[column + 1], across - 2 * solid.half_width)
+            drops[min(row, before)] = max(drops[min(row, before)], down + _LINE)
+    steps = (sum(pair) + gap for pair, gap in zip(pairwise(half_widths), gaps[1:]))
+    xs = list(accumulate(steps, initial=MARGIN + half_widths[0]))
+    steps = (
+        sum(pair) + _CAPTION + drop for pair, drop in zip(pairwise(half_heights), drops)
+    )
+    ys = list(accumulate(steps, initial=_TOP + half_heights[0]))
+
+    for at, (solid, (column, row)) in enumerate(zip(solids, cells)):
+        x, y = xs[column], ys[row]
+        solid.draw(canvas, x, y)
+        if (skip := solid.volume.skip) is not None:
+            start = xs[cells[skip][0]] + solids[skip].half_width + 4
+            canvas.edges.append(
+                Edge([(start, y), (x - solid.half_width - 4, y)], dashed=True)
+            )
+        if not at:
+            continue
+        last, (last_column, last_row) = solids[at - 1], cells[at - 1]
+        if last_row == row:
+            solid.draw_arrow(
+                canvas, xs[last_column] + last.half_width, x - solid.half_width, y
+            )
+            continue
+        if last_row < row:
+            start, end = (
+                ys[last_row] + last.half_height + _CAPTION,
+                y - solid.half_height - 4,
+            )
+        else:
+            start, end = (
+                ys[last_row] - last.half_height - 4,
+                y + solid.half_height + _CAPTION,
+            )
+        canvas.edges.append(Edge([(xs[last_column], start), (x, end)]))
+        upper = min(row, last_row)
+        first = ys[upper] + half_heights[upper] + _CAPTION + _LINE + 4
+        for below, line in enumerate(solid.volume.how):
+            canvas.write(Text(x + 7, first + _LINE * below, line, 10, "start", FAINT))
+    return x + solid.half_width, y
