@@ -10,6 +10,7 @@ if __name__ == "__main__":
         "warm_check",
         "answers",
         "editor",
+        "playground",
         "scaling",
         "memory",
         "set_up",

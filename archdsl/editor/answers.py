@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from archdsl.advice.explanations import meaning
-from archdsl.analysis.checker import check_file
+from archdsl.advice.review import review
+from archdsl.analysis.checker import Checked, check_file
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
-from archdsl.diagnostics import Fault, Source, Span
+from archdsl.diagnostics import Diagnostic, Fault, Source, Span
 from archdsl.diagnostics.words import abridged, listed
 from archdsl.editor import shapes
 from archdsl.evaluate.calls import argument_names
@@ -47,18 +48,55 @@ class Completion(NamedTuple):
     detail: str = ""
 
 
+class Marker(NamedTuple):
+    """A diagnostic as an editor shows it."""
+
+    span: Span
+    message: str
+    related: list[tuple[Span, str]]
+
+    @classmethod
+    def of(cls, diagnostic: Diagnostic, home: Source) -> "Marker":
+        help = [f"help: {diagnostic.help}"] if diagnostic.help else []
+        message = "\n".join([diagnostic.message, *diagnostic.notes, *help])
+        if diagnostic.span.source == home:
+            return cls(diagnostic.span, message, diagnostic.related)
+        # A fault in an imported block is shown at the top of the file that uses it.
+        related = [(diagnostic.span, diagnostic.message), *diagnostic.related]
+        return cls(Span(home, 0, len(home.line(1))), message, related)
+
+
 class Answers:
     """Completion and hover on layers need only the text, so they work while it does not parse."""
 
-    def __init__(self, source: Source, memos: Memos) -> None:
-        self.source = source
-        self.checked = check_file(Target(source), Overrides(), memos)
+    def __init__(
+        self,
+        source: Source,
+        memos: Memos,
+        net: str | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
+        self.source, self._memos = source, memos
+        self._request = Target(source, net), overrides or Overrides(), memos
+
+    @cached_property
+    def checked(self) -> Checked:
+        return check_file(*self._request)
+
+    @cached_property
+    def reviewed(self) -> Checked:
+        """With the fixes. They take many checks, so they are searched for only when asked."""
+        return review(*self._request) if self.checked.errors else self.checked
 
     @cached_property
     def _namespace(self) -> Namespace | None:
         with suppress(Fault):
-            return link(self.source, self.checked.memos)
+            return link(self.source, self._memos)
         return None
+
+    @property
+    def nets(self) -> list[Defined]:
+        return self._namespace.nets if self._namespace else []
 
     @cached_property
     def _text(self) -> str:
@@ -68,8 +106,8 @@ class Answers:
     def _instances(self) -> list[Instance]:
         return all_instances(each.circuit for each in self.checked.reports)
 
-    def hints(self) -> Iterator[tuple[int, str]]:
-        """Each net's total, and the shape after each layer or equation: the first, if it has several."""
+    def shape_hints(self) -> Iterator[tuple[int, str]]:
+        """The shape after each layer or equation: the first, if it has several."""
         ends: dict[int, dict[str, None]] = {}
         for instance in self._instances:
             for span, tensor in shapes.results(instance):
@@ -77,6 +115,10 @@ class Answers:
                     ends.setdefault(span.end, {})[str(tensor)] = None
         for offset, found in ends.items():
             yield offset, next(iter(found)) + " …" * (len(found) > 1)
+
+    def hints(self) -> Iterator[tuple[int, str]]:
+        """The shapes, and each net's total."""
+        yield from self.shape_hints()
         for report in self.checked.reports:
             if report.circuit and report.complete:
                 node = report.circuit.defined.node

@@ -9,11 +9,8 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
-from archdsl.advice.review import review
-from archdsl.analysis.locate import Target
-from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Diagnostic, Fault, Source, Span
-from archdsl.editor.answers import Answers
+from archdsl.editor.answers import Answers, Marker
 from archdsl.memo import Memos
 from archdsl.syntax.formatter import formatted
 
@@ -77,21 +74,10 @@ def _location(span: Span, home: Source) -> types.Location:
 
 
 def _published(diagnostic: Diagnostic, home: Source) -> types.Diagnostic:
-    span, related = diagnostic.span, diagnostic.related
-    if span.source != home:
-        # A fault in an imported block is shown at the top of the file that uses it.
-        span, related = (
-            Span(home, 0, len(home.line(1))),
-            [(span, diagnostic.message), *related],
-        )
-    lines = [
-        diagnostic.message,
-        *diagnostic.notes,
-        *([f"help: {diagnostic.help}"] if diagnostic.help else []),
-    ]
+    span, message, related = Marker.of(diagnostic, home)
     return types.Diagnostic(
         _range(span),
-        "\n".join(lines),
+        message,
         severity=types.DiagnosticSeverity.Error
         if diagnostic.severity == "error"
         else types.DiagnosticSeverity.Warning,
@@ -147,7 +133,6 @@ def closed(params: types.DidCloseTextDocumentParams) -> None:
     types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickFix]),
 )
 def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
-    """Fixes take many checks, so they are searched for only when asked."""
     source = _source(params.text_document.uri)
     start, end = (
         _offset(source, position) for position in (params.range.start, params.range.end)
@@ -162,7 +147,6 @@ def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
 
     if not any(map(is_here, _answers(source).checked.errors)):
         return []
-    checked = review(Target(source), Overrides(), _answers(source).checked.memos)
     return [
         types.CodeAction(
             fix.description[0].upper() + fix.description[1:],
@@ -177,7 +161,7 @@ def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
                 }
             ),
         )
-        for diagnostic in filter(is_here, checked.errors)
+        for diagnostic in filter(is_here, _answers(source).reviewed.errors)
         for fix in diagnostic.fixes
     ]
 

@@ -6,8 +6,6 @@ import textwrap
 from collections import defaultdict
 from typing import NamedTuple
 
-from ruff.__main__ import find_ruff_bin
-
 from archdsl import limits
 from archdsl.analysis.report import Report
 from archdsl.analysis.side_files import constants_file
@@ -34,6 +32,9 @@ class Generated(NamedTuple):
     @property
     def source(self) -> str:
         """The same program, laid out by ruff for people to read."""
+        # The playground has no such program, and formats `program` with ruff's WebAssembly.
+        from ruff.__main__ import find_ruff_bin
+
         options = ["--isolated", "--no-cache", "--stdin-filename=net.py"]
         return subprocess.run(
             [find_ruff_bin(), "format", *options],
