@@ -29,6 +29,12 @@ def test_help_has_an_example_that_the_command_takes(run, name):
         cli.get_command(None, name).make_context(name, arguments)
 
 
+def test_help_lists_each_command_once_under_its_job(run):
+    _, _, jobs = run("--help").stdout.partition("Write a net:")
+    assert re.findall(r"^  (\w+) ", jobs, re.MULTILINE) == COMMANDS
+    assert jobs.index("Run it:") < jobs.index("  train ") and "..." not in jobs
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_option_is_described(name):
     options = [

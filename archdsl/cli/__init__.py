@@ -13,26 +13,13 @@ import click
 from archdsl.cli import console
 from archdsl.diagnostics import SpecError, UsageError
 
-_COMMANDS = (
-    "check",
-    "build",
-    "list",
-    "explain",
-    "show",
-    "costs",
-    "compare",
-    "sizes",
-    "fit",
-    "bench",
-    "train",
-    "eval",
-    "predict",
-    "import",
-    "diff",
-    "draw",
-    "fmt",
-    "lsp",
-)
+_JOBS = {
+    "Write a net": ("check", "explain", "fmt", "lsp"),
+    "Start from another": ("list", "show", "import"),
+    "Study it": ("draw", "costs", "sizes", "fit", "compare", "diff"),
+    "Run it": ("build", "train", "eval", "predict", "bench"),
+}
+_COMMANDS = [name for names in _JOBS.values() for name in names]
 
 
 class _Commands(click.Group):
@@ -46,6 +33,21 @@ class _Commands(click.Group):
             f"{__name__}.{name}{'_' * iskeyword(name)}"
         ).command
         return command
+
+    def format_commands(
+        self, ctx: click.Context, formatter: click.HelpFormatter
+    ) -> None:
+        widest = max(map(len, _COMMANDS))
+        for job, names in _JOBS.items():
+            commands = ((name, self.get_command(ctx, name)) for name in names)
+            # Each summary is a first sentence, which is wrapped and not cut.
+            rows = [
+                (name.ljust(widest), each.get_short_help_str(200))
+                for name, each in commands
+                if each
+            ]
+            with formatter.section(job):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
