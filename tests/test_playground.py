@@ -159,6 +159,23 @@ def test_neither_a_reload_nor_a_link_loses_the_draft(page, address):
     expect_total(other, 50)
 
 
+def test_two_tabs_on_one_draft_keep_both_edits(page, address):
+    page.goto(address)
+    write(page, "[2] → Linear(3)")
+    other = page.context.new_page()
+    other.goto(address)
+    other.select_option(
+        "#menu",
+        other.locator("optgroup[label='Your drafts'] option").get_attribute("value"),
+    )
+    write(page, "[2] → Linear(4)")
+    expect_total(page, 12)
+    write(other, "[2] → Linear(5)")
+    for tab, params in ((page, 12), (other, 15)):
+        tab.reload()
+        expect_total(tab, params)
+
+
 def test_hostile_text_stays_text_and_a_huge_spec_leaves_the_page_working(page, address):
     markup = "</text></svg><img src=x id=planted>"
     page.goto(

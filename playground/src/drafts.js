@@ -6,6 +6,8 @@ const FIELD = "set.";
 const ADDRESS_DELAY_MS = 400;
 
 let addressTimer;
+// What this tab last read or wrote under its key.
+let seen = null;
 
 export function linkTo({ text, net, fields }) {
   const typed = Object.entries(fields).map(([name, value]) => [FIELD + name, value]);
@@ -45,14 +47,16 @@ export function enter(draft, key, isNew) {
   clearTimeout(addressTimer);
   const state = key ?? `${PREFIX}${Date.now()} ${Math.random()}`;
   history[isNew ? "pushState" : "replaceState"](state, "", linkTo(draft));
+  seen = key ? localStorage.getItem(key) : null;
 }
 
 export function save(draft) {
   const readdress = () => history.replaceState(history.state, "", linkTo(draft));
   clearTimeout(addressTimer);
   try {
-    if (!history.state) enter(draft);
-    localStorage[history.state] = JSON.stringify({ draft, time: Date.now() });
+    // If another tab has changed this draft, both versions are kept.
+    if (!history.state || localStorage.getItem(history.state) !== seen) enter(draft);
+    seen = localStorage[history.state] = JSON.stringify({ draft, time: Date.now() });
     addressTimer = setTimeout(readdress, ADDRESS_DELAY_MS);
   } catch {
     // With storage full or forbidden, the address is the only copy, and must not lose to an older one.
