@@ -114,11 +114,7 @@ def fit(
         raise UsageError("give a budget of params, macs or memory, such as 5M")
     if report.circuit is None:
         raise SpecError(report.errors)
-    numbers = {
-        each: value
-        for each, value in report.circuit.arguments.items()
-        if type(value) in (int, float)
-    }
+    numbers = report.circuit.numeric_arguments
     if name not in (*numbers, *_OF_THE_INPUT):
         raise UsageError(
             f"{report.name} has no numeric parameter {name!r}; there is {listed(numbers) or 'none'}. "

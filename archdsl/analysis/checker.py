@@ -139,7 +139,6 @@ def _wired(net: Defined, target: Target, overrides: Overrides, memos: Memos) -> 
     report = Report(
         net.name,
         target=target._replace(source=net.namespace.file.source, net=net.name),
-        parameters={name: overrides.parameters[name] for name in arguments},
         overrides=overrides,
         given_input=given,
         overridden=(*arguments, *(["input"] if given else [])),

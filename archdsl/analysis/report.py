@@ -1,6 +1,6 @@
 """Everything that checking finds out about one net."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -46,8 +46,6 @@ class Report:
     circuit: Instance | None = None
     """None if the spec could not be read as far as the net."""
     target: Target | None = None
-    parameters: Mapping[str, Any] = field(default_factory=dict)
-    """Those that were overridden, as they were given."""
     overrides: Overrides = field(default_factory=Overrides)
     given_input: plan.Part | None = None
     overridden: tuple[str, ...] = ()

@@ -87,9 +87,7 @@ def derive(report: Report, names: Sequence[str] = (), shape: Any = None) -> Cost
     With neither, it takes all the whole-number parameters that a formula can be given in.
     """
     circuit, given = report.sound_circuit(), None if shape is None else OpenInput(shape)
-    numbers = {
-        name: x for name, x in circuit.arguments.items() if type(x) in (int, float)
-    }
+    numbers = circuit.numeric_arguments
     sizes = given.names if given else []
     for name in names:
         if name not in numbers and name not in sizes:

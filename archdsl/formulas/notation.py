@@ -45,6 +45,8 @@ class Notation(NamedTuple):
 
     def write(self, value: Expr) -> str:
         """With the terms of the highest degree first."""
+        if isinstance(value, Atom):
+            return self._atom(value)
         terms = [term.as_coeff_Mul() for term in sympy.Add.make_args(value)]
         divisor = math.lcm(*(int(coefficient.q) for coefficient, _ in terms))
         written = sorted(
@@ -59,8 +61,6 @@ class Notation(NamedTuple):
             text += (" - " if coefficient < 0 else " + ") + self.times.join(
                 [*parts, *filter(None, [product])]
             )
-        if isinstance(value, Atom):
-            return self._atom(value)
         text = text.removeprefix(" + ") if text[1] == "+" else f"-{text[3:]}"
         return text if divisor == 1 else self.fraction.format(text, divisor)
 

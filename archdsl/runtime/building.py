@@ -156,12 +156,14 @@ def build(
             buffer.data = buffer.contiguous()
     model = model.to(dtype) if dtype else model
     companions, constants = companions_of(report, text)
+    given = report.overrides.parameters
+    own = {name: given[name] for name in report.overridden if name in given}
     vars(model)[ORIGIN] = Origin(
         report.flat,
         classes_of(model),
         report.target if report.overridden else None,
         companions._replace(constants=_fill(model, report.flat, constants)),
-        report.target and report.target._replace(saved=Overrides(report.parameters)),
+        report.target and report.target._replace(saved=Overrides(own)),
     )
     return model
 

@@ -1,6 +1,6 @@
 """Work out the task from a net and its labels, and give the net its examples in that task's terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
@@ -35,6 +35,10 @@ def class_values(labels: LabelFacts) -> list[int]:
     rest = [each for each in values if each >= 0 and each != _VOID]
     is_void = len(rest) > 1 and 1 in rest and max(rest) < _VOID - 1
     return [each for each in values if each >= 0 and not (each == _VOID and is_void)]
+
+
+def _class_names(values: list[int], corpus: Corpus) -> list[str]:
+    return [corpus.words[x] if corpus.words else masks.name_of(x) for x in values]
 
 
 def outputs_wanted(labels: LabelFacts | None) -> int | None:
@@ -82,9 +86,7 @@ def choose(
         if not is_binary and values[0] >= 0 and values[-1] < count and not corpus.words:
             values = list(range(count))
         if is_binary or len(values) == count:
-            names = [
-                corpus.words[x] if corpus.words else masks.name_of(x) for x in values
-            ]
+            names = _class_names(values, corpus)
             return "class of each position" if shape else "class", names
         advice = f"It must give {len(values)} scores" + " at each position" * bool(
             shape
@@ -140,12 +142,10 @@ def windows(corpus: Corpus, report: Report) -> Corpus:
             )
         return Arrays([ids[: len(ids) // length * length].reshape(-1, length)])
 
-    return Corpus(
-        corpus.name,
-        cut(corpus.training) or corpus.training,
-        cut(corpus.validation),
-        corpus.words,
-        corpus.is_repeatable,
+    return replace(
+        corpus,
+        training=cut(corpus.training) or corpus.training,
+        validation=cut(corpus.validation),
     )
 
 
@@ -204,7 +204,7 @@ class Posed:
                 f"{corpus.name} has {'no ' * (labels is None)}labels, but the task is the {recipe.task}"
             )
         values = class_values(labels) if labels and recipe.classes else []
-        names = [corpus.words[x] if corpus.words else masks.name_of(x) for x in values]
+        names = _class_names(values, corpus)
         if (
             recipe.task == "class of each position"
             and str(_VOID) not in recipe.classes

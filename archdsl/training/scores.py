@@ -2,10 +2,11 @@
 
 import math
 import warnings
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torchmetrics.functional import classification as metrics
@@ -13,21 +14,30 @@ from torchmetrics.functional import classification as metrics
 from archdsl.diagnostics import UsageError
 
 
-class Scored(Protocol):
+class Scored(ABC):
+    samples: int
+    """Needed by the default `to_json` and `summary`."""
+
     @property
+    @abstractmethod
     def headline(self) -> dict[str, float]:
         """What the history keeps of each epoch, the most telling first."""
 
     @property
     def baseline(self) -> str | None:
         """The way of guessing that it does no better than, if there is one."""
+        return None
 
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> dict[str, Any]:
+        return {"samples": self.samples, **self.headline}
 
     def table(self) -> list[list[str]]:
         """With its heading; or empty."""
+        return []
 
-    def summary(self) -> str: ...
+    def summary(self) -> str:
+        text = described(self.headline)
+        return f"{text[0].upper()}{text[1:]}, on {self.samples:,} samples"
 
 
 TITLES = {
@@ -50,11 +60,6 @@ def described(figures: dict[str, float]) -> str:
     )
 
 
-def _sentence(figures: dict[str, float], samples: int) -> str:
-    text = described(figures)
-    return f"{text[0].upper()}{text[1:]}, on {samples:,} samples"
-
-
 def _cell(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.4f}"
 
@@ -73,7 +78,7 @@ class ClassScore(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scores(Scored):
     logits: Tensor
     labels: Tensor
     classes: list[str]
@@ -175,7 +180,7 @@ def _one_class(confusion: Tensor) -> str | None:
 
 
 @dataclass(frozen=True)
-class MaskScores:
+class MaskScores(Scored):
     samples: int
     confusion: Tensor
     """Of positions, with a row for each true class."""
@@ -203,7 +208,7 @@ class MaskScores:
     def to_json(self) -> dict[str, Any]:
         rows = zip(self.classes, self.confusion.sum(1).tolist(), self.ious)
         classes = [dict(zip(("name", "positions", "iou"), row)) for row in rows]
-        return {"samples": self.samples, **self.headline, "classes": classes}
+        return {**super().to_json(), "classes": classes}
 
     def table(self) -> list[list[str]]:
         rows = (
@@ -212,12 +217,9 @@ class MaskScores:
         )
         return [["Class", "Positions", "IoU"], *rows]
 
-    def summary(self) -> str:
-        return _sentence(self.headline, self.samples)
-
 
 @dataclass(frozen=True)
-class NumberScores:
+class NumberScores(Scored):
     """Each tensor has a sum over the samples for each of a label's numbers."""
 
     samples: int
@@ -239,32 +241,13 @@ class NumberScores:
     def baseline(self) -> str | None:
         return "always giving the mean" if self.headline["r2"] <= 0 else None
 
-    def to_json(self) -> dict[str, Any]:
-        return {"samples": self.samples, **self.headline}
-
-    def table(self) -> list[list[str]]:
-        return []
-
-    def summary(self) -> str:
-        return _sentence(self.headline, self.samples)
-
 
 @dataclass(frozen=True)
-class TokenScores:
+class TokenScores(Scored):
     samples: int
     loss: float
     accuracy: float
-    baseline = None
 
     @property
     def headline(self) -> dict[str, float]:
         return {"perplexity": math.exp(min(self.loss, 700)), "accuracy": self.accuracy}
-
-    def to_json(self) -> dict[str, Any]:
-        return {"samples": self.samples, **self.headline}
-
-    def table(self) -> list[list[str]]:
-        return []
-
-    def summary(self) -> str:
-        return _sentence(self.headline, self.samples)

@@ -90,19 +90,18 @@ class Segmentation(Task):
 
 
 class Regression(Task):
+    def _mean_and_std(self, like: Tensor) -> tuple[Tensor | int, Tensor | int]:
+        return self.recipe.targets.tensors(like) if self.recipe.targets else (0, 1)
+
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        mean, std = (
-            self.recipe.targets.tensors(target) if self.recipe.targets else (0, 1)
-        )
+        mean, std = self._mean_and_std(target)
         scaled = ((target - mean) / std).to(torch.float32)
         return F.mse_loss(output.float(), scaled, reduction="sum") / output.size(1)
 
     def numbers(self, output: Tensor) -> Tensor:
         """In the labels' own units."""
         output = output.double()
-        mean, std = (
-            self.recipe.targets.tensors(output) if self.recipe.targets else (0, 1)
-        )
+        mean, std = self._mean_and_std(output)
         return output * std + mean
 
     def tally(self, tally: Any, output: Tensor, target: Tensor) -> Any:

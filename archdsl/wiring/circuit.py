@@ -293,6 +293,12 @@ class Instance:
         return next(iter(self.outputs.values()))
 
     @property
+    def numeric_arguments(self) -> dict[str, float]:
+        return {
+            name: x for name, x in self.arguments.items() if type(x) in (int, float)
+        }
+
+    @property
     def alias(self) -> BlockStep | None:
         """The block that this definition is, if it is only one unlabelled call."""
         return self.labels.step if isinstance(self.labels.step, BlockStep) else None
