@@ -179,7 +179,7 @@ class Node:
         return tuple(filter(None, reversed(written)))
 
     def regions(self) -> Iterator[Region]:
-        """Those that hold it, innermost first."""
+        """The regions that hold the node, innermost first."""
         region = self.region
         while region:
             yield region

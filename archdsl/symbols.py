@@ -217,7 +217,7 @@ def variables_of(value: object) -> frozenset[Variable]:
 
 
 def key_of(value: object) -> Hashable:
-    """Equal for values that are written alike; `1`, `1.0` and `true` all differ."""
+    """A key that is equal for values that are written alike; `1`, `1.0` and `true` all differ."""
     if type(value) is int:
         return value
     if isinstance(value, tuple):
@@ -230,7 +230,7 @@ def same(first: object, second: object) -> bool:
 
 
 def kind_of(value: object) -> Kind | None:
-    """None for a value that generated code cannot hold in a variable."""
+    """A value's kind; None for a value that generated code cannot hold in a variable."""
     if isinstance(value, bool | int | float):
         return type(value)
     if isinstance(value, tuple):

@@ -28,7 +28,7 @@ def fixed(target: Target, overrides: Overrides) -> Source:
 
 
 def safe_edits(checked: Checked, target: Target, overrides: Overrides) -> list[Edit]:
-    """`checked` is the result for `target` as it stands."""
+    """The edits that can be made without asking. `checked` is the result for `target` as it stands."""
     withdrawn: set[Edit] = set()
     try:
         for _ in range(_MOST_ROUNDS):

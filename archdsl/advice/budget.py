@@ -100,7 +100,10 @@ class Usage(NamedTuple):
 def fit(
     report: Report, name: str, usage: Usage | None = None, **most: float | str | None
 ) -> Fitted:
-    """`most` limits any of `params`, `macs` and `memory`. `name` is a parameter, `batch`, `length` or `size`.
+    """The largest value of one setting that stays within a budget.
+
+    `most` limits any of `params`, `macs` and `memory`. `name` is a parameter, `batch`, `length` or
+    `size`.
 
     A parameter whose value is a float is varied in hundredths. Raises `UsageError` if the net
     shrinks as the parameter grows, since bisection would then miss values.

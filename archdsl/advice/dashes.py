@@ -114,7 +114,7 @@ def _shape(word: str) -> tuple[str, str]:
 
 
 def _layer(kind: str, part: dict[str, str], is_last: bool) -> tuple[str, str]:
-    """Also the key of what it assumes."""
+    """One part of the notation as a layer, and the key of what that layer assumes."""
     word = part["word"].upper()
     if kind == "layer":
         # A loss follows the net, and is no layer of it.

@@ -21,7 +21,7 @@ _MOST_SETTINGS = 10_000
 
 
 class Contender(NamedTuple):
-    """Its figures are None if the net has faults at this setting."""
+    """A net in a comparison, with its figures. They are None if the net has faults at this setting."""
 
     name: str
     setting: Mapping[str, Any]

@@ -126,7 +126,10 @@ def in_words(working: Collection[int], tried: Collection[int]) -> str:
 
 
 def explore(report: Report) -> Sizes:
-    """Raises `SpecError` if the net has a fault that no size of input cures."""
+    """The input sizes at which a net works.
+
+    Raises `SpecError` if the net has a fault that no size of input cures.
+    """
     if report.circuit is None or any(
         error.code not in (*ABOUT_SIZES, "not-divisible", "expect")
         for error in report.faults

@@ -14,7 +14,7 @@ from archdsl.layers.recurrent import LSTM, Recurrent
 
 
 class Cache(NamedTuple):
-    """In values, for one sequence."""
+    """The size of a decoding cache, in values, for one sequence."""
 
     per_token: int
     """What each further token adds, until any window is full."""
@@ -30,7 +30,10 @@ class _Kept(NamedTuple):
 
 
 def cache_of(graph: Graph) -> Cache | None:
-    """None unless the net is causal in its sequences, or in the last ones, as a decoder is."""
+    """What a net keeps while it decodes.
+
+    None unless the net is causal in its sequences, or in the last ones, as a decoder is.
+    """
     sequences = [x for x in graph.inputs if x.tensor.rank == 1]
     for first in range(len(sequences)):
         try:

@@ -47,7 +47,10 @@ def check_file(
     memos: Memos | None = None,
     only_one: bool = False,
 ) -> Checked:
-    """With `only_one`, a file of several nets is a `UsageError` unless `target` names one."""
+    """Checks the nets of a file.
+
+    With `only_one`, a file of several nets is a `UsageError` unless `target` names one.
+    """
     overrides, memos = overrides.over(target.saved), memos or Memos()
     try:
         namespace = link(target.source, memos)

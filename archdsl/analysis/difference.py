@@ -21,7 +21,7 @@ _MARKS = {
 
 
 class Difference:
-    """Raises `SpecError` if either net has errors."""
+    """What differs between two nets. Raises `SpecError` if either net has errors."""
 
     def __init__(self, old: Report, new: Report) -> None:
         for report in (old, new):
@@ -96,7 +96,7 @@ class Difference:
 
 
 def _as_written(pairs: list[Pair], old: Report, new: Report) -> list[Pair]:
-    """Without conversions, and with one pair for all the operations of an equation."""
+    """The pairs that a reader would count: no conversions, and one for all the operations of an equation."""
     wholes = Outline(old.flat).wholes | Outline(new.flat).wholes
     pairs = [
         pair for pair in pairs if not any(n and is_conversion(n) for n in pair[:2])

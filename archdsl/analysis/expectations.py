@@ -91,7 +91,10 @@ def judge(
     actual: Callable[[str], list[int]] | None,
     graph: Callable[[], Graph],
 ) -> Outcome:
-    """`actual` gives the net's numbers for a quantity's name. Without it the line is only read."""
+    """Whether an `expect` line holds.
+
+    `actual` gives the net's numbers for a quantity's name. Without it the line is only read.
+    """
     text = " ".join(node.span.text.split())
     try:
         expected = _quantities(node)
@@ -108,7 +111,10 @@ def judge(
 
 
 def judge_causal(node: tree.Expectation, graph: Graph | None) -> Outcome:
-    """It holds under overrides too, so only a net with faults has no `graph`."""
+    """Whether an `expect causal` line holds.
+
+    It holds under overrides too, so only a net with faults has no `graph`.
+    """
     from archdsl.analysis.causality import Leak, Timeline
 
     text = " ".join(node.span.text.split())

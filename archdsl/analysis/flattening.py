@@ -80,7 +80,7 @@ def _joined(path: str, name: str) -> str:
 
 
 def _name_of(equation: plan.Label, instance: Instance) -> str:
-    """Its own name, or all those that its list is unpacked into."""
+    """What an equation's result is called: its own name, or all those that its list is unpacked into."""
     for entry in instance.defined.node.where:
         targets = entry.names() if isinstance(entry, tree.LocalName) else ()
         names = [name.text for name in targets]

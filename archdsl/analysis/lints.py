@@ -15,7 +15,10 @@ _WITHOUT_RELU = {"FC": "Linear", "CNN": "Conv"}
 
 
 def warnings_for(net: Defined, graph: Graph | None) -> list[Diagnostic]:
-    """`graph` is None if some of its sizes are unknown."""
+    """Warnings about a net that runs, but is probably not what was meant.
+
+    `graph` is None if some of its sizes are unknown.
+    """
     found = list(_unused_parameters(net))
     if graph:
         found += _in_graph(graph)

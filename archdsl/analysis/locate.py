@@ -28,13 +28,13 @@ class Target(NamedTuple):
 
     @property
     def weights(self) -> str | None:
-        """Those that a run or a published model brings."""
+        """The weights that a run or a published model brings."""
         if self.run:
             return str(self.run)
         return self.published.weights if self.published else None
 
     def text(self) -> str:
-        """Its file, after a comment with what a run has overridden."""
+        """The spec's text, after a comment with what a run has overridden."""
         given = {**self.saved.parameters, "input": self.saved.input}
         settings = (
             f"{name} = {getattr(value, 'text', value)}"
@@ -51,7 +51,10 @@ def _by_lower_name() -> dict[str, Path]:
 
 
 def locate(spec: str | os.PathLike[str]) -> Target:
-    """`spec` is a path, `path:Net`, a run's folder, a published model, or a bundled net or file's name."""
+    """The file and net that a user's word stands for.
+
+    `spec` is a path, `path:Net`, a run's folder, a published model, or a bundled net or file's name.
+    """
     text = os.fspath(spec)
     if _is_published(text):
         from archdsl.analysis.published import find

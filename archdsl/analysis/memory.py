@@ -36,7 +36,7 @@ class Load(NamedTuple):
         return DTYPES[self.dtype]
 
     def checked(self) -> "Load":
-        """It also takes a dtype of torch, and any letter case."""
+        """This load, validated. Its dtype may come as one of torch, and names in any letter case."""
         load = Load(
             self.batch,
             str(self.dtype).removeprefix("torch."),
@@ -51,7 +51,10 @@ class Load(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """In bytes. Kernels' workspaces and the allocator's overhead are left out."""
+    """The memory that a net needs, in bytes.
+
+    Kernels' workspaces and the allocator's overhead are left out.
+    """
 
     weights: int
     activations: int

@@ -30,7 +30,9 @@ class Folded(Layer):
 
 
 class Outline:
-    """Its nodes take and give the graph's own values. `origin` leads from those past the conversions.
+    """A graph without its layout conversions, grouped into regions.
+
+    Its nodes take and give the graph's own values. `origin` leads from those past the conversions.
 
     Layers with weights, and all that has a label, stay outside an equation's node. So what an
     equation computes for one of them has a node of its own.
@@ -56,7 +58,7 @@ class Outline:
                 yield item
 
     def nodes(self, item: Node | Region | None = None) -> Iterator[Node]:
-        """Those in a region, or in the net, in running order."""
+        """The nodes of a region, or of the net, in running order."""
         if isinstance(item, Node):
             yield item
             return
@@ -101,7 +103,7 @@ def shortened(text: str, longest: int) -> str:
 
 
 def equation_text(written: str) -> str:
-    """On one line, and without comments."""
+    """An equation as it was written, on one line and without comments."""
     text = " ".join(_COMMENT_OR_STRING.sub(r"\1", written).split())
     return text.replace("( ", "(").replace(" )", ")")
 

@@ -21,7 +21,9 @@ Vague = Literal["all", "unknown"]
 
 
 def receptive_fields(graph: Graph) -> dict[Value, Shape | Vague]:
-    """In input cells for each spatial axis, padding included. Values that depend on no input are left out.
+    """How much of the input each value sees.
+
+    In input cells for each spatial axis, padding included. Values that depend on no input are left out.
 
     So are the statistics that norms gather over positions, as is usual.
     """

@@ -213,7 +213,7 @@ class Report:
         }
 
     def written(self, format: Format) -> str:
-        """Its table as Markdown, CSV or LaTeX."""
+        """The report's table as Markdown, CSV or LaTeX."""
         self.sound_circuit()
         return pasted(self, format)
 

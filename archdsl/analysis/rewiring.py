@@ -10,7 +10,7 @@ from archdsl.graph import Graph, Node, Value
 
 
 def _paired_names(old: list[str], new: list[str]) -> dict[str, str]:
-    """Equal names belong together. The others count as renamed, in order."""
+    """Pairs the names of two versions. Equal names belong together. The others count as renamed, in order."""
     renamed = zip(
         (name for name in old if name not in new),
         (name for name in new if name not in old),

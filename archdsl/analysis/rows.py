@@ -132,7 +132,10 @@ class _Lister:
         )
 
     def _mixture_rows(self, node: Node, whole: Row) -> Iterator[Row]:
-        """Its gate, and one expert for all. Every expert has parameters, but only the chosen have MACs."""
+        """The rows of a mixture: its gate, and one expert for all.
+
+        All have parameters, but only the chosen have MACs.
+        """
         layer, x, depth = node.layer, node.x, whole.depth + 1
         assert isinstance(layer, MoE) and node.expert
         yield whole._replace(params=None, macs=None, arithmetic="")
@@ -184,7 +187,7 @@ class _Lister:
 
 
 def _signature(item: Node | Region) -> Hashable:
-    """Equal for the rounds of a repeat, as long as they get the same shapes."""
+    """A key that is equal for the rounds of a repeat, as long as they get the same shapes."""
     if item.label or (isinstance(item, Region) and item.kind == "reuse"):
         return item
     if isinstance(item, Node):

@@ -40,7 +40,7 @@ class Normalisation(_Stored):
     std: list[PositiveFloat]
 
     def tensors(self, like: Any) -> tuple[Any, Any]:
-        """In float64, unless `like` is on a device that lacks it."""
+        """The mean and the deviation as tensors: in float64, unless `like` is on a device that lacks it."""
         like = like if like.is_mps else like.new_empty(0).double()
         return like.new_tensor(self.mean), like.new_tensor(self.std)
 
@@ -129,7 +129,7 @@ class Recipe(_Stored):
     """That of the masks."""
 
     def as_json(self) -> str:
-        """Without what else a run records."""
+        """The recipe as JSON, without what else a run records."""
         return self.model_dump_json(include=set(Recipe.model_fields))
 
 

@@ -34,7 +34,10 @@ def table(
     load: Load | None = None,
     paint: Paint = plain,
 ) -> str:
-    """`verbose` gives each layer a row and shows the arithmetic. `load` adds receptive fields and memory."""
+    """The table that `check` prints.
+
+    `verbose` gives each layer a row and shows the arithmetic. `load` adds receptive fields and memory.
+    """
     head, *lines, foot = aligned(cells_of(report, verbose, load), numeric_from=4)
     rule = paint("─" * max(map(width, [head, foot])), "frame")
     title = paint(printable(report.name), "strong")

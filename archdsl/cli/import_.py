@@ -98,7 +98,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def _alone(spec: "ImportedSpec") -> str:
-    """Its text, for a stream that no file can go beside."""
+    """The spec's text, for a stream that no file can go beside."""
     if not spec.side_files:
         return spec
     names = listed(f"a {suffix}" for suffix in spec.side_files)

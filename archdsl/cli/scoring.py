@@ -85,7 +85,7 @@ def say_scores(scores: "Scored") -> None:
 
 
 def which_weights(source: str) -> str | None:
-    """For a run that has two sets."""
+    """Says which weights are used, if a run has two sets."""
     from archdsl.analysis.runs import BEST_WEIGHTS
 
     if not (best := Path(source, BEST_WEIGHTS)).is_file():

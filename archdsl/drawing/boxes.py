@@ -53,7 +53,10 @@ class Panel:
     def _append(
         self, title: str, inputs: list[Value], output: Value, names: Sequence[str] = ()
     ) -> Symbol | None:
-        """`names` are those of the last inputs. None if it has inputs, and none of them is drawn."""
+        """Adds a symbol to the diagram.
+
+        `names` are those of the last inputs. None if it has inputs, and none of them is drawn.
+        """
         named = zip(map(origin, inputs), [*[""] * (len(inputs) - len(names)), *names])
         drawn = [
             (self._drawn[value], name) for value, name in named if value in self._drawn
@@ -107,7 +110,7 @@ class Panel:
                 self._drawn[origin(value)] = tap
 
     def _form(self, block: Region) -> Hashable:
-        """Equal for calls that are alike, or that differ only in the rates of their dropout."""
+        """A key that is equal for calls that are alike, or that differ only in the rates of their dropout."""
         nodes = list(self._outline.nodes(block))
         if not any(isinstance(node.layer, _DROPOUTS) for node in nodes):
             return block.call
@@ -215,7 +218,7 @@ def _recursive_blocks(graph: Graph) -> set[int]:
 
 
 def _with_ranges(first: str, last: str) -> str:
-    """`Unit(0.1)` and `Unit(0.3)` give `Unit(0.1…0.3)`."""
+    """Two calls as one: `Unit(0.1)` and `Unit(0.3)` give `Unit(0.1…0.3)`."""
     ends = iter(_RATE.findall(last))
 
     def widened(rate: re.Match[str]) -> str:

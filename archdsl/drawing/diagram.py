@@ -117,7 +117,7 @@ class _Figure:
         )
 
     def turned(self, across: float, along: float) -> Point:
-        """As x and y, and back."""
+        """A point across and along the flow as x and y, or the reverse."""
         return (along, across) if self._sideways else (across, along)
 
     def draw(self, canvas: Canvas, left: float, top: float) -> None:

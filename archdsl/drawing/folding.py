@@ -17,7 +17,7 @@ class Bracket(NamedTuple):
 
 
 def folded(symbols: list[Symbol]) -> tuple[list[Symbol], list[Bracket]]:
-    """`symbols` are in running order."""
+    """Draws each run of equal symbols once, in a bracket with its count. `symbols` are in running order."""
     stretches = _stretches(symbols)
     signatures = [_signature(stretch) for stretch in stretches]
     kept: list[Symbol] = []

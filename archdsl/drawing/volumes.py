@@ -118,7 +118,7 @@ def _solids(volumes: list[Volume], tallest: float) -> list[_Solid]:
 
 
 def _draw_rows(canvas: Canvas, solids: list[_Solid]) -> Point:
-    """Returns where the last one ends."""
+    """Draws the solids in rows, and returns where the last one ends."""
     rooms = [solid.label_size[0] + 2 * solid.half_width for solid in solids]
     # Equal rows, so that the last is not left with one volume.
     row_width = sum(rooms) / (ceil(sum(rooms) / _PAGE_WIDTH) or 1)
@@ -156,7 +156,7 @@ def _cells(solids: list[_Solid]) -> list[tuple[int, int]]:
 
 
 def _draw_u(canvas: Canvas, solids: list[_Solid]) -> Point:
-    """Returns where the last one ends."""
+    """Draws the solids as a U, and returns where the last one ends."""
     cells = _cells(solids)
     columns, rows = (max(each) + 1 for each in zip(*cells))
     half_widths, gaps = [0.0] * columns, [0.0] * (columns + 1)

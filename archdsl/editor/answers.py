@@ -85,7 +85,7 @@ class Answers:
 
     @cached_property
     def reviewed(self) -> Checked:
-        """With the fixes. They take many checks, so they are searched for only when asked."""
+        """The check with its fixes. They take many checks, so they are searched for only when asked."""
         return review(*self._request) if self.checked.errors else self.checked
 
     @cached_property
@@ -135,13 +135,13 @@ class Answers:
         return Span(self.source, *match.span()) if match else None
 
     def hover(self, offset: int) -> str | None:
-        """Markdown."""
+        """The Markdown to show for the word at this offset."""
         word = self.word_at(offset)
         texts = [self._shapes_at(offset, word), word and self._about(word)]
         return "\n\n".join(filter(None, texts)) or None
 
     def _shapes_at(self, offset: int, word: Span | None) -> str:
-        """Those of a named tensor or of an operation's result, in each call of its definition."""
+        """The shapes of a named tensor or of an operation's result, in each call of its definition."""
         here = Span(self.source, offset, offset)
         declared = word and self._local(word)
         tensors: list[Tensor] = []

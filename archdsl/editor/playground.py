@@ -30,7 +30,10 @@ class Playground:
         self._last: tuple[Json, _Page] | None = None
 
     def answer(self, request: str) -> str:
-        """`request` has the `question`, its `arguments`, and the `draft` that it is about."""
+        """Answers the page, in JSON.
+
+        `request` has the `question`, its `arguments`, and the `draft` that it is about.
+        """
         given = json.loads(request)
         if not self._last or self._last[0] != given["draft"]:
             self._last = given["draft"], _Page(self._memos, **given["draft"])

@@ -208,7 +208,7 @@ def _spread(arguments: list[Argument]) -> list[Argument]:
 
 
 def _combined(callee: plan.LayerCall, given: list[Argument], span: Span) -> Any:
-    """`sum` of a list, and `max` and `min` of several values; None for any other call."""
+    """The value of `sum` of a list, or of `max` or `min` of several values; None for any other call."""
     layer, items = callee.entry.layer, [each.value for each in _spread(given)]
     is_list = len(given) == 1 and values.is_list(given[0].value)
     if not any(map(values.is_tensor, items)):
@@ -225,7 +225,9 @@ def _combined(callee: plan.LayerCall, given: list[Argument], span: Span) -> Any:
 
 
 def _folded(combine: Callable[[Any, Any], Any], items: list[Any]) -> Any:
-    """From left to right, but by halves in a long list of tensors, which would nest too deeply."""
+    """Combines items from left to right, but by halves in a long list of tensors, which would nest too
+    deeply.
+    """
     middle = len(items) // 2
     if len(items) <= _LONGEST_FOLD or not values.is_tensor(items[middle]):
         return reduce(combine, items)

@@ -49,7 +49,10 @@ class Namespace:
 
     @cached_property
     def names(self) -> NameUsage:
-        """Raises `Fault` if the file is nested too deeply to evaluate."""
+        """Where the file defines and uses each name.
+
+        Raises `Fault` if the file is nested too deeply to evaluate.
+        """
         return scan_names(self.file)
 
     @property

@@ -56,7 +56,10 @@ def _is_exact(name: str) -> bool:
 
 
 def scan_names(file: tree.File) -> NameUsage:
-    """Raises `Fault` if the tree is nested too deeply to evaluate, or was meant to be another."""
+    """Finds where each name is defined and used.
+
+    Raises `Fault` if the tree is nested too deeply to evaluate, or was meant to be another.
+    """
     result = NameUsage()
     members = {name.text for statement in file.imports for name in statement.names}
     members |= {node.name.text for node in file.definitions if not node.bare}
@@ -144,7 +147,7 @@ class _Scanner:
     def _require_brackets(
         self, entries: Sequence[tree.SyntaxNode], scope: dict[str, tree.Word]
     ) -> None:
-        """`q, k, v = …` parses as three entries, of which the first two name nothing."""
+        """Refuses `q, k, v = …`, which parses as three entries, of which the first two name nothing."""
         first = None
         for entry in entries:
             match entry:

@@ -102,7 +102,7 @@ class Call(Part):
 
     @property
     def key(self) -> Hashable:
-        """Equal for calls that are written alike."""
+        """A key that is equal for calls that are written alike."""
         raise NotImplementedError
 
     @cached_property
@@ -386,12 +386,12 @@ class Pieces(Wrapper):
 
 @record
 class Each(Wrapper):
-    """`Each(part)`."""
+    """`Each(part)`: one part, applied to every tensor of a tuple."""
 
 
 @record
 class Mixture(Wrapper):
-    """`MoE(part, …)`."""
+    """`MoE(part, …)`: copies of a part as experts, behind a gate."""
 
     call: LayerCall
 

@@ -89,7 +89,10 @@ _RANK = re.compile("([123])d")
 def unknown_name(
     node: tree.NameExpr, visible: Collection[str], declared: Collection[str]
 ) -> Diagnostic:
-    """`visible` holds the file's names that are in scope, `declared` all that it defines."""
+    """The error for a name that is not in scope.
+
+    `visible` holds the file's names that are in scope, `declared` all that it defines.
+    """
     name = node.name
     noun = "layer or block" if name[0].isupper() else "name"
     diagnostic = Diagnostic("unknown-name", f"there is no {noun} `{name}`", node.span)
@@ -120,7 +123,7 @@ def unknown_name(
 
 
 def _imports_of(name: str) -> list[str]:
-    """Also in another letter case, and with or without underscores."""
+    """The import lines that would define a name, whatever its letter case and underscores."""
     wanted = name.lower().replace("_", "")
     found = [
         (own != name, f'from "{path.stem}" import {own}')

@@ -102,7 +102,10 @@ def describe(value: Any) -> str:
 
 
 def require_decided(value: Any) -> None:
-    """In generated code, only a chain can hold an `if` or a `for` of layers."""
+    """Refuses a value that waits for an `if` or a `for`.
+
+    In generated code, only a chain can hold an `if` or a `for` of layers.
+    """
     if isinstance(value, plan.Choice | plan.Loop):
         raise ValueNeeded(
             value.condition if isinstance(value, plan.Choice) else value.items

@@ -54,7 +54,10 @@ _OTHERS = (
 
 
 class Atom(sympy.Dummy):  # type: ignore[misc]
-    """`function(*operands) + offset`. A condition is 1 where it holds, and otherwise 0."""
+    """What SymPy is not to look into: `function(*operands) + offset`.
+
+    A condition is 1 where it holds, or else 0.
+    """
 
     function: Any
     operands: tuple[Any, ...]
@@ -77,7 +80,7 @@ class Algebra:
         self._known: dict[Hashable, Expr] = {}
 
     def of(self, value: Any, bound: Bound) -> Expr:
-        """Raises `Unwritable` if the value has no formula."""
+        """A staged value as a SymPy expression. Raises `Unwritable` if the value has no formula."""
         if isinstance(value, int):
             return sympy.Integer(int(value))
         if isinstance(value, float):
@@ -160,7 +163,7 @@ class Algebra:
     def in_round(
         self, loop: Recurrence | LoopStep, number: Expr, bound: Bound
     ) -> Bound:
-        """With the variables of a loop as they are in the round of this number, from 0."""
+        """`bound`, with the variables of a loop as they are in the round of this number, from 0."""
         inner = {**bound, loop.counter.variable: number + loop.counter.start}
         if loop.items is None:
             return inner
@@ -171,7 +174,10 @@ class Algebra:
         }
 
     def _recurring(self, size: Recurrence, rounds: Expr, bound: Bound) -> Expr:
-        """It knows a size that each round sets, scales or adds to, or that only the first changes."""
+        """The closed form of a size that changes from round to round.
+
+        It knows a size that each round sets, scales or adds to, or that only the first changes.
+        """
         first, old = (
             self.of(size.first, bound),
             sympy.Dummy(integer=True, positive=True),
@@ -255,7 +261,10 @@ class Algebra:
         return self._atom(operator.floordiv, top, bottom)
 
     def _as_size(self, value: Expr) -> Expr:
-        """`a // 4 + 1` is kept whole, so that its square is not multiplied out."""
+        """A value as the formula of a size.
+
+        `a // 4 + 1` is kept whole, so that its square is not multiplied out.
+        """
         times, size = value.primitive()
         offset, atom = size.as_coeff_Add()
         if not (offset and _is_quotient(atom)):

@@ -82,7 +82,9 @@ class Costs:
 
 @limits.deep
 def derive(report: Report, names: Sequence[str] = (), shape: Any = None) -> Costs:
-    """`names` are parameters of the net, and each name in the input's `shape` is a variable too.
+    """A net's costs as formulas.
+
+    `names` are parameters of the net, and each name in the input's `shape` is a variable too.
 
     With neither, it takes all the whole-number parameters that a formula can be given in.
     """

@@ -44,7 +44,7 @@ class Notation(NamedTuple):
     """Templates for the functions that it writes in its own way."""
 
     def write(self, value: Expr) -> str:
-        """With the terms of the highest degree first."""
+        """A formula as text, with the terms of the highest degree first."""
         if isinstance(value, Atom):
             return self._atom(value)
         terms = [term.as_coeff_Mul() for term in sympy.Add.make_args(value)]

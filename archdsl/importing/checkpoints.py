@@ -21,7 +21,7 @@ _COUNTER = "num_batches_tracked"
 def constants_in(
     state: Mapping[str, Tensor], model: nn.Module, original: nn.Module
 ) -> dict[str, Tensor]:
-    """Those of a spec's tensors that checkpoints lack. `model` is the stand-in for `original`."""
+    """The tensors of a spec that checkpoints lack. `model` is the stand-in for `original`."""
     names = {storage_of(each): name for name, each in _entries(model).items()}
     # The transformers library leaves some tables out of its files.
     unsaved = getattr(original, "_keys_to_ignore_on_save", None) or ()
@@ -43,7 +43,10 @@ def _entries(model: nn.Module) -> dict[str, Tensor]:
 
 
 def map_for(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any] | None:
-    """`state` has views of the model's tensors, by their keys in the spec. None if it has nothing to say."""
+    """The map from the model's checkpoints to the spec; None if none is needed.
+
+    `state` has views of the model's tensors, by their keys in the spec. None if it has nothing to say.
+    """
     keys: dict[int, list[str]] = defaultdict(list)
     for key, each in state.items():
         keys[storage_of(each)].append(key)
@@ -146,7 +149,7 @@ def _generalised(rules: Mapping[str, Rule | None]) -> dict[str, Rule | None]:
 
 
 def _candidates(name: str, rule: Rule | None) -> Iterator[tuple[str, Rule | None]]:
-    """From the widest pattern to the name itself. A wildcard stands for what all sides have."""
+    """Patterns for a name, from the widest to the name itself. A wildcard stands for what all sides have."""
     sides = [each.split(".") for each in (name, *_targets(rule))]
     end = min(
         len(commonprefix([each[::-1] for each in sides])),
@@ -161,7 +164,7 @@ def _candidates(name: str, rule: Rule | None) -> Iterator[tuple[str, Rule | None
 
 
 def _starred(parts: list[str], numbers: int, cut: int) -> str:
-    """With a `*` for so many of the first numbers, and a wildcard for the parts that were cut off."""
+    """A name with a `*` for so many of its first numbers, and a wildcard for the parts that were cut off."""
     chosen = [at for at, part in enumerate(parts) if part.isdigit()][:numbers]
     starred = ["*" if at in chosen else part for at, part in enumerate(parts)]
     return ".".join(starred + ["*" * min(cut, 2)] * bool(cut))

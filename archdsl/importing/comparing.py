@@ -40,7 +40,10 @@ class ShapeTracer(Tracer):
         return empty.sum().expand(len(x), *empty.shape[1:]).clone()
 
     def rerun(self, types: Sequence[Value], inputs: Sequence[torch.Tensor]) -> Trace:
-        """Leaves the model's buffers and PyTorch's random state as they were."""
+        """Traces the model on other inputs.
+
+        Leaves the model's buffers and PyTorch's random state as they were.
+        """
         with ExitStack() as stack:
             for buffer in self.trace.modules[None].buffers():
                 stack.callback(buffer.detach().copy_, buffer.detach().clone())

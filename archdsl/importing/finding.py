@@ -44,7 +44,10 @@ class _Call(NamedTuple):
 
 
 def find(text: str, input: Any = None, meta: bool = False) -> Found:
-    """With `meta` the parameters get no memory, while buffers keep their values."""
+    """The model that the user's text names.
+
+    With `meta` the parameters get no memory, while buffers keep their values.
+    """
     named = _NAMED.fullmatch(text)
     place, name, arguments = named.groups() if named else (text.rstrip(":"), "", None)
     if not name or os.path.exists(place):  # noqa: PTH110
@@ -112,7 +115,7 @@ def _with_objects(call: _Call, module: ModuleType, place: str) -> _Call:
 
 
 def _from_timm(name: str, call: _Call | None, input: Any) -> Found | None:
-    """None for a name in the package itself, such as `models.resnet18`."""
+    """A model of timm. None for a name in the package itself, such as `models.resnet18`."""
     if not find_spec("timm"):
         raise UsageError("this needs timm: pip install timm")
 

@@ -48,7 +48,7 @@ def framework_of(module: str) -> str | None:
 
 
 def refuse_framework(found: object, name: str) -> None:
-    """`found` is a model or its class."""
+    """Refuses a model of another framework. `found` is a model or its class."""
     kind = found if isinstance(found, type) else type(found)
     for base in kind.__mro__:
         if framework := framework_of(base.__module__):

@@ -145,7 +145,7 @@ def _families(uses: list[Item]) -> Iterator[list[Item]]:
 
 
 def _aligned(template: list[Item], items: list[Item]) -> list[Item | None] | None:
-    """For each item of the template, its counterpart."""
+    """For each item of the template, its counterpart in `items`; None if they do not line up."""
     if items is _NO_TERM:
         return [None]
     found = _in_order(template, items)
@@ -252,7 +252,7 @@ class _Unifier:
         self._taken = {item.label for item in walk(template)} | {*block.tensors, "x"}
 
     def chain(self, chains: dict[int, list[Item]]) -> list[Item]:
-        """Use 0 has every item."""
+        """One chain that stands for those of all uses, by their numbers. Use 0 has every item."""
         rows = {
             number: _aligned(chains[0], chain) or [] for number, chain in chains.items()
         }

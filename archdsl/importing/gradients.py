@@ -26,7 +26,10 @@ def prove_gradients(
     inputs: Sequence[Tensor],
     place: str,
 ) -> None:
-    """`state` has the model's tensors by their names in `built`. `place` is the line to blame."""
+    """Shows that the spec and the model have the same gradients.
+
+    `state` has the model's tensors by their names in `built`. `place` is the line to blame.
+    """
     owners = {examples.storage_of(each): each for each in model.parameters()}
     # With views of the model's own parameters, both backward passes end in the same `grad`.
     views = {
@@ -56,7 +59,7 @@ def prove_gradients(
 def _gradients(
     run: Callable[..., Any], model: nn.Module, inputs: Sequence[Tensor], count: int
 ) -> list[Tensor]:
-    """Those of the first `count` outputs: one vector for each input, and one for each layer."""
+    """The gradients of the first `count` outputs: one vector for each input, and one for each layer."""
     model.zero_grad()
     leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
     generator = torch.Generator().manual_seed(0)

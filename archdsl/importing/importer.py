@@ -57,7 +57,7 @@ class Importer:
 
     @cached_property
     def _first(self) -> Observation:
-        """At another batch than the traces'."""
+        """What the model computes, at another batch than that of the traces."""
         return Observation(
             self._runs, self._inputs(BATCH + 1), taming=not self._is_meta
         )
@@ -98,7 +98,7 @@ class Importer:
     def _attempt(
         self, others: list[Observation], only_its_size: bool = False
     ) -> ImportedSpec:
-        """With runs at `others`, the spec is for any size."""
+        """Writes a spec and proves it. With runs at `others`, the spec is for any size."""
         try:
             inference = self._traced(any_size=bool(others))
             if inference.is_broken:

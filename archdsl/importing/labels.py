@@ -29,5 +29,5 @@ def usable(name: str) -> str:
 
 
 def free_of_functions(name: str) -> str:
-    """For a name that is made up, which need not be confusing."""
+    """A made-up name in usable form; empty if it could be taken for a built-in function."""
     return "" if name in FUNCTIONS or name in _RESERVED else usable(name)

@@ -120,7 +120,7 @@ class _Printer:
         return f"block {signature} = {self.body(block.body)}"
 
     def body(self, items: list[Item], follows: bool = False) -> str:
-        """`follows` says that an arrow comes before it."""
+        """Items as the text of a chain. `follows` says that an arrow comes before it."""
         entries = [
             f"{item.label} = {self.chain(item.chains[0])}"
             for item in items
@@ -223,7 +223,7 @@ class _Printer:
 
 
 def _entries_text(entries: list[str]) -> str:
-    """Only short entries share a line."""
+    """The entries of a `where` clause, laid out. Only short entries share a line."""
     pairs = pairwise(entries)
     return entries[0] + "".join(
         f", {entry}" if max(len(before), len(entry)) <= _SHORT_ENTRY else f",\n{entry}"

@@ -61,7 +61,7 @@ def state_for(report: Report, trace: Trace) -> dict[str, torch.Tensor]:
 
 
 def built_with(report: Report, state: dict[str, torch.Tensor]) -> nn.Module:
-    """It shares the tensors where it can."""
+    """The net, built with these tensors. It shares the tensors where it can."""
     model = build(report, "cpu", None, DeferredDraws()).eval()
     own = model.state_dict()
     counters = {

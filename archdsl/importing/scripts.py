@@ -40,7 +40,7 @@ def _script_error(place: str, deed: str, line: str) -> UsageError:
 
 
 def _stack() -> list[FrameType]:
-    """From the innermost frame outside this file."""
+    """The frames of the call stack, from the innermost one outside this file."""
     found = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return [frame for frame in found if frame.f_globals is not globals()]
 
@@ -139,7 +139,7 @@ def _failure(error: BaseException, place: str, what: str) -> str:
 
 
 def imported(place: str) -> ModuleType:
-    """`place` is a module's name or a .py file. Call it within `guarded`."""
+    """Imports the user's code. `place` is a module's name or a .py file. Call it within `guarded`."""
     if not place.endswith(".py"):
         sys.path.insert(0, str(Path.cwd()))
         return import_module(place)
@@ -169,7 +169,10 @@ def imported(place: str) -> ModuleType:
 
 
 def _top_package(file: Path, level: int) -> Path:
-    """As with `python -m`, the folders below the current one are packages even without an __init__.py."""
+    """The outermost package that holds a file.
+
+    As with `python -m`, the folders below the current one are packages even without an __init__.py.
+    """
     count = max(level, 1)
     if level and file.is_relative_to(here := Path.cwd().resolve()):
         count = max(count, len(file.relative_to(here).parts) - 1)
@@ -180,7 +183,7 @@ def _top_package(file: Path, level: int) -> Path:
 
 
 def _free_name(path: Path) -> str:
-    """Its own, unless Python would import something else by that."""
+    """A module name for a file: its own, unless Python would import something else by that."""
 
     def is_taken(name: str) -> bool:
         if name in sys.modules:

@@ -64,7 +64,7 @@ class Speller:
         return arguments
 
     def _size(self, node: Node, dim: Dim, name_of: Callable[[Value], str]) -> str:
-        """Empty if no tensor has it."""
+        """A size as an expression in another tensor's shape; empty if no tensor has it."""
         place = self._measurements.place(node, dim)
         return f"{name_of(place[0])}.shape[{place[1]}]" if place else ""
 

@@ -91,7 +91,7 @@ def put_batch_first(model: nn.Module) -> None:
 
 
 def second_copy(model: nn.Module) -> nn.Module:
-    """With the same tensors, but none of what one run may leave in a model for the next."""
+    """A copy with the same tensors, but none of what one run may leave in a model for the next."""
     return _copied(
         model, {id(each): each for each in (*model.parameters(), *model.buffers())}
     )

@@ -78,7 +78,10 @@ def with_dropout(
 
 
 def _in_either_mode(node: Node) -> dict[str, Any]:
-    """In inference, a model passes `attend` no dropout at all."""
+    """A node's arguments that must be the same in training and in inference.
+
+    In inference, a model passes `attend` no dropout at all.
+    """
     return vars(node.layer) | ({"dropout": 0} if node.kind == "attend" else {})
 
 

@@ -59,7 +59,7 @@ class Unit:
 
 
 class Divider:
-    """It does not change the trace."""
+    """Divides a trace into units, without changing it."""
 
     def __init__(self, trace: Trace, measurements: Measurements) -> None:
         self._trace, self._measurements = trace, measurements

@@ -50,7 +50,7 @@ def spec_text(
 def _definitions(
     trace: Trace, measurements: Measurements, name: str, starts: Mapping[str, str]
 ) -> str:
-    """It changes nothing, so it may run twice."""
+    """The text of a trace's net and blocks. It changes nothing, so it may run twice."""
     net = Structurer(trace, measurements, starts).net()
     blocks = generalise(net, name)
     return printing.spec_text(name, trace.graph.inputs, folded(net), blocks)

@@ -65,12 +65,12 @@ def feature_position(x: Tensor) -> int:
 
 
 def broadcast_to(shape: Shape, axes: Sequence[AxisUse]) -> AxisMap:
-    """For a shape that lines up with the last of these axes."""
+    """The map of a shape that is broadcast against the last of these axes."""
     return tuple(axes[len(axes) - len(shape) :])
 
 
 def regrouped(before: Shape, after: Shape) -> AxisMap:
-    """For a reshape. An axis stays whole if it keeps its size, and as many values come before it."""
+    """The map of a reshape. An axis stays whole if it keeps its size, and as many values come before it."""
     places = {(prod(after[:at]), size): at for at, size in enumerate(after)}
     return tuple(
         places.get((prod(before[:at]), size)) for at, size in enumerate(before)

@@ -139,7 +139,7 @@ class Layer(BaseModel):
         return [per_position(inputs[0])] if self.is_per_position else []
 
     def footprint(self, *inputs: Any, **named: Any) -> Footprint | None:
-        """None if each output position can depend on every input position."""
+        """Which input positions an output position sees. None if it can depend on all of them."""
         x, y = inputs[0], self.output(*inputs, **named)
         return [(1, 1)] * x.rank if y.spatial == x.spatial else None
 

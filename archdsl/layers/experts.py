@@ -66,7 +66,7 @@ class MoE(Layer):
         )
 
     def module(self, x: Tensor) -> Module:
-        """Without its first arguments, the gate and the experts."""
+        """The module's call without its first arguments, the gate and the experts."""
         return Module(
             "MixtureOfExperts", top_k=self.top_k, normalise=unless(True, self.normalise)
         )

@@ -25,7 +25,7 @@ PerFeature = Annotated[
 
 
 def check_computed_weight(layer: Layer, x: Tensor, weight: Tensor) -> None:
-    """It must be shaped like the weight that the layer would have had."""
+    """Refuses a computed weight that is not shaped like the one that the layer would have had."""
     own = layer.weights(x)["weight"]
     if shapes_differ(weight.shape, own):
         message = f"`weight` is {weight}, but this {layer.kind} needs {shape_text(own)}"

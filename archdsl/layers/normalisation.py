@@ -111,7 +111,7 @@ class RunningNorm(Norm):
         )
 
     def axis_maps(self, x: Tensor) -> list[AxisMap]:
-        """In inference."""
+        """As in inference, where running statistics make the positions independent."""
         return [per_position(x)] if self.track_running_stats else []
 
 

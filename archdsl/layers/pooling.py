@@ -149,7 +149,7 @@ class AdaptiveMP(AdaptivePool):
 
 
 def check_mask(kind: str, x: Tensor, mask: Tensor, result: Tensor) -> None:
-    """It has a value for each position, with or without a feature axis of 1."""
+    """Refuses a mask unless it has a value for each position, with or without a feature axis of 1."""
     if all(shapes_differ(mask.shape, form) for form in (x.spatial, x.resized(1).shape)):
         message = (
             f"the mask of {kind} is {mask}, not one value for each position of {x}"

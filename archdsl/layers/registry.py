@@ -133,7 +133,10 @@ def all_layers() -> list[type[Layer]]:
 
 @cache
 def _load_installed_layers() -> None:
-    """Only when a name is not built in: searching the installed packages takes longer than a check."""
+    """Registers the layers of installed packages.
+
+    Only when a name is not built in: searching the installed packages takes longer than a check.
+    """
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group="archdsl.layers"):

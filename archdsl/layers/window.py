@@ -69,7 +69,7 @@ class Window(NamedTuple):
         return choose(self.ceil, rounded_up, room // stride + 1)
 
     def axis_map(self, p: Any) -> AxisMap:
-        """That of a channels-first map. `p` is the padding as it was given."""
+        """The axis map of a channels-first input. `p` is the padding as it was given."""
         rule = [r - 1 if is_causal(p) else (r - 1) // 2 for r in self.reach]
         sides = zip(self.padding or rule, self.reach, self.stride)
         return None, *(

@@ -70,7 +70,10 @@ class Constants:
         return [user for user in self._users[wire] if user.output not in self.steps]
 
     def _must_wait(self, wire: Wire) -> bool:
-        """`model.half()` rounds a buffer, which is harmless only if it is about to be rounded anyway."""
+        """Whether a constant has to be computed in `forward`, and not kept as a buffer.
+
+        `model.half()` rounds a buffer, which is harmless only if it is about to be rounded anyway.
+        """
         if not all(each in self.steps for each in self.steps[wire].inputs):
             return True
         layers = (getattr(user, "layer", None) for user in self._late_users(wire))

@@ -68,7 +68,7 @@ class Declaration:
             self.patterns[expression] = " ".join(layer.pattern.split())
 
     def patterns_in(self, statement: ast.stmt) -> list[str]:
-        """In the order that they are applied."""
+        """The axis patterns of a statement, in the order that they are applied."""
         found = [self.patterns.get(node) for node in ast.walk(statement)]
         return list(filter(None, reversed(found)))
 
@@ -79,7 +79,7 @@ class Declaration:
         return [*filter(None, defaults), *annotations, *self.body, *self.forward]
 
     def structure(self) -> Hashable:
-        """Equal for declarations that differ at most in their parameters' types."""
+        """A key that is equal for declarations that differ at most in their parameters' types."""
         defaults = [each.default or ast.Pass() for each in self.parameters]
         return (
             self.base and self.base.reference.id,

@@ -31,7 +31,7 @@ def is_in_equation(step: Step) -> bool:
 
 
 def short_enough(operands: list[Pending], step: Step) -> list[Pending]:
-    """Those of a step's pending operands that fit on its line, the shortest first."""
+    """The pending operands of a step that fit on its line, the shortest first."""
     room = _LONGEST_NESTED * (1 + isinstance(getattr(step, "layer", None), ReadAs))
     kept = []
     for each in sorted(operands, key=lambda each: len(ast.unparse(each.value))):

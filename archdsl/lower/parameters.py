@@ -39,7 +39,10 @@ class NetParameters(NamedTuple):
 
 
 def of_net(report: Report, evaluator: StagedEvaluator) -> NetParameters:
-    """As in `load`, a default follows the parameters that it mentions unless it was overridden."""
+    """The parameters of the generated class.
+
+    As in `load`, a default follows the parameters that it mentions unless it was overridden.
+    """
     checked = report.sound_circuit()
     net = checked.defined
     found = NetParameters(Scope(net.namespace), {}, {})

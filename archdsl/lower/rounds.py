@@ -57,7 +57,10 @@ class Recurrence(NamedTuple):
 
 
 class RecurringSize(Unknown):
-    """Its value after so many rounds. Generated code has no expression for it, but algebra may find one."""
+    """A size after so many rounds of a loop.
+
+    Generated code has no expression for it, but algebra may find one.
+    """
 
     def __init__(self, recurrence: Recurrence, rounds: Any, *sources: object) -> None:
         super().__init__(*sources)

@@ -41,7 +41,7 @@ def run_time_variables(value: Any) -> list[RunTimeVariable]:
 
 
 def run_time_arguments(step: Step) -> list[RunTimeVariable]:
-    """Those among the arguments of a layer or a block."""
+    """The sizes that only `forward` knows, among the arguments of a layer or a block."""
     if isinstance(step, LayerStep):
         return run_time_variables(tuple(vars(step.layer).values()))
     if isinstance(step, BlockStep):
@@ -56,7 +56,10 @@ def formula_of(step: LayerStep) -> Formula | None:
 
 
 def module_of(step: LayerStep) -> Module | None:
-    """None also where a formula spares the constructor a size that it cannot know."""
+    """A step's module.
+
+    None if it has none, or if a formula spares the constructor a size that it cannot know.
+    """
     if run_time_arguments(step) and formula_of(step):
         return None
     return step.ask(step.layer.module)

@@ -76,7 +76,10 @@ class GivenActivation(Pointwise):
 
 
 class StagedEvaluator(Evaluator):
-    """Unlike the checker's evaluator, it stops at the first signal instead of recovering."""
+    """Evaluates with the net's parameters left as symbols.
+
+    Unlike the checker's evaluator, it stops at the first signal instead of recovering.
+    """
 
     def __init__(self, decisions: Decisions) -> None:
         super().__init__()
@@ -156,7 +159,10 @@ class StagedEvaluator(Evaluator):
         return tuple(sizes)
 
     def arithmetic(self, node: tree.BinaryExpr, left: Any, right: Any) -> Any:
-        """`//` rounds too, so `16 * m // 8` must not become `2 * m`."""
+        """Arithmetic on symbols, simplified only where that is exact.
+
+        `//` rounds too, so `16 * m // 8` must not become `2 * m`.
+        """
         if node.operator.text != "//":
             return super().arithmetic(node, left, right)
         result = operators.binary(node, left, right)

@@ -148,7 +148,7 @@ class StagedBuilder(Builder):
             for label in self.tapped
             if label in self._used_only_if
         ]:
-            raise ValueNeeded(*doubts, reason="it decides how much of a block is built")
+            raise ValueNeeded(*doubts, reason="decides how much of a block is built")
         return super().needless_ends()
 
     def choice(self, part: plan.Choice, x: Wire, label: plan.Label | None) -> Wire:
@@ -281,7 +281,10 @@ class StagedBuilder(Builder):
     def _loop(
         self, part: plan.Repeat | plan.Loop, x: Wire, unrolled: plan.Chain | None = None
     ) -> Wire:
-        """`unrolled` is the same loop written out, if its length is known. It gives exact sizes."""
+        """Wires a loop.
+
+        `unrolled` is the same loop written out, if its length is known. It gives exact sizes.
+        """
         if isinstance(part, plan.Repeat):
             target, items, length = None, None, part.count
         else:

@@ -104,7 +104,10 @@ class Translator:
         operands: list[ast.expr],
         own: Mapping[str, Callable[[], ast.expr]],
     ) -> ast.expr:
-        """`own` gives the model's device and the like. Without a device, tensors go to the default one."""
+        """A layer's formula as a Python expression.
+
+        `own` gives the model's device and the like. Without a device, tensors go to the default one.
+        """
 
         def fill(slot: int | str) -> ast.expr:
             if isinstance(slot, int):
@@ -177,7 +180,9 @@ class Translator:
         raise TypeError(f"{value!r} has no form in Python source")
 
     def _polynomial(self, value: Polynomial) -> ast.expr:
-        """As a person would write it: what is added before what is taken away, and constants last."""
+        """A polynomial as a person would write it: what is added before what is taken away, and constants
+        last.
+        """
         total: ast.expr | None = None
         for coefficient, factors, _ in sorted(
             value.terms, key=lambda term: (term.coefficient < 0, not term.factors)

@@ -48,7 +48,7 @@ class Origin(NamedTuple):
     """Its spec with its parameters, to check it for other inputs."""
 
     def for_inputs(self, tensors: Mapping[str, Tensor]) -> "Origin":
-        """With the graph that the net has for these inputs."""
+        """This origin, with the graph that the net has for these inputs."""
         if all(tensors[x.name] == x.tensor for x in self.graph.inputs):
             return self
         assert self.spec
@@ -91,7 +91,7 @@ def require_values(model: nn.Module, graph: Graph) -> None:
 
 
 def blank_buffers(graph: Graph) -> dict[str, Shape]:
-    """Those that start without values."""
+    """The shapes of the buffers that start without values."""
     return graph.shapes(_loaded_buffers)
 
 
@@ -128,7 +128,7 @@ def build(
     draws: DeferredDraws | None = None,
     text: str | None = None,
 ) -> nn.Module:
-    """With `draws`, random weights are left for the caller to draw or replace.
+    """The net as a module. With `draws`, random weights are left for the caller to draw or replace.
 
     Constants come from the file beside the spec, or with the `text` that an import gave.
     """
@@ -223,7 +223,7 @@ def _free_memory(device: torch.device, needed: int) -> float:
 
 
 def _container_limit() -> float:
-    """In a container, the machine's memory is not all ours."""
+    """The memory limit of the container that this runs in, which may be less than the machine has."""
     try:
         return int(Path("/sys/fs/cgroup/memory.max").read_text())
     except (OSError, ValueError):

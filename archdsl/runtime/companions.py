@@ -61,7 +61,10 @@ class Companions(NamedTuple):
 def companions_of(
     report: Report, text: str | None = None
 ) -> tuple[Companions, Mapping[str, Tensor]]:
-    """Also the constants, by their keys in the net as it is now. `text` is what the report was made from."""
+    """The files beside a spec, and its constants by their keys in the net as it is now.
+
+    `text` is the report's source.
+    """
     if isinstance(text, AccompaniedText):
         found = Companions(str(text), text.map, frozenset(text.constants))
         return found, text.constants

@@ -13,7 +13,10 @@ ORIGIN = "_archdsl_origin"
 
 
 def explain_failures(cls: Any) -> None:
-    """Its `forward` stays as it was written, and a call that works costs nothing more."""
+    """Makes a model's failing calls say which input does not fit.
+
+    Its `forward` stays as it was written, and a call that works costs nothing more.
+    """
 
     def call(self: nn.Module, *inputs: Any, **named: Any) -> Any:
         try:

@@ -12,7 +12,7 @@ _JOINING_WORD = re.compile(r"if|else|for|in|or|and|not|from|[xX]([\d_].*)?")
 
 
 def missing_arrow(before: Span, text: str) -> Fault:
-    """`text` is the normalised source."""
+    """The error for two layers with nothing between them. `text` is the normalised source."""
     gaps = [gap for gap in _gaps(text) if gap >= before.start]
     certain = before.start in gaps
     edits = tuple(

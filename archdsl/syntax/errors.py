@@ -46,7 +46,10 @@ _ADVICE = {
 
 
 def explain(error: UnexpectedInput, source: Source, text: str) -> Fault:
-    """`text` is the normalised source, in which `error` occurred."""
+    """A parser's error in the language's own words.
+
+    `text` is the normalised source, in which `error` occurred.
+    """
     at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
     start = len(text.rstrip()) if at_end else error.pos_in_stream or 0
     expected = getattr(error, "expected", None) or getattr(error, "allowed", None) or ()

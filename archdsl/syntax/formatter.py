@@ -40,7 +40,10 @@ class _Line:
 
 
 def formatted(source: Source, ascii: bool = False) -> str:
-    """Windows line ends are kept. Raises `Fault` if the text does not parse."""
+    """The text in the standard layout.
+
+    Windows line ends are kept. Raises `Fault` if the text does not parse.
+    """
     tokens = _tokens(source, ascii)
     _space(tokens, ascii)
     _move_breaks(tokens)

@@ -25,7 +25,10 @@ _MACS_WORTH_TUNING = 1e12
 
 
 class Answering:
-    """`complain` is told of each file that cannot be read. Masks go under `folder`."""
+    """A trained net's answers for files.
+
+    `complain` is told of each file that cannot be read. Masks go under `folder`.
+    """
 
     def __init__(
         self,
@@ -136,7 +139,7 @@ class Answering:
         return targets
 
     def _mask(self, image: Path, shares: Tensor, target: Path) -> Answer:
-        """At the image's own size. The probabilities are scaled, and never the labels."""
+        """The predicted mask, at the image's own size. The probabilities are scaled, and never the labels."""
         best = torch.full(size := decoding.size(image), -1.0)
         values = torch.zeros(size, dtype=torch.int32)
         for name, plane in zip(self._predictor.classes, shares.unbind(-1)):

@@ -54,7 +54,7 @@ def draw_history(history: Sequence[Mapping[str, float]], folder: Path) -> None:
 
 
 def draw_scores(scores: Scored, folder: Path) -> bool:
-    """Says whether this kind of scores has pictures."""
+    """Draws the scores' charts, and says whether this kind of scores has any."""
     if not isinstance(scores, Scores | MaskScores):
         return False
     names = [printable(name) for name in scores.classes]

@@ -28,7 +28,10 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def class_values(labels: LabelFacts) -> list[int]:
-    """Without those that mark a position as unlabelled: negative ones, and 255 beside small indices."""
+    """The labels that are classes.
+
+    Negative ones, and 255 beside small indices, mark a position as unlabelled.
+    """
     values = labels.values or []
     if not _squeezed(labels.shape):
         return values
@@ -198,7 +201,10 @@ class Posed:
         report: Report,
         recipe: Recipe,
     ) -> "Posed":
-        """Raises `UsageError` if the labels are not those of this recipe."""
+        """The examples with the task that a recipe sets.
+
+        Raises `UsageError` if the labels are not those of this recipe.
+        """
         if (labels is None) != (recipe.task == "next token"):
             raise UsageError(
                 f"{corpus.name} has {'no ' * (labels is None)}labels, but the task is the {recipe.task}"

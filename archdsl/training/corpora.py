@@ -161,7 +161,10 @@ class Surveyed:
         given: Normalisation | None,
         provenance: Provenance | None,
     ) -> Recipe:
-        """For a new run. What is neither `given` nor recorded with its starting weights is measured."""
+        """The recipe of a new run.
+
+        What is neither `given` nor recorded with its starting weights is measured.
+        """
         task, classes = choosing.choose(report, self.labels, self.corpus)
         recipe = Recipe(task=task, classes=classes, palette=self.palette)
         step = len(training.digests) // _SAMPLES_TO_SCALE_BY + 1
@@ -206,7 +209,10 @@ def _scaling(
     are_pixels: bool,
     moments: Moments,
 ) -> Normalisation | None:
-    """`--mean` and `--std` are for pixels from 0 to 1, as they are for image files."""
+    """How inputs are standardised.
+
+    `--mean` and `--std` are for pixels from 0 to 1, as they are for image files.
+    """
     if (
         not given
         and provenance

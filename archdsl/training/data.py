@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     label: str
 
     def digest(self) -> str:
-        """It tells an image again under any name."""
+        """A hash by which an image is known under any name."""
         if not isinstance(self.image, Path):
             return digest(self.image.tobytes())
         try:
@@ -70,7 +70,7 @@ class Data:
         )
 
     def fingerprint(self) -> str:
-        """It stays the same when a folder is moved."""
+        """A hash of the data, which stays the same when its folder is moved."""
         try:
             facts = [
                 (label, folders.composed(image.name), image.stat().st_size)
@@ -86,7 +86,10 @@ class Data:
 
 
 def find(name: str, run: Run | None = None) -> Data:
-    """`name` is a folder, `digits`, or one of torchvision's data sets. `run` is the run that it is for."""
+    """The images that a name stands for.
+
+    `name` is a folder, `digits`, or one of torchvision's data sets. `run` is the run that it is for.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         try:

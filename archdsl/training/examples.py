@@ -86,7 +86,7 @@ class Arrays:
 
 
 def as_tensor(values: Any) -> Tensor:
-    """With a dtype that PyTorch can compute in, and in this machine's byte order."""
+    """An array as a tensor, with a dtype that PyTorch can compute in, and in this machine's byte order."""
     if isinstance(values, Tensor):
         return values
     array = np.asarray(values)
@@ -112,7 +112,7 @@ class Subset:
 
 
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """They are mapped from disk, so they may be larger than memory. A pickle is never opened."""
+    """The arrays of a file, mapped from disk, so they may be larger than memory. A pickle is never opened."""
     try:
         if path.suffix.lower() == ".npy":
             return {"x": np.load(path, mmap_mode="r")}
@@ -150,7 +150,7 @@ def _mapped(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
 def input_arrays(
     arrays: Mapping[str, NDArray[Any]], inputs: Sequence[str], suffix: str = ""
 ) -> list[NDArray[Any]] | None:
-    """Those for a net's inputs. An only input may be called `x`."""
+    """The arrays for a net's inputs. An only input may be called `x`."""
     spellings = [inputs] if inputs[1:] else [["x"], ["X"], inputs]
     names = next(
         (x for x in spellings if all(name + suffix in arrays for name in x)), None
@@ -240,7 +240,10 @@ class _FromDataset:
 
 
 def from_factory(name: str, inputs: Sequence[str]) -> Corpus:
-    """`name` is `module:function` or `file.py:function`. It gives a `Dataset`, or a pair of them."""
+    """The data that the user's function makes.
+
+    `name` is `module:function` or `file.py:function`. It gives a `Dataset`, or a pair of them.
+    """
     place, _, function = name.rpartition(":")
     # As with `python -m`, a module in the current folder is found.
     sys.path.append(

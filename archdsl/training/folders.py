@@ -64,7 +64,7 @@ class Folder:
 
     @cached_property
     def words(self) -> list[str]:
-        """Those of `seg_train`, `SegTrain` and `seg-train2017` are the same."""
+        """The name's words, which are the same for `seg_train`, `SegTrain` and `seg-train2017`."""
         spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", self.name).lower()
         return re.findall(
             r"[^\W\d_]+", re.sub(r"(hold|held)[\W_]out", r"\1out", spaced)

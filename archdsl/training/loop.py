@@ -49,7 +49,9 @@ def accelerator_for(precision: str) -> Accelerator:
 
 @contextmanager
 def preparing(accelerator: Accelerator, main_first: bool = False) -> Iterator[None]:
-    """At the end of the block the processes wait for each other, far beyond the usual timeout.
+    """A block of slow work before training.
+
+    At the end of the block the processes wait for each other, far beyond the usual timeout.
 
     With `main_first`, one process of each machine runs it before the others, as a download needs.
     """
@@ -195,7 +197,10 @@ def score(
     batch: int,
     accelerator: Accelerator,
 ) -> tuple[Scored, float]:
-    """Also the mean loss. Each sample counts once: the processes' shares are unequal rather than padded."""
+    """The scores and the mean loss.
+
+    Each sample counts once: the processes' shares are unequal rather than padded.
+    """
     model.eval()
     shares = torch.arange(len(examples)).tensor_split(accelerator.num_processes)
     tally, loss = None, 0.0

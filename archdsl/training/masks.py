@@ -32,7 +32,7 @@ class Masked(NamedTuple):
 
 
 def in_folder(folder: folders.Folder) -> Masked | None:
-    """None unless it has masks, and its images are in no classes."""
+    """A folder's images with their masks. None unless it has masks, and its images are in no classes."""
     found = [
         (folders.role_within(pair.image, folder.path), pair)
         for images, masks in folders.masked(folder)
@@ -114,7 +114,7 @@ def value_of(name: str) -> int:
 
 
 def write(path: Path, values: NDArray[Any], palette: list[int] | None) -> None:
-    """As a PNG of the kind that the training masks were."""
+    """Writes a mask as a PNG of the kind that the training masks were."""
     if values.max() >= COLOURED:
         channels = [
             np.where(values < COLOURED, values, values >> shift & 255)

@@ -25,7 +25,7 @@ _LOWEST_RATE, _FINE_TUNING_RATE, _HIGHEST_RATE = 1e-4, 3e-4, 3e-3
 
 @dataclass(frozen=True)
 class Request:
-    """It holds only what the user gave."""
+    """What the user asked of a training run, without any defaults."""
 
     folder: Path
     target: Target | None
@@ -182,7 +182,7 @@ def _decoding(data: Data, image: ImageShape, provenance: Provenance | None) -> D
 
 
 def resumed(request: Request, data: Data | Source) -> Plan | None:
-    """None if the run has finished."""
+    """The plan that continues a run; None if the run has finished."""
     run, target = Run.read(request.folder), locate(request.folder)
     asked = new_settings(request)
     agrees = {

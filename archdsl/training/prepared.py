@@ -96,7 +96,10 @@ def preprocessing(
 
 
 class PreparedNet(nn.Module):
-    """It gives numbers as [batch, numbers], and logits as [batch, positions, classes]."""
+    """A net behind the preparation of its inputs.
+
+    It gives numbers as [batch, numbers], and logits as [batch, positions, classes].
+    """
 
     mean: Tensor | None
     std: Tensor | None

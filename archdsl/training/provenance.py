@@ -31,7 +31,7 @@ _METADATA = "archdsl"
 
 
 def metadata(run: Run) -> dict[str, str]:
-    """For the header of a run's weights, so that a copy of that file alone is used rightly."""
+    """What the header of a run's weights records, so that a copy of that file alone is used rightly."""
     return {_METADATA: run.as_json()}
 
 
@@ -43,7 +43,10 @@ def starting_weights(net: nn.Module, weights: str) -> WeightsReport:
 
 
 class Provenance:
-    """It comes from a run, from a copy of a run's weights, or from a published model's configuration."""
+    """What is known of how some weights were trained.
+
+    It comes from a run, from a copy of a run's weights, or from a published model's configuration.
+    """
 
     def __init__(self, weights: str) -> None:
         if not weights.startswith("hf:") and not Path(weights).expanduser().exists():

@@ -89,7 +89,10 @@ class PublishedFiles:
             return Normalisation(mean=mean, std=std)
 
     def resize(self, height: int, width: int) -> Resizing | None:
-        """For an input of another size than the model's own, the same share of an image is kept."""
+        """How the published model's images are resized.
+
+        For an input of another size than the model's own, the same share of an image is kept.
+        """
         with self._understood():
             if self._timm:
                 return _timm_resize(self._timm, height, width)

@@ -32,7 +32,7 @@ class Scored(ABC):
         return {"samples": self.samples, **self.headline}
 
     def table(self) -> list[list[str]]:
-        """With its heading; or empty."""
+        """A table with its heading; or no rows at all."""
         return []
 
     def summary(self) -> str:
@@ -188,7 +188,7 @@ class MaskScores(Scored):
 
     @cached_property
     def ious(self) -> list[float | None]:
-        """None for a class that neither the labels nor the net has."""
+        """Each class's intersection over union. None for a class that neither the labels nor the net has."""
         shared = self.confusion.diagonal()
         unions = self.confusion.sum(0) + self.confusion.sum(1) - shared
         return [a / b if b else None for a, b in zip(shared.tolist(), unions.tolist())]

@@ -17,7 +17,7 @@ _MOST_LABELS = 1 << 18
 
 
 class Moments:
-    """Of each column of the rows that it is given."""
+    """The running mean and deviation of each column of the rows that it is given."""
 
     def __init__(self) -> None:
         self.count = 0

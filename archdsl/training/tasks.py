@@ -43,7 +43,7 @@ class Task(ABC):
 
     @abstractmethod
     def scores(self, tallies: Sequence[Any]) -> Scored:
-        """From one tally for each process."""
+        """The scores, from one tally for each process."""
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -99,7 +99,7 @@ class Regression(Task):
         return F.mse_loss(output.float(), scaled, reduction="sum") / output.size(1)
 
     def numbers(self, output: Tensor) -> Tensor:
-        """In the labels' own units."""
+        """The net's output in the labels' own units."""
         output = output.double()
         mean, std = self._mean_and_std(output)
         return output * std + mean

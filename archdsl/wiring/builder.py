@@ -106,7 +106,7 @@ class Builder:
         return outputs if is_net else {"": next(iter(outputs.values()))}
 
     def place(self, part: plan.Part, x: Wire, label: plan.Label | None = None) -> Wire:
-        """`label` names the step that the part becomes."""
+        """Wires a part behind `x`. `label` names the step that the part becomes."""
         try:
             match part:
                 case plan.LayerCall():
@@ -241,7 +241,10 @@ class Builder:
         return x
 
     def repeat(self, part: plan.Repeat, x: Wire) -> Wire:
-        """Once a round keeps the shape, all later ones are the same, so they are not checked again."""
+        """Wires a repeat.
+
+        Once a round keeps the shape, all later ones are the same, so they are not checked again.
+        """
         for left in range(part.count, 0, -1):
             start, size, labels = len(self.steps), self.size, len(self.bindings)
             y = self.place(part.part, x)
@@ -261,7 +264,10 @@ class Builder:
         raise ValueNeeded(part.condition)
 
     def _told(self, claim: plan.Claim, x: Wire) -> Wire:
-        """`Seq(…)` and `Map(…)` say where the features of a plain tensor are."""
+        """`x` in the layout that a claim gives it.
+
+        `Seq(…)` and `Map(…)` say where the features of a plain tensor are.
+        """
         if x.tensor.layout is Layout.PLAIN and claim.layout:
             return Converter(self, claim.span).read_as(x, claim.layout)
         return x

@@ -25,7 +25,10 @@ def layer(
     label: plan.Label | None,
     as_function: bool = False,
 ) -> Wire:
-    """`as_function` says that it was called on its operands, and does not stand in a chain."""
+    """Wires one call of a layer.
+
+    `as_function` says that it was called on its operands, and does not stand in a chain.
+    """
     if call.entry.layer is Id:
         return operands[0]
     _require_whole_call(call, as_function)

@@ -68,7 +68,7 @@ class Step:
 
     @property
     def idle_params(self) -> int:
-        """Those of `params` that one position does not use, since it goes to other experts."""
+        """How many of `params` one position does not use, since it goes to other experts."""
         return sum(step.idle_params for step in self.nested())
 
 

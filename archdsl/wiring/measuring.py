@@ -19,7 +19,10 @@ Start = Callable[[plan.Part | None], tuple[list["Input"], plan.Part | None]]
 
 
 class Measurer:
-    """Its steps are thrown away. The definition is wired again once its plan is whole."""
+    """Wires part of a definition, to learn a shape that the rest of it reads.
+
+    Its steps are thrown away. The definition is wired again once its plan is whole.
+    """
 
     def __init__(self, wirer: "Wirer", scope: Scope, start: Start) -> None:
         self._wirer, self._scope, self._start = wirer, scope, start

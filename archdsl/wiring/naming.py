@@ -51,7 +51,7 @@ def layer_stem(layer: type[Layer]) -> str:
 
 @lru_cache(maxsize=1024)
 def block_stem(name: str) -> str:
-    """`MBConv` gives mb_conv1, and `Stage2` gives stage2_1."""
+    """The stem of a block's automatic name: `MBConv` gives mb_conv1, and `Stage2` gives stage2_1."""
     stem = (
         re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name)
         .lower()

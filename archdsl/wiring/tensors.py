@@ -34,7 +34,10 @@ class Tensors:
             self.equation = outer
 
     def apply(self, part: plan.Apply, x: Wire, label: plan.Label | None) -> Wire:
-        """`label` names only the result, except that it is the key of a `Param`."""
+        """Wires an operation of an equation.
+
+        `label` names only the result, except that it is the key of a `Param`.
+        """
         builder = self._builder
         is_stored = issubclass(part.call.entry.layer, Stored)
         if is_stored and not (label and label.name):

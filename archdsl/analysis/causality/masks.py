@@ -39,7 +39,7 @@ _ON_NUMBERS: dict[str, Callable[[float], float | None]] = {
 
 
 class Ramp(NamedTuple):
-    """`per_query·q + per_key·k + offset`, at query `q` and key `k`."""
+    """A mask's entry as a linear function of query `q` and key `k`: `per_query·q + per_key·k + offset`."""
 
     offset: float
     per_query: float = 0
@@ -68,7 +68,10 @@ def axis_maps(node: Node) -> list[AxisMap]:
 
 
 def axis_that_becomes(target: object, x: Value, uses: AxisMap) -> int | None:
-    """None also if `x` only broadcasts along it."""
+    """The axis of `x` that becomes the `target` axis of its user.
+
+    None if there is none, or `x` only broadcasts.
+    """
     found = (at for at, use in enumerate(uses) if place_of(use) == target)
     return None if target is None else next((a for a in found if x.shape[a] > 1), None)
 

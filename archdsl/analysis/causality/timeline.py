@@ -67,7 +67,10 @@ class Arrival(NamedTuple):
 
 
 class Timeline:
-    """Raises `Leak` unless the graph is causal in `sequences`. Its other inputs are known from the start."""
+    """Follows the position axis through a graph.
+
+    Raises `Leak` unless the graph is causal in `sequences`. Its other inputs are known from the start.
+    """
 
     def __init__(self, graph: Graph, sequences: Sequence[Value]) -> None:
         self.streams = {x: Stream((int(x.tensor.is_map),)) for x in sequences}
@@ -146,7 +149,7 @@ class Timeline:
         return places
 
     def _rows_of_a_mask(self, node: Node, keys: object, length: int) -> list[int]:
-        """For a product with a fixed square matrix that is 0 at later keys."""
+        """The axis of rows, if the node multiplies by a fixed square matrix that is 0 at later keys."""
         rows = (
             use
             for at, uses in enumerate(axis_maps(node))
@@ -171,7 +174,7 @@ class Timeline:
         )
 
     def _choose_rows(self, node: Node) -> None:
-        """Its users have said which of two axes are the rows of its output."""
+        """Settles which of a node's two position axes are rows and which keys, as its users have said."""
         rows = self.rows.setdefault(node.output, self.streams[node.output].axes[0])
         for keys in set(self._places[node]) - {rows}:
             self.keys[node] = keys

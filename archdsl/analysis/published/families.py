@@ -27,7 +27,7 @@ _ONLY = {
 
 
 class Family(NamedTuple):
-    """`docs/published.md` describes the fields."""
+    """How the configs of one model type map to a bundled spec. `docs/published.md` describes the fields."""
 
     name: str
     net: str
@@ -75,7 +75,7 @@ class Family(NamedTuple):
         return arguments, values.get(self.length)
 
     def _settings(self, config: Config) -> dict[str, Any]:
-        """With one spelling for each, and the parts of the rotary settings as keys of their own."""
+        """A config's settings, with one spelling for each, and the rotary settings as keys of their own."""
         if self.section:
             if not isinstance(inner := config.get(self.section), dict):
                 raise _refusal(self.section, inner)
@@ -120,7 +120,7 @@ class Family(NamedTuple):
         raise _refusal("layer_types", types)
 
     def _rotary_settings(self, given: dict[str, Any]) -> dict[str, Any]:
-        """It takes what it has read out of `given`."""
+        """Takes the rotary settings out of `given`, and returns them under flat keys."""
         old, new = given.pop("rope_scaling", None), given.pop("rope_parameters", None)
         key, rope = ("rope_scaling", old) if old else ("rope_parameters", new or {})
         found: dict[str, Any] = {}
@@ -180,7 +180,7 @@ class Family(NamedTuple):
                 )
 
     def _written(self, key: str, value: Any) -> str:
-        """Only numbers, flags and known words get into a spec."""
+        """A config's value as spec text. Only numbers, flags and known words get into a spec."""
         if key in self.words:
             if not (isinstance(value, str) and value in self.words[key]):
                 raise _refusal(key, value)

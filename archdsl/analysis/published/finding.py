@@ -30,7 +30,10 @@ class Published(NamedTuple):
 
 
 def find(name: str) -> Published:
-    """`name` is `hf:owner/model`, a folder or a config's file."""
+    """A published model's config, and the spec that stands for it.
+
+    `name` is `hf:owner/model`, a folder or a config's file.
+    """
     path, weights = Path(name).expanduser(), name
     if name.startswith(hub.PREFIX):
         model = name.removeprefix(hub.PREFIX)

@@ -11,7 +11,7 @@ _PLAIN_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?")
 
 
 def download(name: str, file: str) -> Path | None:
-    """None if the file is not to be had."""
+    """The local path of a published model's file; None if the file is not to be had."""
     from huggingface_hub import errors, hf_hub_download
 
     repo, _, revision = name.partition("@")

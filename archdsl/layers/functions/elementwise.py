@@ -23,7 +23,10 @@ _LOGICAL = {"and": "&", "or": "|"}
 
 
 class Elementwise(TensorFunction):
-    """Its tensors broadcast as in NumPy, except that a vector lines up with the features of a map."""
+    """An operation on each value alone.
+
+    Its tensors broadcast as in NumPy, except that a vector lines up with the features of a map.
+    """
 
     needs_batch = False
 

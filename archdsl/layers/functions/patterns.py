@@ -25,7 +25,10 @@ class Pattern(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def parse_pattern(text: str) -> Pattern:
-    """Raises `ValueError`, whose text finishes the sentence "this must be …"."""
+    """Reads a pattern of named axes.
+
+    Raises `ValueError`, whose text finishes the sentence "this must be …".
+    """
     if len(text) > _LONGEST:
         raise ValueError(f"a pattern of at most {_LONGEST:,} characters")
     sides = _ARROW.split(text)

@@ -96,7 +96,7 @@ class Attend(FloatFunction):
         return prod(self._scores(q, k, v)) * (q.shape[-1] + v.shape[-1])
 
     def also_keeps(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> int:
-        """Its result. The fused kernel keeps no scores."""
+        """Training keeps the result, but no scores: the fused kernel has none."""
         return prod(self.output(q, k, v).shape)
 
     def scratch(self, q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> int:

@@ -34,7 +34,7 @@ def stepwise(
 
 
 def loaded_model(model: nn.Module) -> tuple[nn.Module, Origin]:
-    """For an optimised model, its own copy of the loaded one."""
+    """The model that `load` built, and its origin. An optimised model has a copy of its own."""
     plain = vars(model).get("plain") if isinstance(model, Optimized) else model
     origin = origin_of(plain) if isinstance(plain, nn.Module) else None
     if plain is None or origin is None:
@@ -63,7 +63,10 @@ def open_inputs(graph: Graph, given: Mapping[str, Tensor]) -> list[Value]:
 
 
 class Stepwise:
-    """It shares the model's weights, runs in evaluation mode, and serves one batch of sequences."""
+    """Runs a causal model on a few new positions at a time.
+
+    It shares the model's weights, runs in evaluation mode, and serves one batch of sequences.
+    """
 
     def __init__(
         self,
@@ -106,7 +109,10 @@ class Stepwise:
 
     @torch.no_grad()
     def __call__(self, *pieces: Tensor) -> Any:
-        """It takes one piece for each input that is not in `inputs`, in their order."""
+        """The outputs for new positions.
+
+        Pass one piece for each input that is not in `inputs`, in their order.
+        """
         dims = [self._timeline.rows[x] + 1 for x in self._sequences]
         if self._is_spoilt:
             raise UsageError("an earlier step failed halfway; make a new stepwise form")

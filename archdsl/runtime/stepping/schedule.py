@@ -24,7 +24,10 @@ class Instruction(NamedTuple):
 
 
 class Schedule:
-    """With `last_only`, each output has only its last position, and nothing else is computed for it."""
+    """The instructions that compute one step, in running order.
+
+    With `last_only`, each output has only its last position, and nothing else is computed for it.
+    """
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class Schedule:
     def _with_ends(
         self, instructions: Iterable[Instruction]
     ) -> list[tuple[Instruction, set[Hashable]]]:
-        """Each with the values that nothing after it needs."""
+        """Each instruction, with the values that nothing after it needs."""
         needed, result = {*self._lasting, *self._outputs.values()}, []
         for each in reversed(list(instructions)):
             result.append((each, set(each.inputs) - needed))

@@ -59,7 +59,7 @@ class StepMaker:
         return NodeStep(self._unsized(node) or _positional(module, node))
 
     def _unsized(self, node: Node) -> Function | None:
-        """For the layers whose own code holds the length that the graph was checked for."""
+        """A form for any length, of a layer whose own code holds the length that was checked."""
         stream = self._timeline.streams.get(node.output)
         if not (stream and isinstance(node.layer, Reshape | Within)):
             return None
@@ -73,7 +73,7 @@ class StepMaker:
         )
 
     def _stateful(self, node: Node, module: nn.Module) -> Function | None:
-        """None if new positions need nothing of earlier ones."""
+        """A layer's form that remembers earlier positions; None if new positions need nothing of them."""
         timeline, layer = self._timeline, node.layer
         rows = timeline.rows.get(node.output)
         for x, axis, use in timeline.arrivals(node):

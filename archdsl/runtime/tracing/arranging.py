@@ -24,7 +24,10 @@ def arrangement(
     target: tuple[Axis, ...],
     wanted: Layout | None,
 ) -> Call:
-    """`dims` are the sizes of `x`. `wanted` is the layout in which the result will be read, if any."""
+    """The call that brings the axes of `x` from one order to another.
+
+    `dims` are the sizes of `x`. `wanted` is the layout in which the result will be read, if any.
+    """
     is_split = any(axis[1:] for axis in source)
     is_values = x.is_batched and x.dtype is DType.FLOAT
     if is_values and (call := _as_layer(x, source, target, wanted)):

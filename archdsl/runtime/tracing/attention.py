@@ -55,7 +55,7 @@ def _is_causal_bias(bias: Value) -> bool:
 
 
 def as_attend(trace: Trace, node: Node) -> None:
-    """`softmax(scale * q @ k.T + bias) @ v`. It also turns a causal mask into the flag."""
+    """Replaces `softmax(scale * q @ k.T + bias) @ v` with `attend`, and a causal mask with the flag."""
     if node.kind == "@":
         _from_product(trace, node)
     if node.kind not in ("attend", "Attention") or node.shape[-2] != _keys(node):

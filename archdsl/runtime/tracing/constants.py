@@ -71,7 +71,7 @@ def limited(number: float) -> float:
 
 
 def number(value: torch.Tensor) -> Any:
-    """With as few digits as give the same float32."""
+    """A number with as few digits as give the same float32."""
     if not value.is_floating_point():
         return int(value)
     return limited(float(str(value.float().cpu().numpy())))

@@ -28,7 +28,7 @@ def is_users(file: str) -> bool:
 
 
 def _frames(entry: CodeType | None) -> Iterator[FrameType]:
-    """From the innermost up to the call of the model, which `entry` makes."""
+    """The stack's frames, from the innermost up to the call of the model, which `entry` makes."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not entry:
         yield frame

@@ -146,7 +146,7 @@ def _plain_attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def wrong_rank(r: "Recording", module: nn.Module, x: torch.Tensor) -> Unreadable | None:
-    """For a norm or a convolution that was built for another number of dimensions."""
+    """The mistake of a norm or a convolution that was built for another number of dimensions."""
     name = type(module).__name__
     family, suffix = name[:-2], _NORMS_BY_DIMS.get(x.dim())
     is_norm = family in ("BatchNorm", "InstanceNorm")
@@ -170,7 +170,7 @@ def wrong_rank(r: "Recording", module: nn.Module, x: torch.Tensor) -> Unreadable
 
 
 def wrong_channels(r: "Recording", x: Tensor, channels: int) -> Unreadable:
-    """For a layer that reads dimension 1."""
+    """The mistake of a layer that gets another size in dimension 1 than it was built for."""
     cure = f"Build it for {counted(x.shape[0], 'channel')}, or give it {channels}."
     if x.shape[1:] and x.shape[-1] == channels:
         move = {2: "x.transpose(1, 2)", 3: "x.permute(0, 3, 1, 2)"}
@@ -186,7 +186,7 @@ def wrong_channels(r: "Recording", x: Tensor, channels: int) -> Unreadable:
 def wrong_features(
     r: "Recording", x: Tensor, features: int, is_map: bool
 ) -> Unreadable:
-    """For a layer that reads the last dimension."""
+    """The mistake of a layer that gets another size in the last dimension than it was built for."""
     have, total = x.shape[-1], prod(x.shape)
     cure = f"Build it for {have} features, or give it {features}."
     if x.shape[1:] and (is_map or total == features):
@@ -214,7 +214,7 @@ def wrong_view(view: View, shape: Sequence[int]) -> Unreadable:
 
 
 def failure(r: "Recording", error: Exception) -> Gap:
-    """For a run that PyTorch or the model itself has ended."""
+    """The gap that stands for an error of PyTorch, or of the model itself."""
     shapes = listed(each.tensor for each in r.trace.graph.inputs)
     what = f"the model fails on an input of {shapes}, in {r.layer}, with {type(error).__name__}: {error}"
     cure = ""

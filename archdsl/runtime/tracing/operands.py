@@ -173,7 +173,10 @@ class Broadcast:
         return self._r.settled(view.with_axes(axes), Layout.PLAIN)
 
     def _vector(self, view: View, others: list[Any]) -> Value:
-        """In the language a vector lines up with the channels of a map, and not with a column."""
+        """A vector, shaped to broadcast as it does in PyTorch.
+
+        In the language a vector lines up with the channels of a map, and not with a column.
+        """
         view = view.simplified()
         axes, maps = view.sample, [x for x in others if x.is_map]
         if (

@@ -41,7 +41,7 @@ def counts_from_zero(value: object) -> bool:
 
 
 def as_pos_embed(trace: Trace, node: Node) -> None:
-    """`x + Embed(arange(length))`."""
+    """Replaces `x + Embed(arange(length))` with `PosEmbed`."""
     if node.kind != "+" or len(node.inputs) != 2:
         return
     for x, table in (node.inputs, node.inputs[::-1]):
@@ -146,7 +146,7 @@ def _is_half_turn(trace: Trace, turned: Value, x: Value) -> bool:
 
 
 def as_rope(trace: Trace, node: Node) -> None:
-    """`x * cos + rotate_half(x) * sin`."""
+    """Replaces `x * cos + rotate_half(x) * sin` with `rope`."""
     products = (
         [source(trace, each, "*") for each in node.inputs] if node.kind == "+" else []
     )

@@ -40,7 +40,9 @@ class Unfit(Unreadable):
 
 
 class Recording:
-    """`entry` is the function that calls the model, at which the search for a source line ends.
+    """The graph of a model, as it is being traced.
+
+    `entry` is the function that calls the model, at which the search for a source line ends.
 
     `importing` says that the model is the importer's copy, which may be given other things than
     it would get in a plain run: sizes that remember their origin, and made-up results.

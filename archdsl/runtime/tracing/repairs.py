@@ -45,7 +45,7 @@ class TorchCall(NamedTuple):
         return TorchCall(self.func, args, kwargs).on_meta()
 
     def on_meta(self) -> "TorchCall":
-        """With all its tensors on the meta device, if any is."""
+        """This call with all its tensors on the meta device, if any is."""
         if not any(x.is_meta for x in results(self[1:])):
             return self
         moved = tree_map_only(torch.Tensor, lambda x: x.to(_META), self[1:])

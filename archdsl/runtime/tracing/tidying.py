@@ -20,7 +20,10 @@ _MERGES: dict[str, type[Layer]] = {"+": Add, "-": Sub, "*": Mul}
 
 
 def tidy(trace: Trace, fusing: bool = True) -> None:
-    """Also removes the nodes that no output needs. With `fusing`, weights may move to other nodes."""
+    """Simplifies a trace, and removes the nodes that no output needs.
+
+    With `fusing`, weights may move to other nodes.
+    """
     graph = trace.graph
     _nest_growing_concatenations(trace)
     graph.prune()
@@ -45,7 +48,10 @@ def tidy(trace: Trace, fusing: bool = True) -> None:
 
 
 def _drop_if_idle(trace: Trace, node: Node) -> None:
-    """In a Sequential a dropout of 0 stays, since later names count it."""
+    """Removes a node that changes nothing.
+
+    In a Sequential a dropout of 0 stays, since later names count it.
+    """
     if isinstance(node.layer, DO | ChannelDropout) and not vars(node.layer)["p"]:
         holder = node.region.parent if node.region else None
         if not (holder and isinstance(trace.modules[holder], nn.Sequential)):

@@ -68,7 +68,10 @@ class Tracer(TorchFunctionMode):
         inputs: Sequence[torch.Tensor],
         call: Callable[..., Any] | None = None,
     ) -> Trace:
-        """`types` give the inputs' names and layouts. `call` runs the model, if not `model(*inputs)`."""
+        """Traces one call.
+
+        `types` give the inputs' names and layouts. `call` runs the model, if not `model(*inputs)`.
+        """
         # The model may change its input in place.
         inputs, self.recording.batch = [x.clone() for x in inputs], len(inputs[0])
         for each, x in zip(types, inputs):

@@ -59,7 +59,7 @@ class Batch(NamedTuple):
         return dim - (is_behind and not self.is_folded)
 
     def without(self, dims: Iterable[int]) -> "Batch":
-        """Where it is once these dimensions are gone."""
+        """Where the batch is once these dimensions are gone."""
         if self.dim is None:
             return self
         return self._replace(dim=self.dim - sum(dim < self.dim for dim in dims))
@@ -126,11 +126,14 @@ class View:
         return replace(self, axes=tuple(axes))
 
     def padded(self, rank: int) -> "View":
-        """With axes of size 1 in front, as broadcasting adds them."""
+        """The view with axes of size 1 in front, as broadcasting adds them."""
         return self.with_axes([()] * (rank - len(self.axes)) + list(self.axes))
 
     def reshaped(self, shape: Sequence[Any]) -> "View":
-        """Raises `Tangled` unless the new axes can be made of whole factors, or of parts of one."""
+        """The view in another shape.
+
+        Raises `Tangled` unless the new axes can be made of whole factors, or of parts of one.
+        """
         pending = deque(factor for axis in self.axes for factor in axis)
         parts: dict[Factor, Axis] = {}
         axes: list[list[Factor]] = []
@@ -151,7 +154,7 @@ class View:
         return replace(self, source=source, axes=tuple(map(leaves, axes)))
 
     def simplified(self) -> "View":
-        """With factors joined that are neighbours on both sides."""
+        """The view with factors joined that are neighbours on both sides."""
         for axis in self.source:
             for pair in zip(axis, axis[1:]):  # noqa: RUF007
                 if any(pair in zip(each, each[1:]) for each in self.axes):  # noqa: RUF007

@@ -62,7 +62,10 @@ class Choices:
         tolerance: float,
         settle: bool = False,
     ) -> tuple[str, Way]:
-        """`ways` has a function that makes each way. Others count only if they agree with the first."""
+        """The fastest way to do a job, and its name.
+
+        `ways` has a function that makes each way. Others count only if they agree with the first.
+        """
         key = _digest((job, list(ways)))
         name = self._known.get(key) if len(ways) > 1 else next(iter(ways))
         if name is not None and name in ways:

@@ -29,7 +29,10 @@ from archdsl.runtime.tuning.traced import Nest, run_as_they_are, traced_program
 def for_inference(
     model: nn.Module, origin: Origin | Graph, batch: int, dtype: torch.dtype
 ) -> Optimized:
-    """For a model that is not from `load`, `origin` is a graph of its inputs, and the model is traced."""
+    """The optimised form of a model.
+
+    For a model that is not from `load`, `origin` is a graph of its inputs, and the model is traced.
+    """
     device, own_dtype = examples.placement(model)
     snapshot = copy.deepcopy(model).eval().requires_grad_(False)
     if isinstance(origin, Graph):
@@ -126,7 +129,7 @@ def _rewrite(
     inputs: tuple[Tensor, ...],
     dtype: torch.dtype,
 ) -> tuple[Rewritten, bool]:
-    """Also says whether a batch norm was folded."""
+    """Rewrites a program for speed, and says whether a batch norm was folded."""
     device, _ = examples.placement(model)
     rewrites.drop_dropout(program)
     rewrites.fold_constants(program)

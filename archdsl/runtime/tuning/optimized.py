@@ -140,7 +140,10 @@ class Optimized(nn.Module):
         ) and all(table[name] is tensor for table, name, tensor in self._weights)
 
     def _require_batch_axis(self, inputs: tuple[Tensor, ...]) -> None:
-        """With other axes a batch norm refuses or works on another one, which a folded norm cannot."""
+        """Refuses inputs without a batch axis.
+
+        With other axes a batch norm refuses or works on another one, which a folded norm cannot.
+        """
         for name, x, shape in zip(self.input_names, inputs, self._sample_shapes):
             if isinstance(x, Tensor) and x.dim() != len(shape) + 1:
                 wanted = ", ".join(["batch", *map(str, shape)])

@@ -29,7 +29,7 @@ class Program(NamedTuple):
     modules: dict[Node, nn.Module]
 
     def copy(self) -> "Program":
-        """It has a graph of its own, and the same modules."""
+        """A copy with a graph of its own, and the same modules."""
         graph = self.graph.copy()
         return Program(
             graph, {new: self.modules[old] for new, old in zip(graph, self.graph)}

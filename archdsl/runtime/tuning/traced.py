@@ -56,7 +56,7 @@ class AsItIs(nn.Module):
 
 
 def traced_program(model: nn.Module, inputs: Graph, batch: int) -> tuple[Program, Nest]:
-    """For a model in evaluation mode, whose weights its modules share; and the form of its output."""
+    """The program of a model in evaluation mode, which shares its weights, and the form of its output."""
     refuse_hooks(model)
     device, dtype = examples.placement(model)
     # Other values than the result is checked on, so that any that are taken for constants show.

@@ -137,7 +137,7 @@ class RotarySetting(Setting):
 
 
 def _effect(rotary: Rotary, features: int) -> object:
-    """Equal for options that compute the same, however they are spelled."""
+    """A key that is equal for rotary options that compute the same, however they are spelled."""
     stretch = rotary.factor if rotary.scaling == "linear" else rotary.stretch(features)
     return (
         rotary.features or features,

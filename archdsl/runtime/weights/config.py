@@ -77,7 +77,7 @@ class Loaded:
         ]
 
     def layers(self, patterns: list[str]) -> list[Node]:
-        """Those that take tensors from the checkpoint's layers of these names, at any depth."""
+        """The nodes that take tensors from the checkpoint's layers of these names, at any depth."""
         patterns = [*patterns, *(f"**.{pattern}" for pattern in patterns)]
         return [
             node
@@ -124,7 +124,7 @@ class Loaded:
         }
 
     def of_type(self, layer_type: str, config: Config) -> "Loaded":
-        """With only the tensors of the layers that have this entry in the config's `layer_types`."""
+        """Only the tensors of the layers that have this entry in the config's `layer_types`."""
         types = config["layer_types"]
         kept = {
             name: self._origins[name]
@@ -152,7 +152,7 @@ class ConfigValue(BaseModel):
     """Whether `null` means none. Otherwise it means the default."""
 
     def read(self, config: Config) -> tuple[str, Any]:
-        """Its value, after the words that say where that is from."""
+        """Words that say where a setting is from, and its value."""
         for key in self.keys:
             value: Any = config
             for part in key.split("."):

@@ -99,7 +99,7 @@ class Fit:
 
     @property
     def distance(self) -> tuple[int, int]:
-        """Least for the match that was most likely meant."""
+        """A sort key that is least for the match that was most likely meant."""
         return len(self.problems.get(MISSING, ())), self.faults
 
     def complaint(self) -> str:
@@ -137,7 +137,9 @@ def fit(
     written: Mapping[str, Shape],
     constants: Collection[str] = (),
 ) -> Fit:
-    """`own` is the model's `state_dict`; `written` has its shapes as they are without overrides.
+    """How a checkpoint's tensors fit a model's, by name.
+
+    `own` is the model's `state_dict`; `written` has its shapes as they are without overrides.
 
     The `constants` have their values already, so the checkpoint may lack them.
     """

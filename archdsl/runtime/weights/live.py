@@ -161,7 +161,10 @@ def error_with(
 def match(
     model: nn.Module, graph: Graph, source: nn.Module, skip: Collection[str]
 ) -> Match:
-    """Neither module is changed."""
+    """Pairs a model's weights with those of another module, by what the two compute.
+
+    Neither module is changed.
+    """
     device, dtype = examples.placement(source)
     tolerance = _tolerance(source)
     inputs = examples.example_inputs(graph, _batch(graph), device, dtype)

@@ -137,7 +137,7 @@ def build_with(
 def _by_name(
     receiver: Receiver, checkpoint: Checkpoint, given: Map | None, source: Weights
 ) -> Fit:
-    """By the given map; or else by name, by the spec's own map, or by a bundled one."""
+    """The checkpoint's fit by the given map; or else by name, by the spec's own map, or by a bundled one."""
     if given:
         return _through(given, receiver, checkpoint)
     found, own = naming.by_name(receiver, checkpoint, None), receiver.companions.map

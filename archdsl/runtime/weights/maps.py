@@ -107,7 +107,7 @@ class Map(BaseModel):
         return self
 
     def with_base(self) -> Self:
-        """With the rules and settings of `based_on` behind its own."""
+        """This map with the rules and settings of `based_on` behind its own."""
         if self.based_on is None:
             return self
         if self.based_on not in bundled_maps():
@@ -153,7 +153,10 @@ class Map(BaseModel):
     def translate(
         self, checkpoint: Mapping[str, Tensor], shapes: Mapping[str, Shape]
     ) -> Translated:
-        """`shapes` are the model's. A tensor that no rule mentions keeps its name."""
+        """A checkpoint under the model's names.
+
+        `shapes` are the model's. A tensor that no rule mentions keeps its name.
+        """
         result = Translated({}, [], {})
         rules = [(compiled(pattern), rule) for pattern, rule in self._rules()]
         for original, tensor in checkpoint.items():
@@ -213,7 +216,7 @@ class Map(BaseModel):
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
-    """As the two names of a tied tensor are."""
+    """Whether two tensors hold the same values, as the two names of a tied tensor do."""
     if a is b or a.is_meta or b.is_meta or a.device != b.device:
         return a is b
     is_dense = a.layout is b.layout is torch.strided
@@ -271,7 +274,10 @@ def bundled_maps() -> list[str]:
 
 
 def read_map(given: str | os.PathLike[str] | Mapping[str, Any]) -> Map:
-    """`given` is a bundled map's name, a TOML file, or such a file's content as a dict."""
+    """Reads and validates a map.
+
+    `given` is a bundled map's name, a TOML file, or such a file's content as a dict.
+    """
     try:
         if isinstance(given, Mapping):
             return Map.model_validate(dict(given)).with_base()

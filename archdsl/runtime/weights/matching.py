@@ -102,7 +102,7 @@ def _successors(graph: Graph, shared: Collection[str]) -> dict[Node, list[int]]:
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> Hashable:
-    """Without axes of size 1. A lone tensor may have any role."""
+    """The shapes of a layer's tensors, without axes of size 1, as a key. A lone tensor may have any role."""
     shapes = {role: x.squeeze().shape for role, x in tensors.items()}
     shapes.pop("num_batches_tracked", None)
     return frozenset(shapes.items() if len(shapes) > 1 else shapes.values())
@@ -144,7 +144,10 @@ class Matcher:
             self._hashes |= _successors(graph, theirs.outputs)
 
     def search(self, faults: Callable[[Attempt], int]) -> Attempt:
-        """`faults` counts what is still wrong with an attempt."""
+        """Tries other picks in the ties, and returns the best attempt.
+
+        `faults` counts what is still wrong with an attempt.
+        """
         picks: dict[str, int] = {}
         best, tried = self._attempt(picks), set[object]()
         for _ in range(_RETRIES):

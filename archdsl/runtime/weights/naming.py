@@ -135,7 +135,9 @@ def _maps(given: Map | None) -> Iterator[tuple[str, Map]]:
 def _spellings(
     tensors: Mapping[str, Tensor], receiver: Receiver
 ) -> Iterator[Mapping[str, Tensor]]:
-    """Also as the entries of the model's one Sequential, if they were saved from a bare one."""
+    """The tensors as they are; and as the entries of the model's one Sequential, if they were saved from a
+    bare one.
+    """
     prefix = commonprefix(list(receiver.tensors)).partition(".")[0]
     for form in _without_prefixes(tensors, receiver.skip):
         yield form

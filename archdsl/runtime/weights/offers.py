@@ -89,7 +89,10 @@ class OfferTracer(Tracer):
         return sorted(places, key=places.__getitem__)
 
     def offers(self) -> list[Offer]:
-        """In the order that they ran. A module with an opaque operation offers its tensors as one layer."""
+        """The layers that have tensors, in the order that they ran.
+
+        A module with an opaque operation counts as one.
+        """
         trace = self.trace
         names = {
             storage_of(x): name for name, x in trace.modules[None].named_parameters()

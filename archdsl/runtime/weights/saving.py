@@ -72,7 +72,7 @@ def save_weights(
 
 
 def _describing(published: Published, graph: Graph) -> Published:
-    """With the config that stands for this graph."""
+    """`published` with the config that stands for this graph."""
     family, config = published.family, dict(published.config)
     part = family.in_part.get(family.architecture(config))
     if family.section:

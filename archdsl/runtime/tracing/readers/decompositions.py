@@ -122,7 +122,7 @@ def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
 def _affine(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, after: int = 0
 ) -> Tensor:
-    """`after` counts the dimensions behind those of the weights."""
+    """A norm's gain and shift. `after` counts the dimensions behind those of the weights."""
     spread: Any = ..., *[None] * after
     x = x if weight is None else x * weight[spread]
     return x if bias is None else x + bias[spread]
@@ -154,7 +154,7 @@ def _batch_norm(
     bias: Any = None,
     **options: Any,
 ) -> Tensor:
-    """On a batch of one, it standardises a weight."""
+    """A batch norm in plain operations, as models use on a batch of one to standardise a weight."""
     after, eps = x.dim() - 2, options["eps"]
     if mean is None and len(x) == 1:
         return _affine(
@@ -330,7 +330,7 @@ def _attention(
     out_bias: Tensor | None,
     **options: Any,
 ) -> Tensor:
-    """For a `MultiheadAttention` that the `Attention` layer is not, as where only keys have positions."""
+    """`MultiheadAttention` in plain operations, for uses that the `Attention` layer does not cover."""
     if add_zero_attn or bias_k is not None:
         raise lacking("attention with added keys")
     own = [options[f"{name}_proj_weight"] for name in "qkv"]

@@ -126,7 +126,7 @@ def _lookalike(
 def _behaviour(
     module: nn.Module, weights: dict[str, Any], x: torch.Tensor
 ) -> list[torch.Tensor]:
-    """Its values, and its gradient in one direction."""
+    """A module's values on `x`, and its gradient in one direction."""
     # The importer drops what a backward pass needs, and here there is one.
     keeping = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
     with torch.enable_grad(), keeping:

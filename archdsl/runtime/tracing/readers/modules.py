@@ -31,7 +31,7 @@ _TRIALS = 20_000
 def read_module(
     r: Recording, module: nn.Module, args: Any, kwargs: Any
 ) -> Reading | None:
-    """None for a module whose operations are read one by one."""
+    """Reads a module as one layer. None for a module whose operations are read one by one."""
     name, given = type(module).__name__, [*args, *kwargs.values()]
     if not torch.is_tensor(given[0]):
         return lacking("packed sequence") if isinstance(module, nn.RNNBase) else None
@@ -160,7 +160,10 @@ def _attention(
     *_: Any,
     **__: Any,
 ) -> Reading | None:
-    """None where `Attention` cannot stand for it, and it is read as an equation."""
+    """Reads a `MultiheadAttention`.
+
+    None where `Attention` cannot stand for it, and it is read as an equation.
+    """
     x, batch = _sequences(r, module, query, module.embed_dim)
     keys, values = (operand(r, each, Layout.LAST)[0] for each in (key, value))
     has_extras = module.add_zero_attn or module.bias_k is not None

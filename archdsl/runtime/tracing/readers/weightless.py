@@ -123,7 +123,10 @@ def _pointwise(
     inplace: bool = False,
     **named: Any,
 ) -> View:
-    """`fields` has the layer's name for each of the function's arguments."""
+    """Reads a function that works on each value alone.
+
+    `fields` has the layer's name for each of the function's arguments.
+    """
     given = dict(zip(fields, args)) | named
     return _on_values(r, kind, input, **{fields[name]: given[name] for name in given})
 
@@ -165,7 +168,10 @@ def _dropout(
 def _channel_dropout(
     dims: list[int], r: Recording, input: Any, p: float, training: bool, **_: Any
 ) -> View:
-    """With other numbers of axes than `dims`, PyTorch takes the batch for the channels."""
+    """Reads a dropout of whole channels.
+
+    With other numbers of axes than `dims`, PyTorch takes the batch for the channels.
+    """
     if input.dim() not in dims:
         raise lacking("channel dropout of another rank than its input")
     return _on_map(r, ChannelDropout, input, p=dropout_rate(r, p, training))

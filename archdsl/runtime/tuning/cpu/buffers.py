@@ -13,7 +13,7 @@ _LEAST_FOR_HUGE_PAGES = 1 << 20
 
 
 def array(*shape: int) -> NDArray[np.float32]:
-    """It starts on a cache line."""
+    """An array that starts on a cache line."""
     spare = np.empty(prod(shape) + _LINE, np.float32)
     start = -spare.ctypes.data // 4 % _LINE
     return spare[start : start + prod(shape)].reshape(shape)
@@ -26,7 +26,10 @@ def empty(*shape: int) -> torch.Tensor:
 
 
 def channels_last(batch: int, channels: int, *sizes: int) -> torch.Tensor:
-    """Not a view to PyTorch: autograd forbids changing a view that a custom function has returned."""
+    """An empty tensor with its channels last in memory.
+
+    PyTorch sees no view in it: autograd forbids changing a view that a custom function has returned.
+    """
     return torch.from_numpy(
         array(batch, *sizes, channels).transpose(0, -1, *range(1, len(sizes) + 1))
     )

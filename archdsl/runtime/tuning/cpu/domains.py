@@ -31,7 +31,10 @@ _UNBOUNDED = ("exp", "scan")
 
 
 def may_leave_a_domain(graph: Graph, constants: Mapping[Value, Tensor]) -> bool:
-    """It errs towards yes. `x / (norm(x) + eps)` is safe, and `x / norm(x)` is not."""
+    """Whether a root, a logarithm or a division may get a value for which it is not finite.
+
+    It errs towards yes. `x / (norm(x) + eps)` is safe, and `x / norm(x)` is not.
+    """
     signs = {value: _Sign.of(float(x.min())) for value, x in constants.items()}
     for node in graph:
         if not node.inputs:

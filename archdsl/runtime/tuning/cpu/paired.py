@@ -111,7 +111,7 @@ class Matrix:
         rows: "Rows",
         residual: Tensor | None = None,
     ) -> Tensor:
-        """`residual` is contiguous, and of the result's shape."""
+        """The product of `x` and the weights. `residual` is contiguous, and of the result's shape."""
         weights = self._weights
         y = buffers.empty(*rows.shape, weights.outputs)
         threads = compiling.threads()
@@ -170,7 +170,9 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, window: Sequence[tuple[int, int, int]] = ()) -> "Rows":
-        """For features-last `x`, and a window's size, stride and dilation on each axis after the batch."""
+        """The rows of features-last `x`, for a window's size, stride and dilation on each axis after the
+        batch.
+        """
         sizes, strides = list(x.shape[:-1]), list(x.stride()[:-1])
         taps, steps = [], []
         for axis, (size, stride, dilation) in enumerate(window, 1):

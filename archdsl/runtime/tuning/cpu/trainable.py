@@ -72,7 +72,10 @@ class ConvolvingLinear(nn.Linear):
 
 
 class WideLinear(nn.Linear):
-    """In a small batch, most of a wide layer's step goes to getting fresh pages for its weight's gradient."""
+    """A linear layer that reuses the memory of its weight's gradient.
+
+    In a small batch, most of a wide layer's step goes to getting fresh pages for its weight's gradient.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         if not (buffers.is_plain(x) and x.dim() == 2):

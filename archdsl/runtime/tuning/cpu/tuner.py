@@ -68,7 +68,7 @@ class Kernels:
 def tune(
     rewritten: Rewritten, exact: Converting, inputs: Inputs, tuning: Tuning
 ) -> Kernels:
-    """`exact` is the net on PyTorch's own operations."""
+    """Chooses the kernels for a net. `exact` is the net on PyTorch's own operations."""
     program, dtype = _copy_for(rewritten.program, exact.converted(inputs)), exact.dtype
     layers = [
         (node.kind, node.layer.arguments(), node.shape, repr(program.modules[node]))
@@ -161,7 +161,7 @@ class BySize:
         return all(map(guard.is_moderate, inputs))
 
     def __call__(self, inputs: Inputs) -> Any:
-        """None if the plain model has to answer."""
+        """The outputs; None if the plain model has to answer."""
         sizes = _sizes(inputs)
         if self._room and sizes not in self._tuned:
             self._note(sizes, inputs)

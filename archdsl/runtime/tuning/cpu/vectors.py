@@ -168,7 +168,7 @@ prefetch, prefetch_near = _prefetcher(2), _prefetcher(3)
 
 @intrinsic
 def maximum(_: Any, first: Any, second: Any) -> Any:
-    """As in PyTorch, a NaN in either wins."""
+    """The larger value in each lane. As in PyTorch, a NaN in either wins."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         keeps = builder.or_(
@@ -199,7 +199,7 @@ def clamp(_: Any, vector: Any, low: Any, high: Any) -> Any:
 
 @intrinsic
 def exp(_: Any, vector: Any) -> Any:
-    """Within 3e-7 of its size. It is exactly 0 below -88, and stops growing at 88."""
+    """e to each lane's power, within 3e-7 of its size. It is exactly 0 below -88, and stops growing at 88."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = vector.llvm.count

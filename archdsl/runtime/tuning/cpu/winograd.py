@@ -123,7 +123,7 @@ def convolve(
 
 
 def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
-    """That of a 3×3 convolution's weight, from its input and its output's gradient."""
+    """The gradient of a 3×3 convolution's weight, from its input and its output's gradient."""
     x, gradient, threads = (
         _channels_last(x),
         _channels_last(gradient),
