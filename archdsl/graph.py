@@ -7,9 +7,8 @@ whoever has modules or tensors for its nodes keeps them in a dict beside it.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
-from itertools import product
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from archdsl.diagnostics import NOWHERE, Diagnostic, Span
 from archdsl.layers import Layer, Shape, Tensor
@@ -17,9 +16,6 @@ from archdsl.layers.base import Result, called_with
 from archdsl.layers.experts import MoE
 from archdsl.records import record
 from archdsl.symbols import known
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 
 class Opaque(Layer):
@@ -133,6 +129,14 @@ class Node:
     @property
     def x(self) -> Tensor:
         return self.inputs[0].tensor
+
+    @property
+    def positional_inputs(self) -> list[Value]:
+        return self.inputs[: len(self.inputs) - len(self.input_names)]
+
+    @property
+    def named_inputs(self) -> dict[str, Value]:
+        return dict(zip(self.input_names, self.inputs[len(self.positional_inputs) :]))
 
     @property
     def output(self) -> Value:
@@ -299,16 +303,6 @@ class Graph:
             if any(value.producer in found for value in node.inputs):
                 found.add(node)
         return found
-
-    def to_networkx(self) -> "nx.DiGraph[Value]":
-        """The values, with an edge from each input of a node to each of its outputs."""
-        import networkx as nx
-
-        graph: nx.DiGraph[Value] = nx.DiGraph()
-        graph.add_nodes_from(self.inputs)
-        for node in self._nodes:
-            graph.add_edges_from(product(node.inputs, node.outputs))
-        return graph
 
     def copy(self) -> "Graph":
         """A graph with its own nodes and values, to edit. It shares the regions, but not their outputs."""

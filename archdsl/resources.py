@@ -15,6 +15,8 @@ RUN_RECORD = "run.json"
 """The file that makes a folder a training run."""
 MODEL_CONFIG = "config.json"
 """The file that makes a folder a published model."""
+HUB_PREFIX = "hf:"
+"""What the name of a model on the Hugging Face hub starts with."""
 
 
 @cache

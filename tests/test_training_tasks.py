@@ -338,6 +338,11 @@ def test_a_run_of_format_1_predicts(run):
     )
 
 
+def test_a_mean_without_a_deviation_is_refused():
+    with pytest.raises(archdsl.UsageError, match="both mean and std"):
+        archdsl.Predictor(Path(__file__).parent / "runs" / "format1", mean=[0.5])
+
+
 @pytest.mark.download
 def test_published_weights_predict_as_their_own_library_does(run, from_hub):
     import timm

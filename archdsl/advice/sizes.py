@@ -1,12 +1,11 @@
 """Which input sizes a net takes, axis by axis."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from archdsl.advice.probing import Prober
+from archdsl.advice.sweeping import Sweeper
 from archdsl.analysis.checker import ABOUT_SIZES
 from archdsl.analysis.report import Report
 from archdsl.diagnostics import SpecError
@@ -135,7 +134,7 @@ def explore(report: Report) -> Sizes:
         for error in report.faults
     ):
         raise SpecError(report.errors)
-    prober = Prober(report)
+    sweeper = Sweeper(report)
     by_size = {
         wire.tensor.spatial: wire
         for wire in reversed(report.circuit.inputs)
@@ -144,7 +143,7 @@ def explore(report: Report) -> Sizes:
     axes = [
         _axis(
             f"{name} of {wire.name}" if len(by_size) > 1 else name,
-            prober,
+            sweeper,
             wire.tensor,
             axis,
             report.params,
@@ -161,21 +160,25 @@ def explore(report: Report) -> Sizes:
 
 
 def _axis(
-    name: str, prober: Prober, x: Tensor, axis: int, own_params: int | None
+    name: str, sweeper: Sweeper, x: Tensor, axis: int, own_params: int | None
 ) -> Axis:
-    @cache
-    def params(size: int) -> int | None:
-        # If the net's own input fails, it gives the other axes no size to stay at.
-        sizes = (
-            {axis: size}
-            if own_params is not None
-            else dict.fromkeys(range(x.rank), size)
-        )
-        circuit = prober.run(prober.resized(sizes, x))
-        return circuit.params if circuit and not circuit.failed else None
+    # If the net's own input fails, it gives the other axes no size to stay at.
+    varied = [axis] if own_params is not None else range(x.rank)
+    counts: dict[int, int | None] = {}
 
-    near = set(_near_sizes(x.spatial[axis], params))
-    tried = sorted(near.union(_far_sizes(near, params, own_params)))
+    def check(sizes: Iterable[int]) -> set[int]:
+        asked = set(sizes)
+        if new := sorted(asked - counts.keys()):
+            cases = [sweeper.prober.resized(dict.fromkeys(varied, n), x) for n in new]
+            counts.update(zip(new, sweeper.params(cases)))
+        return asked
+
+    def params(size: int) -> int | None:
+        check([size])
+        return counts[size]
+
+    near = check(_near_sizes(x.spatial[axis], params))
+    tried = sorted(near | check(_far_sizes(near, params, own_params)))
     working = [size for size in tried if params(size) is not None]
     return Axis(
         name, tried, working, [size for size in working if params(size) == own_params]

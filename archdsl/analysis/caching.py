@@ -71,8 +71,7 @@ def _kept_by(node: Node, timeline: Timeline) -> Iterator[_Kept]:
         if timeline.keys.get(node) == KEYS:
             yield _Kept(values, layer.window or inf, grows=True)
         else:
-            context = node.inputs[1 + node.input_names.index("context")]
-            yield _Kept(values, context.tensor.positions)
+            yield _Kept(values, node.named_inputs["context"].tensor.positions)
         return
     for x, axis, use in timeline.arrivals(node):
         if isinstance(use, Sliding | Cut):

@@ -8,7 +8,7 @@ from archdsl.diagnostics import Diagnostic, Span
 from archdsl.evaluate.files import Defined
 from archdsl.graph import Graph, Node
 from archdsl.layers.activation import Activation, Softmax
-from archdsl.layers.noise import DO, ChannelDropout, DropPath
+from archdsl.layers.noise import Dropouts
 
 _ALLOW = re.compile(r"(?m)^([^#\r\n]*)#[ \t]*allow:?[ \t]+([\w, \t-]+)")
 _WITHOUT_RELU = {"FC": "Linear", "CNN": "Conv"}
@@ -78,7 +78,7 @@ def _in_graph(graph: Graph, is_net: bool = True) -> Iterator[Diagnostic]:
                 node.span,
                 "for one probability use Sigmoid; for Softmax, give each class a unit",
             )
-        elif isinstance(layer, DO | ChannelDropout | DropPath) and layer.p == 1:
+        elif isinstance(layer, Dropouts) and layer.p == 1:
             help = "p is the chance of dropping, not of keeping; for no dropout write 0"
             yield _warning(
                 "full-dropout",

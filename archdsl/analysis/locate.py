@@ -10,7 +10,7 @@ from archdsl.analysis.overrides import Overrides
 from archdsl.diagnostics import Source, UsageError
 from archdsl.diagnostics.words import listed, near_spellings
 from archdsl.evaluate.files import SUFFIX, read
-from archdsl.resources import MODEL_CONFIG, RUN_RECORD, bundled_nets
+from archdsl.resources import HUB_PREFIX, MODEL_CONFIG, RUN_RECORD, bundled_nets
 
 if TYPE_CHECKING:
     from archdsl.analysis.published import Published
@@ -86,7 +86,7 @@ def _is_published(text: str) -> bool:
         return text.lower().endswith(".json")
     # A bundled net's name has always meant that net, whatever folders there are.
     is_taken = is_run(text) or text.lower() in _by_lower_name()
-    return text.startswith("hf:") or (
+    return text.startswith(HUB_PREFIX) or (
         _exists(f"{text}{os.sep}{MODEL_CONFIG}") and not is_taken
     )
 

@@ -144,7 +144,7 @@ def _routed(node: Node, storage: Storage) -> int:
 
 def _biased_scores(node: Node, storage: Storage) -> tuple[int, bool]:
     """The size of an attention's scores if a bias is added to them, and whether that bias learns."""
-    layer, named = node.layer, dict(zip(node.input_names[::-1], node.inputs[::-1]))
+    layer, named = node.layer, node.named_inputs
     if isinstance(layer, Attend) and (bias := named.get("bias")):
         count = prod(node.shape[:-1]) * node.inputs[1].shape[-2]
     elif isinstance(layer, Attention) and (bias := named.get("score_bias")):

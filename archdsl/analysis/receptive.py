@@ -31,7 +31,7 @@ def receptive_fields(graph: Graph) -> dict[Value, Shape | Vague]:
         source: [(1, 1)] * source.tensor.rank or ALL for source in graph.inputs
     }
     for node in graph:
-        count = len(node.inputs) - len(node.input_names)
+        count = len(node.positional_inputs)
         branches = operands(node)[:count]
         if before := [seen[source] for source in branches if source in seen]:
             seen[node.output] = _after(node, before)

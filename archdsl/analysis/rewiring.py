@@ -93,9 +93,9 @@ class Rewiring:
 
 
 def _arguments(node: Node) -> str:
-    keywords = [""] * (len(node.inputs) - len(node.input_names))
-    keywords += [f"{name}=" for name in node.input_names]
-    return f"({', '.join(key + origin(each).name for key, each in zip(keywords, node.inputs))})"
+    written = [origin(x).name for x in node.positional_inputs]
+    written += [f"{name}={origin(x).name}" for name, x in node.named_inputs.items()]
+    return f"({', '.join(written)})"
 
 
 def _names(outputs: Mapping[str, object]) -> str:

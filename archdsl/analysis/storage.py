@@ -12,6 +12,11 @@ from archdsl.layers.functions.sources import Stored
 _BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1, DType.FLOAT32: 4}
 
 
+def bytes_of(x: Tensor, float_bytes: int = 4) -> int:
+    """The size of one tensor of this shape."""
+    return prod(x.shape) * _BYTES.get(x.dtype, float_bytes)
+
+
 class Storage:
     """Sizes are in bytes, for a whole batch."""
 
@@ -37,7 +42,7 @@ class Storage:
         if value.producer and isinstance(value.producer.layer, Stored):
             return 0
         x = value.tensor
-        return self.samples(x) * prod(x.shape) * _BYTES.get(x.dtype, self.float_bytes)
+        return self.samples(x) * bytes_of(x, self.float_bytes)
 
     def floats(self, node: Node, count: int) -> int:
         """The size of what a layer's rule counts for one sample."""

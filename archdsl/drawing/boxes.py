@@ -8,16 +8,15 @@ from archdsl.analysis.flattening import Unchecked
 from archdsl.analysis.outline import Folded, Outline, origin, shortened
 from archdsl.drawing import canvas
 from archdsl.drawing.folding import folded
-from archdsl.drawing.symbol import OPERATORS, Symbol, call_text
+from archdsl.drawing.symbol import OPERATORS, Symbol, short_call
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers import Layout
 from archdsl.layers.activation import Activation
 from archdsl.layers.merge import Merge
-from archdsl.layers.noise import DO, ChannelDropout, DropPath
+from archdsl.layers.noise import Dropouts
 from archdsl.layers.normalisation import LRN, Norm
 
-_DROPOUTS = DO | ChannelDropout | DropPath
-_FOLLOWERS = Activation | Norm | LRN | _DROPOUTS
+_FOLLOWERS = Activation | Norm | LRN | Dropouts
 _LONGEST_EQUATION = 64
 _RATE = re.compile(r"(?<![\w.])(0(?:\.\d+)?(?:…0[.\d]*)?)(?![\w.])")
 
@@ -89,7 +88,7 @@ class Panel:
     def _add_closed(self, region: Region, name: str) -> None:
         inputs = [value for _, value in region.inputs]
         outputs = self._outline.graph.region_outputs[region]
-        title = call_text(region.title, region.arguments)
+        title = short_call(region.title, region.arguments)
         names = [name for name, _ in region.inputs[1:]]
         if _is_lost(inputs) or not (
             symbol := self._append(title, inputs, outputs[""], names)
@@ -112,9 +111,9 @@ class Panel:
     def _form(self, block: Region) -> Hashable:
         """A key that is equal for calls that are alike, or that differ only in the rates of their dropout."""
         nodes = list(self._outline.nodes(block))
-        if not any(isinstance(node.layer, _DROPOUTS) for node in nodes):
+        if not any(isinstance(node.layer, Dropouts) for node in nodes):
             return block.call
-        layers = (node.layer for node in nodes if not isinstance(node.layer, _DROPOUTS))
+        layers = (node.layer for node in nodes if not isinstance(node.layer, Dropouts))
         return block.definition, _RATE.sub("", block.arguments), *layers
 
     def _add_layer(self, node: Node, name: str) -> None:
@@ -234,12 +233,12 @@ def _title(node: Node) -> str:
     if isinstance(layer, Folded):
         return shortened(layer.text, _LONGEST_EQUATION)
     arguments = layer.arguments().replace(", bias=false", "")
-    return OPERATORS.get(layer.kind) or call_text(layer.kind, arguments)
+    return OPERATORS.get(layer.kind) or short_call(layer.kind, arguments)
 
 
 def title_of(region: Region) -> str:
     """An expert that is a chain has no name of its own."""
-    return call_text(region.title or "Expert", region.arguments)
+    return short_call(region.title or "Expert", region.arguments)
 
 
 def _is_lost(inputs: list[Value]) -> bool:

@@ -50,7 +50,7 @@ class Symbol:
         return self.title in OPERATORS.values()
 
 
-def call_text(name: str, arguments: str) -> str:
+def short_call(name: str, arguments: str) -> str:
     rounded = re.sub(
         r"\d+\.\d{5,}", lambda number: f"{float(number[0]):.4g}", arguments
     )

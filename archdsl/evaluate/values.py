@@ -12,6 +12,8 @@ from archdsl.layers.rearrange import WILDCARD
 from archdsl.layers.tensor import shape_text
 from archdsl.symbols import EarlierFault, Sym, ValueNeeded, kind_of
 
+HOW_TO_ROUND = "round it with round(), floor() or ceil(), or divide with //"
+
 
 class Crossed(tuple[Any, ...]):
     """A list written with `×`."""
@@ -128,11 +130,7 @@ def wrong_type(
 def integer(value: Any, what: str, span: Span) -> Any:
     number = as_integer(value)
     if number is None:
-        help = (
-            "round it with round(), floor() or ceil(), or divide with //"
-            if is_number(value)
-            else None
-        )
+        help = HOW_TO_ROUND if is_number(value) else None
         raise wrong_type(what, "a whole number", value, span, help)
     return number
 

@@ -17,6 +17,7 @@ from archdsl.layers.merge import Merge
 from archdsl.records import record
 from archdsl.runtime.examples import storage_of
 from archdsl.runtime.tracing import Trace
+from archdsl.runtime.tracing.trace import is_from_torch
 
 _IN_A_CHAIN = reductions.Reduction, axes.Flip, axes.CumulativeSum, conversions.ReadAs
 # A module without weights is written in place unless it has this many operations.
@@ -114,9 +115,7 @@ class Divider:
         return sorted(units, key=lambda unit: self._order[unit.output.producer])  # type: ignore[index]
 
     def _of_node(self, node: Node) -> Unit:
-        count = len(node.inputs) - len(node.input_names)
-        named = dict(zip(node.input_names, node.inputs[count:]))
-        unit = Unit(node.inputs[:count], node.output, [node], named)
+        unit = Unit(node.positional_inputs, node.output, [node], node.named_inputs)
         unit.measured = self._measurements.values_for(node)
         if node in self._trace.stored:
             unit.path = (self._trace.stored[node][0].rpartition(".")[2],)
@@ -151,7 +150,7 @@ class Divider:
                     (region.attribute, *unit.path) if self.identity(unit.nodes) else ()
                 )
             return members
-        is_torch = type(module).__module__.startswith("torch.nn")
+        is_torch = is_from_torch(module)
         is_whole = (
             inputs and len(outputs) == 1 and not is_apart and self._is_closed(region)
         )
@@ -218,7 +217,7 @@ class Divider:
         roles = (
             role
             for user in users
-            for role, x in zip(user.input_names[::-1], user.inputs[::-1])
+            for role, x in user.named_inputs.items()
             if x is value
         )
         return self._trace.names.get(value) or next(roles, value.input_name)

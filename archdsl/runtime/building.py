@@ -15,11 +15,12 @@ from archdsl.analysis.checker import check_file, the_report
 from archdsl.analysis.locate import Target
 from archdsl.analysis.overrides import Overrides
 from archdsl.analysis.report import Report
+from archdsl.analysis.storage import bytes_of
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes, listed
 from archdsl.graph import Graph, Node, Value
 from archdsl.helpers.equations import is_blank
-from archdsl.layers import DType, Shape, Tensor
+from archdsl.layers import Shape, Tensor
 from archdsl.layers.experts import MoE
 from archdsl.layers.functions.sources import Buffer
 from archdsl.lower import generate
@@ -27,8 +28,6 @@ from archdsl.runtime import code
 from archdsl.runtime.companions import Companions, companions_of
 from archdsl.runtime.deferring import DeferredDraws
 from archdsl.runtime.misfitting import ORIGIN
-
-_BYTES = {DType.INTEGER: 8, DType.BOOLEAN: 1}
 
 
 class DeviceError(UsageError, RuntimeError):
@@ -205,7 +204,7 @@ def _bytes_of_constants(graph: Graph) -> int:
         if not is_stored and constants.issuperset(node.inputs):
             constants.update(node.outputs)
     return sum(
-        math.prod(value.shape) * _BYTES.get(value.tensor.dtype, 4)
+        bytes_of(value.tensor)
         for value in constants
         if any(user.output not in constants for user in graph.users(value))
     )

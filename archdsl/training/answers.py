@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from archdsl import files
 from archdsl.diagnostics import UsageError
+from archdsl.runtime.progress import progress_bar
 from archdsl.training import decoding, examples, folders, masks
 from archdsl.training.predicting import Predictor
 from archdsl.training.prepared import output_of
@@ -92,14 +92,7 @@ class Answering:
         writes = self._predictor.task == "class of each position"
         targets = self._vacant([name for _, name in found], ".png") if writes else []
         self._tune_for(len(found), _BATCH)
-        progress = tqdm(
-            total=len(found),
-            desc="Predicting",
-            unit="image",
-            delay=2,
-            leave=False,
-            disable=None,
-        )
+        progress = progress_bar(total=len(found), desc="Predicting", unit="image")
         with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress:
             for start in range(0, len(found), _BATCH):
                 numbers, read = range(start, min(start + _BATCH, len(found))), {}
@@ -175,14 +168,7 @@ class Answering:
         count = len(inputs[0])
         batch = _BATCH if (predictor.report.macs or 0) > 1e8 else _ROWS_AT_ONCE
         self._tune_for(count, batch)
-        starts = tqdm(
-            range(0, count, batch),
-            "Predicting",
-            unit_scale=batch,
-            delay=2,
-            leave=False,
-            disable=None,
-        )
+        starts = progress_bar(range(0, count, batch), "Predicting", unit_scale=batch)
         outputs = (
             y
             for start in starts

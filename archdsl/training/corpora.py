@@ -24,14 +24,14 @@ from archdsl.training.images import ImageShape, measured, measured_white
 from archdsl.training.provenance import Provenance
 from archdsl.training.survey import LabelFacts, Moments, Survey
 
-Source = masks.Masked | Path | str
+DataSource = masks.Masked | Path | str
 """A folder with masks, an `.npz` file, or the name of a function that gives a `Dataset`."""
 
 _WHOLE_IMAGE = {"squash": True, "interpolation": "bilinear", "margin": "round"}
 _SAMPLES_TO_SCALE_BY = 8192
 
 
-def find(name: str, run: Run | None, gives_maps: bool) -> Data | Source:
+def find(name: str, run: Run | None, gives_maps: bool) -> Data | DataSource:
     """A folder that has both classes and masks is taken for what the net gives."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -69,7 +69,7 @@ class Surveyed:
     """A source, read for one net."""
 
     def __init__(
-        self, source: Source, report: Report, recipe: Recipe | None = None
+        self, source: DataSource, report: Report, recipe: Recipe | None = None
     ) -> None:
         """With a `recipe`, images are decoded as it says."""
         names = [x.name for x in report.flat.inputs]

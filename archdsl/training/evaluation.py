@@ -19,7 +19,7 @@ from archdsl.analysis.runs import (
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.building import build
 from archdsl.training import labels, overlap, prepared
-from archdsl.training.corpora import Source, Surveyed
+from archdsl.training.corpora import DataSource, Surveyed
 from archdsl.training.data import Data, Sample, require_known
 from archdsl.training.examples import Examples
 from archdsl.training.images import Images
@@ -83,7 +83,7 @@ class _Exam(NamedTuple):
 
 
 def evaluate(
-    asked: Question, data: Data | Source, accelerator: Accelerator
+    asked: Question, data: Data | DataSource, accelerator: Accelerator
 ) -> Evaluation:
     run = Run.behind(asked.weights)
     with preparing(accelerator):
@@ -123,7 +123,7 @@ def _on_classes(asked: Question, data: Data, run: Run | None) -> _Exam:
     return _Exam(report, recipe, images, part, trained_on)
 
 
-def _on_corpus(asked: Question, source: Source, run: Run | None) -> _Exam:
+def _on_corpus(asked: Question, source: DataSource, run: Run | None) -> _Exam:
     provenance, seen = Provenance(asked.weights), Seen.by(asked.weights).files
     count = len(provenance.recipe.classes) if provenance.recipe else None
     report, _ = prepared.with_classes(asked.target, asked.overrides, count)

@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from archdsl.analysis.runs import Decoding, Normalisation, NumberKind, Resizing
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import in_bytes
 from archdsl.layers import Shape
+from archdsl.runtime.progress import progress_bar
 from archdsl.training.data import Sample, digest
 from archdsl.training.decoding import peak, planes
 from archdsl.training.examples import Minibatch
@@ -109,14 +109,8 @@ def _in_threads(work: Callable[[int], T], count: int, title: str) -> list[T]:
     with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
         # Pillow remarks on damaged tags that it passes over, without naming the file.
         warnings.filterwarnings("ignore", module="PIL")
-        chunks = tqdm(
-            pool.map(chunk, starts),
-            title,
-            len(starts),
-            unit_scale=_CHUNK,
-            delay=2,
-            leave=False,
-            disable=None,
+        chunks = progress_bar(
+            pool.map(chunk, starts), title, len(starts), unit_scale=_CHUNK
         )
         return [result for each in chunks for result in each]
 

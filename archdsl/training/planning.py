@@ -12,9 +12,10 @@ from archdsl.analysis.report import Report
 from archdsl.analysis.runs import Decoding, Net, Normalisation, Run, Seen, Settings
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import abridged, listed
+from archdsl.resources import HUB_PREFIX
 from archdsl.training import augmenting, labels, overlap, prepared
 from archdsl.training.choosing import outputs_wanted
-from archdsl.training.corpora import Source, Surveyed
+from archdsl.training.corpora import DataSource, Surveyed
 from archdsl.training.data import Data
 from archdsl.training.examples import Examples
 from archdsl.training.images import Images, ImageShape, measured, measured_white
@@ -59,7 +60,7 @@ def new_settings(request: Request) -> Settings:
 
 
 def _absolute(weights: str) -> str:
-    if weights.startswith("hf:"):
+    if weights.startswith(HUB_PREFIX):
         return weights
     path = Path(weights).expanduser()
     # A file's link may lead away from the model's configuration, as in the hub's cache.
@@ -73,7 +74,7 @@ def _rate_for(report: Report, fine_tuning: bool) -> float:
     return float(f"{rate:.0e}")
 
 
-def new(request: Request, data: Data | Source) -> Plan:
+def new(request: Request, data: Data | DataSource) -> Plan:
     assert request.target
     settings = new_settings(request)
     provenance = Provenance(settings.weights) if settings.weights else None
@@ -128,7 +129,10 @@ def _on_classes(
 
 
 def _on_corpus(
-    request: Request, source: Source, settings: Settings, provenance: Provenance | None
+    request: Request,
+    source: DataSource,
+    settings: Settings,
+    provenance: Provenance | None,
 ) -> Plan:
     assert request.target
     if request.classes:
@@ -181,7 +185,7 @@ def _decoding(data: Data, image: ImageShape, provenance: Provenance | None) -> D
     return Decoding(resize=provenance.resize(image), white=white)
 
 
-def resumed(request: Request, data: Data | Source) -> Plan | None:
+def resumed(request: Request, data: Data | DataSource) -> Plan | None:
     """The plan that continues a run; None if the run has finished."""
     run, target = Run.read(request.folder), locate(request.folder)
     asked = new_settings(request)

@@ -54,6 +54,8 @@ class Predictor:
             raise UsageError(
                 "a spec has no weights to predict with; give them, or a run's folder in its place"
             )
+        if (mean is None) != (std is None):
+            raise UsageError("give both mean and std, or neither")
         provenance = Provenance(source)
         given = Normalisation(mean=list(mean), std=list(std)) if mean and std else None
         names = list(classes) if classes else provenance.labels

@@ -21,6 +21,7 @@ from archdsl.analysis.runs import (
 )
 from archdsl.diagnostics import UsageError
 from archdsl.layers import DType
+from archdsl.resources import HUB_PREFIX
 from archdsl.runtime.weights import WeightsReport, load_weights
 from archdsl.training import prepared
 from archdsl.training.data import Sample
@@ -49,7 +50,10 @@ class Provenance:
     """
 
     def __init__(self, weights: str) -> None:
-        if not weights.startswith("hf:") and not Path(weights).expanduser().exists():
+        if (
+            not weights.startswith(HUB_PREFIX)
+            and not Path(weights).expanduser().exists()
+        ):
             raise UsageError(
                 f'there is no file {weights}; a model on the hub is written "hf:owner/name"'
             )

@@ -11,6 +11,7 @@ from PIL import Image
 
 from archdsl.analysis.runs import Normalisation, Resizing
 from archdsl.diagnostics import UsageError
+from archdsl.resources import HUB_PREFIX, MODEL_CONFIG
 from archdsl.runtime.weights.sources import hub_file
 
 Config = dict[str, Any]
@@ -44,7 +45,7 @@ class PublishedFiles:
 
     def __init__(self, weights: str) -> None:
         self._weights = weights
-        self._model = self._read("config.json")
+        self._model = self._read(MODEL_CONFIG)
         # Early timm models have these keys at the top.
         flat = self._model if {"architecture", "mean"} <= self._model.keys() else {}
         self._timm: Config = self._model.get("pretrained_cfg") or flat
@@ -117,8 +118,8 @@ class PublishedFiles:
         return _PROCESSORS[family] | config | {"family": family}
 
     def _read(self, name: str) -> Config:
-        if self._weights.startswith("hf:"):
-            path = hub_file(self._weights.removeprefix("hf:"), name)
+        if self._weights.startswith(HUB_PREFIX):
+            path = hub_file(self._weights.removeprefix(HUB_PREFIX), name)
         else:
             place = Path(self._weights).expanduser()
             path = (

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from archdsl.analysis.runs import Normalisation
 from archdsl.diagnostics import UsageError
 from archdsl.layers import Shape
+from archdsl.runtime.progress import progress_bar
 from archdsl.training.data import digest
 from archdsl.training.examples import Examples, batches
 
@@ -69,14 +69,7 @@ class Survey:
         self.digests: list[str] = []
         self.labels: LabelFacts | None = None
         self.label_digests: list[str] = []
-        for inputs, target in tqdm(
-            batches(examples),
-            "Reading",
-            unit="batch",
-            delay=2,
-            leave=False,
-            disable=None,
-        ):
+        for inputs, target in progress_bar(batches(examples), "Reading", unit="batch"):
             for x in (*inputs, target):
                 if (
                     x is not None

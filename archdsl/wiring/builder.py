@@ -72,6 +72,7 @@ class Builder:
         )
         """A tensor with the batch axis that layers have here."""
         self._reads_sizes = scope.reads_sizes
+        self._has_claims = False
         self._top = self.steps
         self.tapped: dict[plan.Label, set[Path]] = {}
         self._names: dict[str, Span] = {}
@@ -273,6 +274,7 @@ class Builder:
         return x
 
     def claim(self, part: plan.Claim, x: Wire) -> Wire:
+        self._has_claims = True
         try:
             claims.check_claim(part, x)
             if not known(x.tensor):
@@ -459,6 +461,7 @@ class Builder:
             self.size,
             self.failed,
             self._reads_sizes,
+            self._has_claims,
         )
 
     def unused(self, inputs: list[Wire]) -> list[Fault]:

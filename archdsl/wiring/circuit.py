@@ -280,6 +280,8 @@ class Instance:
     failed: bool
     reads_sizes: bool = False
     """Whether it has numbers that come from a tensor's `shape`."""
+    has_claims: bool = False
+    """Whether it claims a shape. A claim that holds leaves no step."""
 
     @cached_property
     def reserved_names(self) -> frozenset[str]:

@@ -74,7 +74,7 @@ def validated(call: plan.LayerCall, memos: Memos) -> Layer:
 
 def _advice(wanted: str, value: Any) -> str | None:
     if wanted.startswith("a whole") and isinstance(value, float):
-        return "round it with round(), floor() or ceil(), or divide with //"
+        return values.HOW_TO_ROUND
     if wanted.endswith("from 0 to 1") and values.is_number(value) and 1 < value <= 100:
         return f"for {value}% write {value / 100}"
     return None

@@ -209,7 +209,7 @@ class Timeline:
         if isinstance(node.layer, Attention | Attend):
             if node.layer.causal:
                 return rows == _queries(node)
-            first = len(node.inputs) - len(node.input_names)
+            first = len(node.positional_inputs)
             return any(
                 held(at) == 0 if name == "mask" else name != "context" and is_lowest(at)
                 for at, name in enumerate(node.input_names, first)

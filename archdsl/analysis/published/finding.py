@@ -9,7 +9,7 @@ from archdsl.analysis.published.families import Family, family_of
 from archdsl.analysis.published.keys import Config
 from archdsl.diagnostics import Source, UsageError
 from archdsl.evaluate.files import SUFFIX, read
-from archdsl.resources import MODEL_CONFIG, SPECS, bundled_nets
+from archdsl.resources import HUB_PREFIX, MODEL_CONFIG, SPECS, bundled_nets
 from archdsl.syntax import parse, tree
 
 _LARGEST_CONFIG = 16 << 20
@@ -35,8 +35,8 @@ def find(name: str) -> Published:
     `name` is `hf:owner/model`, a folder or a config's file.
     """
     path, weights = Path(name).expanduser(), name
-    if name.startswith(hub.PREFIX):
-        model = name.removeprefix(hub.PREFIX)
+    if name.startswith(HUB_PREFIX):
+        model = name.removeprefix(HUB_PREFIX)
         found = hub.cached(model, MODEL_CONFIG) or hub.download(model, MODEL_CONFIG)
         if found is None:
             raise UsageError(

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from archdsl.diagnostics import UsageError
+from archdsl.resources import HUB_PREFIX
 
-PREFIX = "hf:"
 _PLAIN_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?")
 
 
@@ -21,7 +21,9 @@ def download(name: str, file: str) -> Path | None:
         return None
     # A broken transfer raises the errors of whichever HTTP library the hub's client uses.
     except Exception as error:
-        raise UsageError(f"cannot get {file} from {PREFIX}{name}: {error}") from error
+        raise UsageError(
+            f"cannot get {file} from {HUB_PREFIX}{name}: {error}"
+        ) from error
 
 
 def cached(name: str, file: str) -> Path | None:

@@ -60,7 +60,7 @@ def as_attend(trace: Trace, node: Node) -> None:
         _from_product(trace, node)
     if node.kind not in ("attend", "Attention") or node.shape[-2] != _keys(node):
         return
-    named = dict(zip(node.input_names[::-1], node.inputs[::-1]))
+    named = node.named_inputs
     for name, x in named.items():
         is_causal = causal_side(x) if name == "mask" else _is_causal_bias(x)
         if is_causal and "context" not in named and prod(x.shape[:-2]) == 1:

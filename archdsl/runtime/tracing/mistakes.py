@@ -13,7 +13,7 @@ from archdsl.layers.tensor import shape_text
 from archdsl.runtime.examples import storage_of
 from archdsl.runtime.tracing import frames
 from archdsl.runtime.tracing.sizes import plain
-from archdsl.runtime.tracing.trace import Blame, Gap, Trace, Unreadable
+from archdsl.runtime.tracing.trace import Blame, Gap, Trace, Unreadable, is_from_torch
 from archdsl.runtime.tracing.views import View, has_batch, size_of
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ def wrong_rank(r: "Recording", module: nn.Module, x: torch.Tensor) -> Unreadable
     is_norm = family in ("BatchNorm", "InstanceNorm")
     is_ranked = is_norm or family in ("Conv", "ConvTranspose")
     fits = suffix == name[-2:] and (x.dim() > 2 or family == "BatchNorm")
-    if fits or not (is_ranked and type(module).__module__.startswith("torch.nn")):
+    if fits or not (is_ranked and is_from_torch(module)):
         return None
     dims = int(name[-2]) + 2
     cure = f"Use nn.{family}{suffix}." if suffix != name[-2:] and suffix else ""

@@ -133,7 +133,7 @@ def as_attention(trace: Trace, node: Node) -> None:
     out = _output_projection(trace, node) if len(parts) == 3 else None
     if not out or (options := _options(*parts)) is None:
         return
-    given = dict(zip(node.input_names, node.inputs[3:]))
+    given = node.named_inputs
     mask = _key_mask(given["mask"]) if "mask" in given else None
     x, context, other = (each.linear.inputs[0] for each in parts)
     inside = {each.linear for each in parts}.union(*(each.nodes for each in parts))

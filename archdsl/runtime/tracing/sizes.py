@@ -110,10 +110,6 @@ def follows_batch(value: Any) -> bool:
     return any(each.single != plain(each) for each in numbers_in(value))
 
 
-def without_batch(size: Any) -> Any:
-    return measured(for_one_sample(size), for_one_sample(size), symbolic(size))
-
-
 def is_one(size: Any) -> bool:
     """Whether it is 1 for every input."""
     return not isinstance(size, Measured) and size == 1

@@ -18,6 +18,11 @@ BATCH = 2
 DROPOUTS = ("DO", "ChannelDropout", "AlphaDropout", "DropPath")
 
 
+def is_from_torch(module: nn.Module) -> bool:
+    """Whether its class is one of `torch.nn`, and not a subclass of the user's."""
+    return type(module).__module__.startswith("torch.nn.")
+
+
 class Blame(IntEnum):
     """Whose trouble it is, the most urgent first."""
 

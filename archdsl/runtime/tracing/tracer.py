@@ -19,7 +19,14 @@ from archdsl.runtime.tracing.operands import operand
 from archdsl.runtime.tracing.readers import DECOMPOSITIONS, read_function, read_module
 from archdsl.runtime.tracing.readers.table import Reading
 from archdsl.runtime.tracing.recording import Recording, Unfit
-from archdsl.runtime.tracing.trace import DROPOUTS, Blame, Trace, Unreadable, lacking
+from archdsl.runtime.tracing.trace import (
+    DROPOUTS,
+    Blame,
+    Trace,
+    Unreadable,
+    is_from_torch,
+    lacking,
+)
 from archdsl.runtime.tracing.views import Batch, View, size_of
 
 _QUERIES = frozenset(
@@ -169,7 +176,7 @@ class Tracer(TorchFunctionMode):
     ) -> list[tuple[str, Value]]:
         """Add the moves that come before or end a module of the model's own, so that they are not split."""
         r, found = self.recording, []
-        is_torch = type(module).__module__.startswith("torch.nn")
+        is_torch = is_from_torch(module)
         for name, each in () if is_torch else given.items():
             for tensor in results(each):
                 view = r.traced.get(tensor)

@@ -20,7 +20,7 @@ from archdsl.layers.base import spec_text
 from archdsl.layers.functions.conversions import Conversion
 from archdsl.layers.functions.elementwise import Operator
 from archdsl.layers.linear import Affine
-from archdsl.runtime.weights.experts import with_experts
+from archdsl.runtime.weights.experts import with_expert_graphs
 from archdsl.runtime.weights.patterns import is_named
 from archdsl.runtime.weights.sources import Config
 
@@ -63,7 +63,9 @@ class Loaded:
         """The reasons why some settings could not be compared with it."""
         # A mixture's experts are all written alike, so the first stands for them.
         self._graphs = {
-            node: each for each in with_experts(graph, first_only=True) for node in each
+            node: each
+            for each in with_expert_graphs(graph, first_only=True)
+            for node in each
         }
 
     def _names(self, node: Node) -> list[str]:

@@ -6,7 +6,7 @@ from archdsl.graph import Graph
 from archdsl.layers.experts import MoE
 
 
-def with_experts(graph: Graph, first_only: bool = False) -> Iterator[Graph]:
+def with_expert_graphs(graph: Graph, first_only: bool = False) -> Iterator[Graph]:
     """The graph, and one for each of its experts, whose layers have their paths in the whole module."""
     yield graph
     for node in graph:
@@ -16,4 +16,4 @@ def with_experts(graph: Graph, first_only: bool = False) -> Iterator[Graph]:
                 for inner in expert:
                     inner.name = f"{path}.{inner.name}".removesuffix(".")
                     inner.module = f"{path}.{inner.module}".removesuffix(".")
-                yield from with_experts(expert, first_only)
+                yield from with_expert_graphs(expert, first_only)

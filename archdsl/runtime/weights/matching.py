@@ -20,7 +20,7 @@ from archdsl.graph import Graph, Node, Value
 from archdsl.records import record
 from archdsl.runtime import examples
 from archdsl.runtime.examples import Fingerprint
-from archdsl.runtime.weights.experts import with_experts
+from archdsl.runtime.weights.experts import with_expert_graphs
 from archdsl.runtime.weights.offers import Offer, own_tensors
 from archdsl.runtime.weights.singles import Single, choices, holders
 
@@ -90,9 +90,7 @@ def _successors(graph: Graph, shared: Collection[str]) -> dict[Node, list[int]]:
             for depth in (*range(_LOOKAHEAD - 1), _LOOKAHEAD)
         ]
         is_global_pool = kind.endswith(("AP", "MP")) and node.tensor.positions == 1
-        for port, value in enumerate(
-            node.inputs[: len(node.inputs) - len(node.input_names)]
-        ):
+        for port, value in enumerate(node.positional_inputs):
             if kind in _PASSED_OVER or is_global_pool:
                 uses[value] += after
             else:
@@ -124,7 +122,7 @@ class Matcher:
     ) -> None:
         self._model, self._inputs, self._tolerance = model, inputs, tolerance
         self._state = model.state_dict(keep_vars=True)
-        graphs = list(with_experts(ours))
+        graphs = list(with_expert_graphs(ours))
         self._holders = holders(model, graphs, leave)
         self._layers = {
             name: module

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from archdsl.analysis.published import hub
 from archdsl.diagnostics import UsageError
 from archdsl.diagnostics.words import listed
+from archdsl.resources import HUB_PREFIX, MODEL_CONFIG
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.runtime.weights.formats import read_saved, unreadable
 
@@ -41,15 +42,15 @@ def read(source: Weights) -> Checkpoint:
         return Checkpoint(_state_dicts(source.state_dict(), "the source"), config)
     if not isinstance(source, str | os.PathLike):
         return Checkpoint(_state_dicts(source, "the source"), lambda: None)
-    if isinstance(source, str) and source.startswith("hf:"):
-        name = source.removeprefix("hf:")
+    if isinstance(source, str) and source.startswith(HUB_PREFIX):
+        name = source.removeprefix(HUB_PREFIX)
         path, find = _from_hub(name), partial(hub_file, name)
     else:
         path = _in_folder(Path(source).expanduser())
         find = partial(_beside, path)
     return Checkpoint(
         _state_dicts(_read_file(path), str(path)),
-        lambda: _read_json(found) if (found := find("config.json")) else None,
+        lambda: _read_json(found) if (found := find(MODEL_CONFIG)) else None,
     )
 
 

@@ -16,6 +16,7 @@ from archdsl.layers.normalisation import LN, RMSNorm
 from archdsl.runtime.modules import module_for
 from archdsl.runtime.tracing.operands import Samples, features_last, operand, view_of
 from archdsl.runtime.tracing.recording import Recording
+from archdsl.runtime.tracing.trace import is_from_torch
 from archdsl.runtime.tracing.views import View
 
 # Small inputs show an epsilon, and large ones a clamp.
@@ -38,7 +39,7 @@ def read_lookalike(r: Recording, module: nn.Module, input: torch.Tensor) -> View
     own = dict(module.named_parameters())
     features = {each.numel() for each in own.values()}
     if (
-        type(module).__module__.startswith("torch.nn")
+        is_from_torch(module)
         or any(module.children())
         or next(module.buffers(), None) is not None
         or len(own) > 2

@@ -11,6 +11,7 @@ from archdsl.graph import Graph, Node, Opaque
 from archdsl.layers import DType
 from archdsl.runtime import examples
 from archdsl.runtime.modules import Held
+from archdsl.runtime.tracing.trace import is_from_torch
 from archdsl.runtime.tuning.cpu.domains import may_leave_a_domain
 from archdsl.runtime.tuning.program import Program, with_experts
 
@@ -64,9 +65,7 @@ def _is_foreign(node: Node, module: nn.Module) -> bool:
     """Whether it runs the user's own code, which may make NaN from any value."""
     if not isinstance(node.layer, Opaque):
         return not all(each.layer.is_built_in() for each in with_experts([node]))
-    return not all(
-        type(part).__module__.startswith("torch.nn.") for part in module.modules()
-    )
+    return not all(is_from_torch(part) for part in module.modules())
 
 
 def unfit_for_engine(graph: Graph, may_make_nan: bool) -> str | None:

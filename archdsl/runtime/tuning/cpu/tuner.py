@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from archdsl.layers.base import called_with
 from archdsl.runtime import examples, precision
+from archdsl.runtime.progress import progress_bar
 from archdsl.runtime.tuning.choices import Choices, describe_failure, largest_error
 from archdsl.runtime.tuning.cpu import guard, selection, sharing, slicing
 from archdsl.runtime.tuning.optimized import TOLERANCE, Converting, Tuning
@@ -80,9 +80,7 @@ def tune(
     sharing.append_in_place(program)
     sliced, samples = slicing.plan(program, batch, dtype)
     selector = selection.Selector(choices, dtype, rewritten.may_make_nan)
-    for node in tqdm(
-        program.graph.nodes, "Tuning", unit="layer", delay=2, leave=False, disable=None
-    ):
+    for node in progress_bar(program.graph.nodes, "Tuning", unit="layer"):
         given = samples if node in sliced else batch
         program.modules[node] = selector.fastest(node, program.modules[node], given)
     tuning.layers = dict(Counter(selector.chosen))
