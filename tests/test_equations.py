@@ -473,3 +473,26 @@ def test_a_layer_sized_by_its_input_takes_any_size(place, layer, reference):
     text = f"[2, 6, 6] → {place.format(layer)} where n = x.shape[1]"
     before = torch.tanh if "Tanh" in place else torch.clone
     assert_agrees(text, lambda _, x: reference(before(x), 9), (2, 9, 7))
+
+
+@pytest.mark.parametrize(
+    ("text", "help"),
+    [
+        ("Seq(6, 4) → Add(Id, v) where v = Param([4], 0)", "add broadcast=true"),
+        ("[4] → (x * w) where w = Param([4], normal(0, 0.02))", "write normal(std)"),
+        ("[4] → rfft(x)", "write axis=… in"),
+        ("[4] → fft(x)", "write rfft(t, axis=…)"),
+        ("[4] → irfft(x, 6, axis=0)", "stack(re, im, axis=-1)"),
+        ("Seq(4, 4) → tril(x)", 'from "parts" import tril'),
+    ],
+)
+def test_a_habit_from_pytorch_is_told_its_cure(text, help):
+    assert help in error(text).help
+
+
+@pytest.mark.parametrize("k", [-1, 0, 2])
+@pytest.mark.parametrize("name", ["tril", "triu"])
+def test_the_bundled_triangles(name, k):
+    text = f'from "parts" import {name}\nnet N = Seq(4, 5) → {name}(x, {k})'
+    x = torch.randn(2, 4, 5)
+    assert torch.equal(archdsl.load(text=text)(x), getattr(x, name)(k))

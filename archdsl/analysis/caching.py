@@ -9,7 +9,7 @@ from archdsl.graph import Graph, Node
 from archdsl.layers.attention import Attention
 from archdsl.layers.axis_maps import KEYS, Cut, Last, Running, Sliding
 from archdsl.layers.functions.axes import CumulativeSum
-from archdsl.layers.functions.sequences import Scan
+from archdsl.layers.functions.sequences import MatrixScan, Scan
 from archdsl.layers.recurrent import LSTM, Recurrent
 
 
@@ -81,6 +81,8 @@ def _kept_by(node: Node, timeline: Timeline) -> Iterator[_Kept]:
             yield _Kept(
                 layer.hidden * layer.layers * copies, 1 + isinstance(layer, LSTM)
             )
-        elif isinstance(layer, Scan | CumulativeSum) and isinstance(use, Running):
+        elif isinstance(layer, Scan | MatrixScan | CumulativeSum) and isinstance(
+            use, Running
+        ):
             yield _Kept(prod(node.shape) * copies // node.shape[use.axis], 1)
         return

@@ -6,6 +6,7 @@ from typing import Any
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, Span
+from archdsl.diagnostics.words import as_call, counted
 from archdsl.evaluate import values
 from archdsl.layers import Layout, Tensor
 from archdsl.layers.arguments import PADDING_RULES, Init
@@ -70,16 +71,19 @@ class Function:
         most = self.most or len(self.checks)
         if not self.least <= len(arguments) <= most:
             wanted = (
-                f"{self.least} or more"
+                f"{self.least} or more arguments"
                 if self.most
-                else f"{self.least} to {most}"
+                else f"{self.least} to {most} arguments"
                 if most > self.least
-                else most
+                else counted(most, "argument")
             )
             raise Fault(
                 "call",
-                f"{self.name}() takes {wanted} arguments, not {len(arguments)}",
+                f"{self.name}() takes {wanted}, not {len(arguments)}",
                 span,
+                help=f"write {as_call(self.name, ', '.join(self.keywords))}"
+                if self.keywords
+                else None,
             )
         checks = self.checks + self.checks[-1:] * len(arguments)
         return [

@@ -23,6 +23,10 @@ _ELSEWHERE = {
     "x": "`x`, the tensor that enters, exists only in a net or a block, and only if no label has that name",
     "null": "write none",
     **dict.fromkeys(
+        ["fft", "ifft", "rfftn", "irfftn"],
+        "write rfft(t, axis=…) and irfft(t, n, axis=…); a list of axes transforms each",
+    ),
+    **dict.fromkeys(
         [
             "transformer",
             "transformerblock",
@@ -125,9 +129,10 @@ def unknown_name(
 def _imports_of(name: str) -> list[str]:
     """The import lines that would define a name, whatever its letter case and underscores."""
     wanted = name.lower().replace("_", "")
+    shared = [(own, path) for own, path in bundled("let") if path.stem == "parts"]
     found = [
         (own != name, f'from "{path.stem}" import {own}')
-        for own, path in (*bundled("net"), *bundled("block"))
+        for own, path in (*bundled("net"), *bundled("block"), *shared)
         if own.lower().replace("_", "") == wanted
     ]
     return [line for differs, line in found if differs == min(found)[0]]

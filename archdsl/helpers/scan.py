@@ -1,4 +1,4 @@
-"""The linear recurrence h[t] = a[t] * h[t - 1] + b[t]."""
+"""Linear recurrences."""
 
 import torch
 from torch import Tensor
@@ -30,5 +30,17 @@ def scan(a: Tensor, b: Tensor) -> Tensor:
     state, states = torch.zeros_like(b[:, 0], dtype=dtype), []
     for a_now, b_now in zip(a.unbind(1), b.unbind(1)):
         state = torch.addcmul(b_now, a_now, state)
+        states.append(state.to(b.dtype))
+    return torch.stack(states, dim=1)
+
+
+def matrix_scan(a: Tensor, b: Tensor) -> Tensor:
+    """h[t] = a[t] @ h[t - 1] + b[t] along axis 1, from zero. The state has at least 32 bits."""
+    leading = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = a.expand(*leading, -1, -1), b.expand(*leading, -1, -1)
+    dtype = torch.promote_types(b.dtype, torch.float32)
+    state, states = torch.zeros_like(b[:, 0], dtype=dtype), []
+    for a_now, b_now in zip(a.unbind(1), b.unbind(1)):
+        state = a_now.to(dtype) @ state + b_now
         states.append(state.to(b.dtype))
     return torch.stack(states, dim=1)

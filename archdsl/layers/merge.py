@@ -129,6 +129,16 @@ class Add(Arithmetic):
     def _broadcasts(self) -> bool:
         return self.broadcast
 
+    def _mismatch(
+        self, branches: Branches, result: Tensor | None = None, rule: str = ""
+    ) -> Misfit:
+        misfit = super()._mismatch(branches, result, rule)
+        wider = {branch for branch in branches if not branch.is_vector}
+        features = tuple(branch.features for branch in branches)
+        if len(wider) == 1 and not (self.broadcast or _disagree(features)):
+            misfit.help = "to use the vector at every position, add broadcast=true"
+        return misfit
+
 
 class Sub(Add):
     """The first of two branches minus the second. Their shapes must be equal unless `broadcast=true`."""

@@ -46,7 +46,10 @@ def validated(call: plan.LayerCall, memos: Memos) -> Layer:
 
         has_legend = not issubclass(call.entry.layer, TensorFunction | Rearrange | MoE)
         code = "missing-size" if has_legend else "call"
-        help = None if has_legend else f"write {signature(call.entry.layer)}"
+        written = signature(call.entry.layer)
+        if name not in call.entry.layer.positional:
+            written = f"{name}=… in {written}"
+        help = None if has_legend else f"write {written}"
         raise Fault(code, f"{call.entry.name} needs `{name}`", call.name, help=help)
     if name not in given:
         raise Fault(

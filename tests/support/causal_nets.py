@@ -39,6 +39,10 @@ CAUSAL = {
     "linear attention": f"""einsum("t d, t d e → t e", q, cumsum(k[..., none] * v[:, none], axis=0))
         / (i[:, none] + 1) where {QKV}""",
     "scan": "scan(sigmoid(x → Linear(8)), x) + scan(rate, x) where rate = Param([8], 0.5)",
+    "the delta rule": f"""(q[:, none] @ matrix_scan(keep, k[..., none] * v[:, none]))[:, 0] / (i[:, none] + 1)
+        + matrix_scan(turn, x[..., none])[..., 0]
+        where {QKV}, keep = (arange(8)[:, none] == arange(8)[none]) - 0.1 * k[..., none] * k[:, none],
+              turn = Param([1, 8, 8], normal(0.2))""",
     "lstm": "LSTM(8, layers=2)",
     "masked gru": "GRU(8, mask=x[:, 0] > 0)",
     "rnn": "RNN(8)",

@@ -37,6 +37,15 @@ NETS = {
         net N = Seq(4, 8) → Linear(8) → Res(MoE(Expert(4), 6, 2)) → FC(4)""",
     "scan": """
         net N = Seq(7, 4) → scan(sigmoid(x → Linear(4)), rope(x, 100)) → y: Id → cumsum(y, axis=0) → FC(4)""",
+    "delta rule": """
+        from "parts" import eye
+        net N = Seq(7, 4) → k: L2Norm
+          → matrix_scan(eye(4) - k[..., none] * k[:, none], k[..., none] * x[:, none])
+          → Rearrange("t a b → t (a b)") → FC(4)""",
+    "spectral": """
+        net N = 4×6×8 → y: Conv(4, 1)
+          → irfft(rfft(y, axis=[1, 2])[:, :, :3] * w, x.shape[2], axis=[1, 2]) → CNN(4, 1)
+          where w = Param([4, 1, 3, 2], normal(1))""",
     "picking": """
         net N = Seq(6, 4) → y: Linear(4) → Outputs(
           best=y[places] * values[:, none], places=places, sorted=gather(y, places[:, none], axis=0),
@@ -65,6 +74,8 @@ OTHER_SIZES = {
     "positions": (5, 4),
     "mixture": (1, 8),
     "scan": (10, 4),
+    "delta rule": (10, 4),
+    "spectral": (4, 5, 11),
     "picking": (9, 4),
 }
 

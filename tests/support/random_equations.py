@@ -124,6 +124,39 @@ def scan(d, x):
     return d.term(text, terms, rule, shared_layout(terms), False)
 
 
+def matrix_scan(d, x):
+    leading = [d.pick(size, size, 1) for size in x.shape[:-2]]
+    a = d.tensor([*leading, *x.shape[-2:-1] * 2])
+
+    def rule(a, b):
+        require(a.ndim == b.ndim >= 3 and a.shape[-2:] == (b.shape[-2],) * 2)
+        leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (np.broadcast_to(floats(t), leading + t.shape[-2:]) for t in (a, b))
+        states = [np.zeros_like(b[0])]
+        for step in range(len(a)):
+            states.append(a[step] @ states[-1] + b[step])
+        return np.stack(states[1:])
+
+    return d.term(f"matrix_scan({a}, {x})", [a, x], rule, PLAIN, False)
+
+
+def fourier(d, x):
+    axes, n = d.pick([0], [-1], [1], [0, -1], [-1, 0]), d.pick(None, 3, 4, 9)
+
+    def rule(t):
+        require(all(-t.ndim <= axis < t.ndim for axis in axes))
+        require(len({axis % t.ndim for axis in axes}) == len(axes))
+        spectrum = np.fft.rfftn(floats(t), axes=axes)
+        if n is None:
+            return np.stack([spectrum.real, spectrum.imag], -1)
+        return np.fft.irfftn(spectrum, [t.shape[a] for a in axes[:-1]] + [n], axes)
+
+    text = f"rfft({x}, axis={axes})"
+    return d.term(
+        f"irfft({text}, {n}, axis={axes})" if n else text, [x], rule, PLAIN, False
+    )
+
+
 def weighted(d, x):
     """A `Linear` or a `Conv`, with a weight of its own or a computed one."""
     x, label, out = d.as_values(x), d.name("l"), d.size()
@@ -245,7 +278,7 @@ _OPERATIONS = (
     *[unary, reduction, along_axis, matmul, einsum, rearrange] * 2,
     *[choice, added, joined, gather, one_hot, sized, transposed],
     *[attend, weighted, nested] * 2,
-    *[rope, scan, layer],
+    *[rope, scan, matrix_scan, fourier, layer],
 )
 
 

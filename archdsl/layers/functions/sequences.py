@@ -1,4 +1,4 @@
-"""The functions that work along a sequence: `attend`, `rope` and `scan`."""
+"""The functions that work along a sequence: `attend`, `rope` and the scans."""
 
 from math import prod
 from typing import Any
@@ -232,4 +232,46 @@ class Scan(FloatFunction, Elementwise):
         return Formula(f"scan({', '.join(self.slots(tensors))})")
 
 
-FUNCTIONS: tuple[type[TensorFunction], ...] = (Attend, Rope, Scan)
+class MatrixScan(FloatFunction):
+    """`h[t] = a[t] @ h[t-1] + b[t]` along axis 0, starting from zero, as in DeltaNet.
+
+    The last two axes of `a` and `b` are matrices. They have as many axes, and the others broadcast.
+    """
+
+    name = "matrix_scan"
+    operands = ("a", "b")
+
+    def check(self, a: Tensor, b: Tensor) -> None:
+        if len(a.shape) != len(b.shape) or len(a.shape) < 3:
+            rule = "they need as many axes: the steps first, and a matrix last"
+            help = "add an axis of size 1 with none, as in t[none] or t[..., none]"
+            raise self.mismatch([a, b], rule, help)
+        if differ(a.shape[-1], a.shape[-2]) or differ(a.shape[-1], b.shape[-2]):
+            rule = "the first must be square, with as many rows as the second"
+            raise self.mismatch([a, b], rule)
+        if broadcast([a.shape[:-2], b.shape[:-2]]) is None:
+            rule = "the axes before the last two must be equal or 1"
+            raise self.mismatch([a, b], rule)
+
+    def output(self, a: Tensor, b: Tensor) -> Tensor:
+        leading = broadcast([a.shape[:-2], b.shape[:-2]]) or ()
+        return b.reshaped((*leading, *b.shape[-2:]))
+
+    def macs(self, a: Tensor, b: Tensor) -> int:
+        return prod(self.output(a, b).shape) * a.shape[-1]
+
+    def also_keeps(self, a: Tensor, b: Tensor) -> int:
+        return prod(self.output(a, b).shape)
+
+    def axis_maps(self, a: Tensor, b: Tensor) -> list[AxisMap]:
+        _, *leading, _, columns = kept(self.output(a, b))
+        return [
+            (Running(0), *leading, None, None),
+            (Running(0), *leading, None, columns),
+        ]
+
+    def formula(self, a: Tensor, b: Tensor) -> Formula:
+        return Formula("matrix_scan({0}, {1})")
+
+
+FUNCTIONS: tuple[type[TensorFunction], ...] = (Attend, Rope, Scan, MatrixScan)

@@ -2,6 +2,7 @@
 
 from archdsl.layers.functions import (
     axes,
+    fourier,
     maths,
     products,
     reductions,
@@ -14,6 +15,7 @@ GROUPS = {
     "Reductions": reductions,
     "Along an axis": axes,
     "Products": products,
+    "Frequencies": fourier,
     "Sequences": sequences,
     "Made from nothing": sources,
 }

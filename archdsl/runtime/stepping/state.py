@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from archdsl.helpers.recurrent import final_states
-from archdsl.helpers.scan import scan
+from archdsl.helpers.scan import matrix_scan, scan
 
 Function = Callable[..., Tensor]
 
@@ -83,6 +83,18 @@ class RunningScan:
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         wide = b.to(torch.promote_types(b.dtype, torch.float32))
         states = scan(a, wide) if self._state is None else wide.addcmul(a, self._state)
+        self._state = states[:, -1:].clone()
+        return states.to(b.dtype)
+
+
+class RunningMatrixScan:
+    def __init__(self) -> None:
+        self._state: Tensor | None = None
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        wide = b.to(torch.promote_types(b.dtype, torch.float32))
+        a = a.to(wide.dtype)
+        states = matrix_scan(a, wide) if self._state is None else a @ self._state + wide
         self._state = states[:, -1:].clone()
         return states.to(b.dtype)
 

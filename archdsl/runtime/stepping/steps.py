@@ -16,7 +16,7 @@ from archdsl.layers.attention import Attention
 from archdsl.layers.axis_maps import KEYS, Cut, Last, Running, Sliding, place_of
 from archdsl.layers.base import called_with
 from archdsl.layers.functions.axes import CumulativeSum
-from archdsl.layers.functions.sequences import Attend, Rope, Scan
+from archdsl.layers.functions.sequences import Attend, MatrixScan, Rope, Scan
 from archdsl.layers.rearrange import Reshape
 from archdsl.layers.recurrent import Recurrent
 from archdsl.layers.resize import Within
@@ -27,6 +27,7 @@ from archdsl.runtime.stepping.state import (
     Function,
     History,
     Once,
+    RunningMatrixScan,
     RunningRNN,
     RunningScan,
     RunningTotal,
@@ -98,6 +99,8 @@ class StepMaker:
         layer, lead = node.layer, self._lead(node.output)
         if isinstance(layer, CumulativeSum):
             return RunningTotal(module.forward, dim)
+        if isinstance(layer, MatrixScan):
+            return RunningMatrixScan()
         if isinstance(layer, Scan):
             run, maps = RunningScan(), node.ask(layer.axis_maps)
             present = [set(map(place_of, each)) for each in maps]

@@ -32,8 +32,8 @@ def optimize(
     model's; its `tuning` attribute says what was done. `dtype` opts in to lower precision.
     With `training`, it shares the model's parameters and buffers instead.
 
-    A model that is not from `load` is traced, and needs `input`, the shape of one sample. It is
-    faster only for that shape and `batch`, and only in inference.
+    A model that is not from `load` is traced, and needs `input`, the shape of one sample. It
+    can be optimised only for inference.
     """
     origin = origin_of(model)
     if origin is None and (training or input is None):

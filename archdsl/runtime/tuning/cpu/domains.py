@@ -26,8 +26,8 @@ class _Sign(IntEnum):
 _NEVER_NEGATIVE = ("abs", "norm", "var", "ReLU", "Sigmoid", "Softmax", "Softplus")
 _KEEP_THE_SIGN = ("sum", "mean", "max", "min", "sqrt", "[]", ".T", "Rearrange")
 _NEEDS = {"log": _Sign.POSITIVE, "rsqrt": _Sign.POSITIVE, "sqrt": _Sign.NOT_NEGATIVE}
-# Both grow so fast that moderate numbers overflow.
-_UNBOUNDED = ("exp", "scan")
+# These can make moderate numbers overflow.
+_UNBOUNDED = ("exp", "scan", "matrix_scan")
 
 
 def may_leave_a_domain(graph: Graph, constants: Mapping[Value, Tensor]) -> bool:
