@@ -3,7 +3,9 @@
 import argparse
 import collections
 import datetime
+import io
 import json
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -76,7 +78,29 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("as_zip", [True, False])
+def torch_reads_the_old_format():
+    file = io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        return torch.load(file) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+OLD_FORMAT = pytest.mark.skipif(
+    not torch_reads_the_old_format(), reason="this PyTorch refuses the old format"
+)
+
+
+@pytest.mark.skipif(torch_reads_the_old_format(), reason="this PyTorch reads it")
+def test_the_old_format_is_named_where_pytorch_refuses_it(tmp_path):
+    torch.save(weights(), tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(archdsl.WeightsError, match="before PyTorch 1.6"):
+        archdsl.load(text=NET, weights=tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("as_zip", [True, pytest.param(False, marks=OLD_FORMAT)])
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(form, as_zip, tmp_path):
     state, path = weights(), tmp_path / "last.ckpt"
@@ -84,7 +108,7 @@ def test_forms(form, as_zip, tmp_path):
     assert_loads(path, state)
 
 
-@pytest.mark.parametrize("as_zip", [True, False])
+@pytest.mark.parametrize("as_zip", [True, pytest.param(False, marks=OLD_FORMAT)])
 def test_an_object_beside_the_weights_is_never_called(as_zip, tmp_path):
     class Trap:
         def __reduce__(self):
@@ -162,7 +186,10 @@ def test_what_a_failed_download_leaves_is_named(name, content, words, tmp_path):
     [
         torch.save,
         safetensors.torch.save_file,
-        lambda *both: torch.save(*both, _use_new_zipfile_serialization=False),
+        pytest.param(
+            lambda *both: torch.save(*both, _use_new_zipfile_serialization=False),
+            marks=OLD_FORMAT,
+        ),
     ],
 )
 def test_a_file_cut_off_anywhere_is_named_as_such(save, tmp_path):

@@ -1,6 +1,7 @@
 """Each way of running a layer or a net, whether or not it would be chosen on this machine."""
 
 import copy
+import logging
 from functools import partial
 from types import SimpleNamespace
 
@@ -393,3 +394,17 @@ def test_a_way_that_raises_is_reported_each_time(choose, caplog):
         "optimize leaves out broken, which raised ZeroDivisionError: division by zero"
     )
     assert caplog.messages == [report] * 2
+
+
+def test_a_failed_conversion_leaves_logging_as_it_was():
+    engine = pytest.importorskip("archdsl.runtime.tuning.cpu.engine")
+
+    class Unconvertible(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x)
+
+    root = logging.getLogger()
+    before = root.level, root.filters[:]
+    with pytest.raises(Exception, match="eig"):
+        engine.converted(Unconvertible(), (torch.eye(3)[None],))
+    assert (root.level, root.filters) == before

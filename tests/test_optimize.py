@@ -252,7 +252,7 @@ def test_a_size_that_keeps_coming_gets_its_own_kernels(
     monkeypatch.setattr(fast.program, "forward", None)
     monkeypatch.setattr(fast.shortcut, "first", None)
     assert_same(fast, plain, -x)
-    assert not caplog.messages
+    assert not [each for each in caplog.records if each.name == "archdsl"]
 
 
 def test_it_tunes_for_a_few_sizes_only_and_for_none_that_is_wrong(model, monkeypatch):

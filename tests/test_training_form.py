@@ -138,7 +138,9 @@ def test_two_ddp_processes_stay_equal(tmp_path, python):
                 wrapped(torch.randn(2, 3, 16, 16)).square().mean().backward()
                 optimiser.step()
             assert not torch.equal(start, model.conv2.weight)
-            print(sum(each.double().sum().item() for each in model.parameters()), flush=True)
+            total = sum(each.double().sum().item() for each in model.parameters())
+            # In one piece, or the two processes' lines may run together.
+            print(f"{{total}} ", flush=True)
             # Gloo's threads end with the group. One that outlives Python aborts the process.
             del wrapped
             gc.collect()

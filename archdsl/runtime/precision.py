@@ -1,7 +1,7 @@
 """PyTorch's settings that trade the precision of float32 for speed."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -34,6 +34,12 @@ def full() -> Iterator[None]:
                 stack.callback(_set, *setting, before)
         stack.enter_context(without_autocast())
         yield
+
+
+def full_on_cpu() -> AbstractContextManager[None]:
+    """Like `full`, but it sets nothing if the CPU has full precision: `torch.export` raises under `full`."""
+    cpu = {_get(*setting) for setting in _SETTINGS if setting[0] == "mkldnn"}
+    return without_autocast() if cpu <= {"none", "ieee"} else full()
 
 
 @contextmanager

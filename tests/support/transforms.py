@@ -38,7 +38,6 @@ def compiled(net, x, _):
 
 
 TRANSFORMS = {
-    "trace": traced,
     "make_fx": lambda net, x, other: make_fx(lambda v: net(v))(other)(x),
     "export": lambda net, x, other: torch.export.export(net, (other,)).module()(x),
     "compile": compiled,
@@ -52,6 +51,8 @@ TRANSFORMS = {
     ),
     "other_weights": other_weights,
 }
+if hasattr(torch.jit, "trace"):
+    TRANSFORMS["trace"] = traced
 
 
 def assert_same_under(name, fast, plain, shape):

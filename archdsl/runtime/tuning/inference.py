@@ -59,7 +59,7 @@ def for_inference(
             # The stepwise form starts from it. It is no submodule, since the program has its weights.
             vars(fast)["plain"] = snapshot.to(dtype)
         if device.type == "cpu":
-            with precision.full():
+            with precision.full_on_cpu():
                 retrace = partial(_retraced, exact, origin)
                 fast.shortcut = BySize(rewritten, retrace, exact, inputs, tuning)
         with examples.comparable():

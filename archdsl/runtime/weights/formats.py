@@ -51,6 +51,11 @@ def read_saved(path: Path) -> Any:
                 return safetensors.torch.load_file(path)
             return _unpickled(file, is_zip=head.startswith(_ZIP))
         except pickle.UnpicklingError as error:
+            if "not in the zipfile format" in str(error):
+                raise WeightsError(
+                    f"{path} is in the format from before PyTorch 1.6, which PyTorch {torch.__version__} "
+                    "cannot read safely; load it with PyTorch 2.14, and save it again"
+                ) from error
             raise WeightsError(
                 f"{path} holds a whole model or other objects that could run code, or was saved with "
                 "another pickle_protocol than PyTorch's; save model.state_dict() instead"

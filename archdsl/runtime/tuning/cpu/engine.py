@@ -2,11 +2,13 @@
 
 import copy
 import ctypes
+import logging
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -77,17 +79,29 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    """The converter silences the root logger, and leaves it so if it fails."""
+    root = logging.getLogger()
+    level, filters, handlers = root.level, root.filters[:], root.handlers[:]
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.filters, root.handlers = filters, handlers
+
+
 def converted(model: nn.Module, examples: tuple[Tensor, ...]) -> Any:
     """OpenVINO's form of a model, which holds only for inputs of these shapes."""
     twin = _Flat(copy.deepcopy(model)).eval().float()
     given = tuple(map(_widened, examples))
+    shapes = [(list(x.shape), ov.Type(x.numpy().dtype)) for x in given]
     # The converter traces the model, and PyTorch warns that the trace has fixed sizes.
-    with warnings.catch_warnings(action="ignore"), _PlainTransposes():
-        return ov.convert_model(
-            twin,
-            example_input=given,
-            input=[(list(x.shape), ov.Type(x.numpy().dtype)) for x in given],
-        )
+    with warnings.catch_warnings(action="ignore"), _PlainTransposes(), _logging_kept():
+        if hasattr(torch.jit, "trace"):
+            return ov.convert_model(twin, example_input=given, input=shapes)
+        # PyTorch 2.16 has only `export`, which takes seconds longer to start.
+        return ov.convert_model(torch.export.export(twin, given), input=shapes)
 
 
 class Engine:

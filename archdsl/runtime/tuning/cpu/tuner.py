@@ -184,7 +184,7 @@ class BySize:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.random.fork_rng([]),
-            precision.full(),
+            precision.full_on_cpu(),
         ):
             # The caller's values may be too plain to show a fault, and the examples' are known to suit.
             inputs = tuple(map(_resized, self._examples, given))
