@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 from archdsl.advice.probing import Prober
@@ -81,8 +81,7 @@ class Usage(NamedTuple):
     dtype: str = "float32"
     optimizer: str | None = None
 
-    def memory(self, circuit: Instance) -> int:
-        report = Report("", circuit=circuit)
+    def memory(self, report: Report) -> int:
         weights, activations, training = report.memory(
             self.batch, self.dtype, self.optimizer or "sgd"
         )
@@ -146,12 +145,12 @@ def fit(
             if name == "batch" and name not in numbers
             else usage
         )
-        return Trial(
-            value,
-            circuit.params,
-            circuit.macs,
-            run.memory(circuit) if "memory" in budget else None,
-        )
+        memory = None
+        if "memory" in budget:
+            memory = run.memory(
+                report if circuit is own else Report("", circuit=circuit)
+            )
+        return Trial(value, circuit.params, circuit.macs, memory)
 
     start = numbers.get(
         name, usage.batch if name == "batch" or not x.rank else x.spatial[0]
@@ -246,8 +245,11 @@ class _Bisection:
 
     def _bisected(self, low: int, high: int) -> int:
         """The last value within the budget, given that `low` is and that none from `high` on is."""
-        while high - low > 1:
-            middle = (low + high) // 2
+        # Costs are mostly near linear. Every other step halves the range, in case they are not.
+        for interpolates in cycle([True, False]):
+            if high - low <= 1:
+                break
+            middle = (interpolates and self._crossing(low, high)) or (low + high) // 2
             value = self._next_valid(middle, high)
             if value is None and min(high, self._end) - middle > _WIDEST_GAP:
                 raise UsageError(
@@ -259,6 +261,19 @@ class _Bisection:
             else:
                 high = middle
         return low
+
+    def _crossing(self, low: int, high: int) -> int | None:
+        """Where a straight line through two trials meets the budget, strictly between them."""
+        under, over = self._trials[low], self._trials.get(high)
+        if over is None or self._fits(high):
+            return None
+        steps = min(
+            (high - low) * (most - start) // (end - start)
+            for cost, most in self._budget.items()
+            for start, end in [(getattr(under, cost), getattr(over, cost))]
+            if end > most
+        )
+        return low + max(int(steps), 1)
 
     def _next_valid(self, start: int, stop: int = _LARGEST) -> int | None:
         return next(self._valid(start, min(stop, start + _WIDEST_GAP)), None)

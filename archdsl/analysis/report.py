@@ -173,12 +173,16 @@ class Report:
 
     def cache(self, batch: int = 1, dtype: str = "float32") -> "Cache | None":
         """The bytes that a causal net keeps to generate: `per_token` of a sequence, and `at_length`."""
-        from archdsl.analysis.caching import cache_of
-
-        found, size = cache_of(self.flat), Load(batch, dtype).checked().float_bytes
+        found, size = self._cache_in_values, Load(batch, dtype).checked().float_bytes
         return found and found._replace(
             per_token=size * found.per_token, at_length=batch * size * found.at_length
         )
+
+    @cached_property
+    def _cache_in_values(self) -> "Cache | None":
+        from archdsl.analysis.caching import cache_of
+
+        return cache_of(self.flat)
 
     def to_json(self, batch: int | Load | None = None) -> dict[str, Any]:
         layers, extra = [_layer_json(node) for node in self.layers], {}

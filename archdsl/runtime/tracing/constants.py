@@ -12,7 +12,7 @@ from archdsl.layers.functions.indexing import Index, Range
 from archdsl.layers.functions.sources import Arange, Buffer, ListTensor, Param
 from archdsl.runtime.examples import storage_of
 from archdsl.runtime.tracing import mistakes
-from archdsl.runtime.tracing.recording import Recording
+from archdsl.runtime.tracing.recording import Recording, attribute_names
 from archdsl.runtime.tracing.trace import lacking
 from archdsl.runtime.tracing.views import Batch, View, axis_of
 
@@ -97,11 +97,9 @@ def _written_out(r: Recording, tensor: torch.Tensor) -> View:
 
 
 def _attribute_name(r: Recording, tensor: torch.Tensor) -> str:
-    for module in (r.module, *r.trace.modules[None].modules()):
-        for name, each in (*module.named_buffers(recurse=False), *vars(module).items()):
-            if torch.is_tensor(each) and storage_of(each) == storage_of(tensor):
-                return name.strip("_").rpartition("_")[2]
-    return "table"
+    storage = storage_of(tensor)
+    name = attribute_names([r.module]).get(storage) or r.attributes.get(storage)
+    return (name or "table").strip("_").rpartition("_")[2]
 
 
 def _formula_for(r: Recording, values: torch.Tensor) -> Value | None:

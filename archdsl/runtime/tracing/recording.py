@@ -1,7 +1,8 @@
 """The graph of a model while it is being traced, and which live tensor is which of its values."""
 
 from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from functools import cached_property
 from math import prod
 from types import CodeType
 from typing import Any
@@ -37,6 +38,16 @@ class Unfit(Unreadable):
             f"a spec would be refused here, since {fault.diagnostic.message}"
         )
         self.node, self.reason = node, fault.diagnostic.message
+
+
+def attribute_names(modules: Iterable[nn.Module]) -> dict[int, str]:
+    """By its storage, the first name that these modules have for a buffer or another tensor."""
+    names: dict[int, str] = {}
+    for module in modules:
+        for name, x in (*module.named_buffers(recurse=False), *vars(module).items()):
+            if torch.is_tensor(x):
+                names.setdefault(storage_of(x), name)
+    return names
 
 
 class Recording:
@@ -88,6 +99,10 @@ class Recording:
         self._entry, self._memos = entry, Memos()
         self._runs: Counter[str] = Counter()
         self._arranged: dict[Any, Value] = {}
+
+    @cached_property
+    def attributes(self) -> dict[int, str]:
+        return attribute_names(self.trace.modules[None].modules())
 
     @property
     def module(self) -> nn.Module:
