@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     )
     from archdsl.diagnostics import Diagnostic, SpecError, UsageError
     from archdsl.importing import ImportedSpec, ImportRefused, from_module
-    from archdsl.layers import Layer, Misfit, Module, Tensor
+    from archdsl.layers import Misfit, Module, Tensor
+    from archdsl.layers.plugin import Layer
     from archdsl.layers.registry import register
     from archdsl.runtime.building import DeviceError
     from archdsl.runtime.stepping import generate, stepwise
@@ -85,7 +86,8 @@ _HOMES = {
     ],
     "diagnostics": ["Diagnostic", "SpecError", "UsageError"],
     "importing": ["ImportRefused", "ImportedSpec", "from_module"],
-    "layers": ["Layer", "Misfit", "Module", "Tensor"],
+    "layers": ["Misfit", "Module", "Tensor"],
+    "layers.plugin": ["Layer"],
     "layers.registry": ["register"],
     "runtime.building": ["DeviceError"],
     "runtime.stepping": ["generate", "stepwise"],

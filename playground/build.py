@@ -26,7 +26,7 @@ RUNTIME = [
 ]
 # Each becomes a zip file. The page fetches the second only for the cost formulas.
 LIBRARIES = {
-    "checker": ["jinja2", "lark", "platformdirs", "pydantic"],
+    "checker": ["jinja2", "lark", "platformdirs"],
     "formulas": ["sympy"],
 }
 MARK = ".archdsl-playground"

@@ -37,7 +37,7 @@ def test_check_and_emit_never_import_torch(python):
         report.graph, str(report), archdsl.emit("alexnet"), archdsl.check(text="[4] → Res(Linear(2))")
         cli(["check", "alexnet"], standalone_mode=False)
         cli(["build", "alexnet"], standalone_mode=False)
-        print("torch" in sys.modules)"""
+        print("torch" in sys.modules or "pydantic" in sys.modules)"""
     assert python("-c", script).splitlines()[-1] == "False"
 
 

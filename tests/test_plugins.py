@@ -1,10 +1,12 @@
 import json
 
+import pydantic
 import pytest
 import torch
 
 import archdsl
 from archdsl.layers import registry
+from archdsl.layers.arguments import Count
 from archdsl.testing import check_layer
 
 PLUGIN = """
@@ -119,3 +121,46 @@ def test_a_plugin_may_take_the_name_of_a_layer_outside_the_core(own_registry):
             return archdsl.Module("torch.nn.Tanh")
 
     assert archdsl.check(text="[8] → GLU").outputs == [(8,)]
+
+
+@pytest.mark.usefixtures("own_registry")
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("2, rate=0.5", None),
+        ("rate=0.5", "`out`"),
+        ("0", "`out` of Picky must be a whole number of 1 or more, not 0"),
+        ("2, rate=2.0", "`rate` of Picky must be less than 1"),
+        ("2, rate=0.25", "`rate` of Picky must be no quarter"),
+        ("7", "Picky: seven is unlucky"),
+    ],
+)
+def test_pydantic_validates_the_fields_of_a_plugin(arguments, words):
+    @archdsl.register
+    class Picky(archdsl.Layer):
+        positional = ("out",)
+
+        out: Count
+        rate: float = pydantic.Field(0.1, lt=1)
+
+        @pydantic.field_validator("rate")
+        @classmethod
+        def no_quarter(cls, rate):
+            if rate == 0.25:
+                raise ValueError("no quarter")
+            return rate
+
+        @pydantic.model_validator(mode="after")
+        def no_seven(self):
+            if self.out == 7:
+                raise ValueError("seven is unlucky")
+            return self
+
+        def module(self, x):
+            return archdsl.Module("torch.nn.Dropout", self.rate)
+
+    report = archdsl.check(text=f"[4] → Picky({arguments})")
+    if words:
+        assert words in report.errors[0].message
+    else:
+        assert report.layers[0].layer.arguments() == arguments

@@ -260,8 +260,8 @@ def _leading(layer: str) -> tuple[str, ...]:
 def _signature(layer: str) -> tuple[list[str], dict[str, Any]]:
     entry = registry.find(layer)
     assert entry
-    fields = entry.layer.model_fields.items()
+    fields = entry.layer.argument_fields.items()
     return (
-        [name for name, field in fields if field.is_required()],
-        {name: field.default for name, field in fields if not field.is_required()},
+        [name for name, field in fields if field.is_required],
+        {name: field.default for name, field in fields if not field.is_required},
     )

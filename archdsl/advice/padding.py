@@ -235,7 +235,7 @@ class _Pass:
         update = self._cured_layers.get(step, {}) | arguments
         return replace(
             step,
-            layer=step.layer.model_copy(update=update) if update else step.layer,
+            layer=step.layer.with_arguments(**update) if update else step.layer,
             inputs=[Wire(tensors[wire], step.span) for wire in step.inputs],
             output=Wire(Tensor.unknown(), step.span),
         )

@@ -180,7 +180,7 @@ def _as_one(members: list[Node]) -> Node:
     pieces = [node for node in members if is_list and node.span == last.span]
     return replace(
         last,
-        layer=Folded.model_construct(text=equation_text(span.text)),
+        layer=Folded(text=equation_text(span.text)),
         inputs=[value for value in dict.fromkeys(inputs) if value not in made],
         outputs=[node.output for node in pieces or [last]],
         input_names=(),

@@ -1,7 +1,6 @@
 """Match the arguments of a call to the parameters of a layer, block or function."""
 
 from collections.abc import Collection, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from archdsl.diagnostics import Edit, Fault, Fix, Premise, Span
@@ -137,10 +136,11 @@ def _unknown_argument(
     )
 
 
-@cache
 def argument_names(entry: Entry) -> list[str]:
     layer = entry.layer
-    fields = (name for name in layer.model_fields if name not in layer.internal_fields)
+    fields = (
+        name for name in layer.argument_fields if name not in layer.internal_fields
+    )
     return [*fields, *layer.named_inputs]
 
 

@@ -179,7 +179,7 @@ def call_function(callee: plan.LayerCall, given: Given, for_span: Span | None) -
     if len(tensors) < len(names):
         wanted = f"{counted(len(names), 'tensor')} ({listed(names)})"
         raise Fault("call", f"{name} needs {wanted}, but gets {len(tensors)}", span)
-    if "axis" in layer.model_fields and rest[len(layer.positional) :]:
+    if "axis" in layer.argument_fields and rest[len(layer.positional) :]:
         extra = rest[len(layer.positional)].span
         help = f"give the axis by name: axis={extra.brief}"
         raise Fault(

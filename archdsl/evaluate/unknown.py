@@ -186,6 +186,6 @@ def _renamed(node: tree.NameExpr, entry: registry.Entry) -> Fix:
 
 def _signature(entry: registry.Entry) -> str:
     required = [
-        name for name, field in entry.layer.model_fields.items() if field.is_required()
+        name for name, field in entry.layer.argument_fields.items() if field.is_required
     ]
     return as_call(entry.name, ", ".join(required))

@@ -45,7 +45,7 @@ class Speller:
 
     def arguments(self, node: Node, name_of: Callable[[Value], str]) -> dict[str, Any]:
         given = self._trace.arguments.get(node, {})
-        order = [*node.layer.positional, *type(node.layer).model_fields, *given]
+        order = [*node.layer.positional, *type(node.layer).argument_fields, *given]
         arguments = {}
         for name in sorted(given, key=order.index):
             writer = _Spelling(lambda dim: self._size(node, dim, name_of))
@@ -136,11 +136,8 @@ class _Spelling:
 
 def node_text(node: Node) -> str:
     is_plain = len(node.inputs) == 1 and node.kind in registry.NAMES
-    given = {
-        name: value for name, value in node.layer if name in node.layer.model_fields_set
-    }
     return (
-        layer_text(node.kind, given)
+        layer_text(node.kind, vars(node.layer))
         if is_plain and node.kind != "Rearrange"
         else f"`{node.kind}` {node.layer.arguments()}".strip()
     )
@@ -183,7 +180,7 @@ def arguments_text(
 ) -> list[str]:
     """The arguments that differ from the layer's defaults and from the file's."""
     layer = layer_named(kind)
-    fields = layer.model_fields
+    fields = layer.argument_fields
     texts: list[str] = []
     for name, value in arguments.items():
         if name not in fields:
@@ -196,9 +193,7 @@ def arguments_text(
                 and isinstance(value, int)
                 and looks_like_a_width(value, out if isinstance(out, int) else 0)
             )
-            is_plain = (
-                fields[name].is_required() or not texts or kind in _ALL_BY_POSITION
-            )
+            is_plain = fields[name].is_required or not texts or kind in _ALL_BY_POSITION
             by_position = first and is_plain and not is_large
             texts.append(
                 value_text(value)

@@ -1,4 +1,4 @@
-"""The types of layers' arguments, as pydantic annotations.
+"""The types of layers' arguments, as annotations.
 
 Each validator's `ValueError` finishes the sentence "this must be …". A `Sym` passes
 if its kind is right; the checker has already seen its actual value.
@@ -8,8 +8,7 @@ from collections.abc import Callable
 from math import isclose, isfinite
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PlainValidator
-
+from archdsl.layers.fields import Validator
 from archdsl.layers.tensor import Shape, differ
 from archdsl.symbols import Sym, ValueNeeded, apply, element, element_kind, kind_of
 
@@ -131,27 +130,27 @@ def _padding(value: Any) -> Any:
         raise ValueError(f"{error}, or half, same, valid or causal") from None
 
 
-def optional(validate: Callable[[Any], Any]) -> PlainValidator:
-    return PlainValidator(lambda value: None if value is None else validate(value))
+def optional(validate: Callable[[Any], Any]) -> Validator:
+    return Validator(lambda value: None if value is None else validate(value))
 
 
 any_number = number("a number", lambda _: True)
 positive = number("a number above 0", lambda value: value > 0)
 probability = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 
-Count = Annotated[int, PlainValidator(whole(1))]
+Count = Annotated[int, Validator(whole(1))]
 MaybeCount = Annotated[int | None, optional(whole(1))]
-Integer = Annotated[int, PlainValidator(whole(None))]
-Sizes = Annotated[int | Shape, PlainValidator(one_or_several(whole(1)))]
+Integer = Annotated[int, Validator(whole(None))]
+Sizes = Annotated[int | Shape, Validator(one_or_several(whole(1)))]
 MaybeSizes = Annotated[int | Shape | None, optional(one_or_several(whole(1)))]
-Margins = Annotated[int | Shape, PlainValidator(one_or_several(whole(0)))]
-Padding = Annotated[int | Shape | str, PlainValidator(_padding)]
-Number = Annotated[float, PlainValidator(any_number)]
-Positive = Annotated[float, PlainValidator(positive)]
+Margins = Annotated[int | Shape, Validator(one_or_several(whole(0)))]
+Padding = Annotated[int | Shape | str, Validator(_padding)]
+Number = Annotated[float, Validator(any_number)]
+Positive = Annotated[float, Validator(positive)]
 MaybePositive = Annotated[float | None, optional(positive)]
-Probability = Annotated[float, PlainValidator(probability)]
-Flag = Annotated[bool, PlainValidator(_flag)]
-Initialiser = Annotated[Init | None, PlainValidator(_initialiser), Field(repr=False)]
+Probability = Annotated[float, Validator(probability)]
+Flag = Annotated[bool, Validator(_flag)]
+Initialiser = Annotated[Init | None, Validator(_initialiser, is_shown=False)]
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
-
 from archdsl.layers.arguments import (
     Count,
     Flag,
@@ -17,6 +15,7 @@ from archdsl.layers.arguments import (
 )
 from archdsl.layers.axis_maps import KEYS, AxisMap, broadcast_to
 from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.fields import Validator
 from archdsl.layers.functions.base import fits_into
 from archdsl.layers.lowering import Module, unless
 from archdsl.layers.rotary import MaybeNumbers, Rotary, Scaling
@@ -91,7 +90,7 @@ class Attention(Layer):
     rope_short: MaybeNumbers = None
     rope_long: MaybeNumbers = None
     rope_gain: MaybePositive = None
-    bias: Annotated[bool | str, PlainValidator(_biases)] = True
+    bias: Annotated[bool | str, Validator(_biases)] = True
     dropout: Probability = 0
     init: Initialiser = None
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
-
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import PADDING_RULES
 from archdsl.layers.axis_maps import AxisMap, kept, per_position
+from archdsl.layers.fields import HasFields
 from archdsl.layers.lowering import Formula, Module
 from archdsl.layers.tensor import (
     Bounds,
@@ -48,17 +47,13 @@ class Misfit(Exception):
         """A size, and the number that fails to divide it."""
 
 
-class Layer(BaseModel):
+class Layer(HasFields):
     """One kind of layer. Its fields are its arguments and its docstring is its reference.
 
     Each rule takes the layer's inputs: `x`, then a merge's other branches, then by name those of
     `named_inputs` that the spec gives. By default a layer keeps the shape of `x` and has no
     weights. It must give a `module`, a `formula`, or both.
     """
-
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", strict=True, defer_build=True
-    )
 
     positional: ClassVar[tuple[str, ...]] = ()
     """The arguments that may be given without their name, in order."""
@@ -173,15 +168,14 @@ class Layer(BaseModel):
 
     def arguments(self) -> str:
         """The arguments as a spec would give them, without defaults, `tie` and `init`."""
-        shown, given = [], self.model_fields_set
-        for name, field in type(self).model_fields.items():
+        shown = []
+        for name, field in self.argument_fields.items():
             if (
-                name in given
-                and field.repr
+                field.validator.is_shown
                 and name not in self.internal_fields
                 and not same(value := getattr(self, name), field.default)
             ):
-                bare = name in self.positional and field.is_required()
+                bare = name in self.positional and field.is_required
                 shown.append(spec_text(value) if bare else f"{name}={spec_text(value)}")
         return ", ".join(shown)
 

@@ -2,8 +2,6 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, PlainValidator
-
 from archdsl.layers.arguments import (
     Count,
     Flag,
@@ -15,12 +13,13 @@ from archdsl.layers.arguments import (
 )
 from archdsl.layers.axis_maps import AxisMap, kept, per_position
 from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.fields import Validator
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor, differ, shape_text
 from archdsl.symbols import Sym, ValueNeeded, same
 
 PerFeature = Annotated[
-    float | tuple[float, ...], PlainValidator(one_or_several(any_number, "feature"))
+    float | tuple[float, ...], Validator(one_or_several(any_number, "feature"))
 ]
 
 
@@ -55,7 +54,7 @@ class Linear(Layer):
 
     out: Count
     bias: Flag = True
-    tie: Annotated[Literal[True] | None, Field(repr=False)] = None
+    tie: Annotated[Literal[True] | None, Validator(is_shown=False)] = None
     """True if the spec names a label here. Wiring finds the weight."""
     init: Initialiser = None
 

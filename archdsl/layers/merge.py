@@ -5,12 +5,11 @@ from functools import reduce
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar
 
-from pydantic import PlainValidator
-
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import Flag
 from archdsl.layers.axis_maps import AxisMap, Sliding, feature_position, kept
 from archdsl.layers.base import Kept, Layer, Misfit
+from archdsl.layers.fields import Validator
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import (
     AXIS_NAMES,
@@ -180,7 +179,7 @@ class Concat(Merge):
     reads_plain_as = Layout.PLAIN
     needs_batch = False
 
-    axis: Annotated[int | str, PlainValidator(_concat_axis)] = "features"
+    axis: Annotated[int | str, Validator(_concat_axis)] = "features"
 
     def input_dtypes(self, tensors: Branches) -> list[DType]:
         return [common_dtype(tensors)] * len(tensors)

@@ -77,7 +77,7 @@ class Norm(Layer):
         return dict.fromkeys(names if self.affine else [], (x.features,))
 
     def _module(self, target: str, *arguments: Any, **keywords: Any) -> Module:
-        eps = unless(type(self).model_fields["eps"].default, self.eps)
+        eps = unless(self.argument_fields["eps"].default, self.eps)
         return Module(target, *arguments, eps=eps, **keywords).starting(self.init)
 
 

@@ -3,8 +3,6 @@
 from math import prod
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
-
 from archdsl.layers.arguments import (
     Count,
     Integer,
@@ -22,6 +20,7 @@ from archdsl.layers.axis_maps import (
     regrouped,
 )
 from archdsl.layers.base import Footprint, Layer, Misfit, Pointwise
+from archdsl.layers.fields import Validator
 from archdsl.layers.lowering import Formula, Module, unless
 from archdsl.layers.tensor import Layout, Tensor, differ, shape_text
 from archdsl.layers.window import Window
@@ -99,7 +98,7 @@ class Reshape(Movement):
     reads_plain_as = Layout.PLAIN
     positional = ("shape",)
 
-    shape: Annotated[Tensor, PlainValidator(_pattern)]
+    shape: Annotated[Tensor, Validator(_pattern)]
 
     def _given(self) -> int:
         return prod(size for size in self.shape.shape if size is not WILDCARD)

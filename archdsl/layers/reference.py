@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from typing import Literal, get_args, get_origin
 
 from archdsl.diagnostics.words import as_call, listed
 from archdsl.layers import merge, registry
@@ -48,8 +47,8 @@ FORMS = {
 def signature(layer: type[Layer]) -> str:
     """Such as `MP(k, s=none; p=0, ceil=false)`."""
     shown = {
-        name: name if field.is_required() else f"{name}={spec_text(field.default)}"
-        for name, field in layer.model_fields.items()
+        name: name if field.is_required else f"{name}={spec_text(field.default)}"
+        for name, field in layer.argument_fields.items()
         if name not in layer.internal_fields
     }
     shown |= {
@@ -82,11 +81,9 @@ def description(layer: type[Layer]) -> str:
     )
     if layer.with_relu:
         remarks.append(f"`{layer.with_relu}` is `{layer.__name__} → ReLU`.")
-    for name, field in layer.model_fields.items():
-        if get_origin(field.annotation) is Literal:
-            choices = (
-                f"`{spec_text(choice)}`" for choice in get_args(field.annotation)
-            )
+    for name, field in layer.argument_fields.items():
+        if field.choices:
+            choices = (f"`{spec_text(choice)}`" for choice in field.choices)
             remarks.append(f"`{name}` is {listed(choices, 'or')}.")
     return "\n\n".join(
         filter(None, [inspect.cleandoc(layer.__doc__ or ""), " ".join(remarks)])

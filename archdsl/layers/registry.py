@@ -89,7 +89,7 @@ def register(layer: AnyLayer) -> AnyLayer:
         raise UsageError(
             f"{layer.__name__} must define `module`, which says how to build it"
         )
-    fields = cast("type[Layer]", layer).model_fields
+    fields = cast("type[Layer]", layer).argument_fields
     if unknown := set(layer.positional) - fields.keys():
         raise UsageError(
             f"{layer.__name__} has no field {unknown.pop()!r}, but lists it as positional"

@@ -3,8 +3,6 @@
 from math import inf
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import PlainValidator
-
 from archdsl.diagnostics.words import listed
 from archdsl.layers.arguments import (
     Flag,
@@ -19,6 +17,7 @@ from archdsl.layers.arguments import (
 from archdsl.layers.axis_maps import AxisMap, AxisUse, Sliding, kept
 from archdsl.layers.base import Footprint, Layer, Misfit, spec_text
 from archdsl.layers.convolution import check_padding_mode
+from archdsl.layers.fields import Validator
 from archdsl.layers.lowering import Formula, Module, compact, unless
 from archdsl.layers.tensor import Layout, Shape, Tensor, shape_text
 from archdsl.symbols import apply, choose, known, same
@@ -198,7 +197,7 @@ class Pad(Layer):
 
     n: Annotated[
         int | tuple[int | Shape, ...],
-        PlainValidator(one_or_several(_one_or_both_sides)),
+        Validator(one_or_several(_one_or_both_sides)),
     ]
     mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
 

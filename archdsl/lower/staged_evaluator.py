@@ -4,9 +4,7 @@ import operator
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from itertools import chain, pairwise
-from typing import Annotated, Any
-
-from pydantic import PlainValidator
+from typing import Any
 
 from archdsl.diagnostics import Fault, Span
 from archdsl.evaluate import functions, operators, plan, values
@@ -69,7 +67,7 @@ class GivenActivation(Pointwise):
 
     stem = "act"
 
-    factory: Annotated[Any, PlainValidator(lambda value: value)]
+    factory: Any
 
     def module(self, x: Tensor) -> Module:
         return Module(self.factory)

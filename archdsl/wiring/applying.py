@@ -20,7 +20,7 @@ from archdsl.wiring.circuit import Cost, LayerStep, Wire
 from archdsl.wiring.naming import layer_stem
 
 _UNKNOWN = Tensor.unknown()
-_FLATTEN, _RELU = Flatten.model_construct(), ReLU.model_construct()
+_FLATTEN, _RELU = Flatten(), ReLU()
 
 
 def label_arguments(call: plan.LayerCall) -> dict[str, plan.Ref]:

@@ -25,13 +25,13 @@ def each(
     converter, outer = Converter(builder, part.span), builder.batch_of
     builder.prepare(part)
     x = converter.expanded(x, outer)
-    items = builder.batch_of = converter.add(FoldIntoBatch.model_construct(), x)
+    items = builder.batch_of = converter.add(FoldIntoBatch(), x)
     try:
         y = builder.place(part.part, items, label)
     finally:
         builder.batch_of = outer
     y = converter.expanded(y, items)
-    y = converter.add(UnfoldBatch.model_construct(), y, x)
+    y = converter.add(UnfoldBatch(), y, x)
     y.span = part.span
     return converter.restored(y)
 

@@ -50,21 +50,21 @@ class Converter:
     def read_as(self, x: Wire, layout: Layout) -> Wire:
         if x.tensor.reshaped(x.tensor.shape, layout).layout is x.tensor.layout:
             return x
-        return self.add(conversions.ReadAs.model_construct(layout=layout), x)
+        return self.add(conversions.ReadAs(layout=layout), x)
 
     def expanded(self, x: Wire, like: Wire) -> Wire:
         """`x` with the batch axis of `like`. If neither has one, it gets a batch of one until `restored`."""
         if not (x.tensor.is_batched or like.tensor.is_batched):
             self._batch_is_added = True
-            return self.add(conversions.AddBatch.model_construct(), x)
+            return self.add(conversions.AddBatch(), x)
         if depth(x.tensor) >= depth(like.tensor):
             return x
-        return self.add(conversions.Expand.model_construct(), x, like)
+        return self.add(conversions.Expand(), x, like)
 
     def restored(self, y: Wire) -> Wire:
         if not self._batch_is_added:
             return y
-        return self.add(conversions.DropBatch.model_construct(), y)
+        return self.add(conversions.DropBatch(), y)
 
     def inputs(
         self, layer: Layer, wires: list[Wire], names: tuple[str, ...]
@@ -114,7 +114,7 @@ class Converter:
             # Token ids in a layer for floats are a missing Embed, which the layer reports.
             is_slip = x.layout is Layout.IDS and not (layer.takes_ids or names[at])
             if dtype is not x.dtype and not is_slip:
-                cast = conversions.Cast.model_construct(dtype=dtype)
+                cast = conversions.Cast(dtype=dtype)
                 wires[at] = self.add(cast, wires[at], *like[: dtype is DType.FLOAT])
         return wires
 

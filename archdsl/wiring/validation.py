@@ -3,13 +3,12 @@
 from collections import Counter
 from typing import Any
 
-from pydantic import ValidationError
-
 from archdsl.diagnostics import Diagnostic, Fault, Span
 from archdsl.diagnostics.words import listed
 from archdsl.evaluate import plan, values
 from archdsl.layers import Layer
 from archdsl.layers.experts import MoE
+from archdsl.layers.fields import BadArgument
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.functions.rearranging import Rearrange
 from archdsl.layers.registry import Entry
@@ -19,11 +18,11 @@ from archdsl.symbols import ValueNeeded, known
 
 def missing_arguments(call: plan.LayerCall) -> list[str]:
     given = call.effective()
-    fields = call.entry.layer.model_fields
+    fields = call.entry.layer.argument_fields
     return [
         name
         for name, field in fields.items()
-        if name not in given and field.is_required()
+        if name not in given and field.is_required
     ]
 
 
@@ -38,10 +37,9 @@ def validated(call: plan.LayerCall, memos: Memos) -> Layer:
     }
     try:
         return memos.layers.remember(call.final_key, call.entry.layer(**arguments))
-    except ValidationError as error:
-        detail = error.errors(include_url=False)[0]
-    name = str(detail["loc"][0]) if detail["loc"] else ""
-    if detail["type"] == "missing":
+    except BadArgument as bad:
+        name, wanted = bad.name, bad.wanted
+    if wanted is None:
         from archdsl.layers.reference import signature
 
         has_legend = not issubclass(call.entry.layer, TensorFunction | Rearrange | MoE)
@@ -52,20 +50,10 @@ def validated(call: plan.LayerCall, memos: Memos) -> Layer:
         help = None if has_legend else f"write {written}"
         raise Fault(code, f"{call.entry.name} needs `{name}`", call.name, help=help)
     if name not in given:
-        raise Fault(
-            "value",
-            f"{call.entry.name}: {detail['msg'].removeprefix('Value error, ')}",
-            call.span,
-        )
+        raise Fault("value", f"{call.entry.name}: {wanted}", call.span)
     value, span, _ = given[name]
     if not known(value):
         raise ValueNeeded(value, reason="must be a constant", span=span)
-    wanted = (
-        detail["msg"]
-        .removeprefix("Value error, ")
-        .removeprefix("Input should be ")
-        .replace("'", '"')
-    )
     raise Fault(
         "value",
         f"`{name}` of {call.entry.name} must be {wanted}, not {values.describe(value)}",

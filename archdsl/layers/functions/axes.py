@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
-
 from archdsl.layers.arguments import Count, Sizes, one_or_several, whole
 from archdsl.layers.axis_maps import AxisMap, Running, kept
+from archdsl.layers.fields import Validator
 from archdsl.layers.functions.base import (
     Axes,
     Axis,
@@ -20,7 +19,7 @@ from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import Bounds, DType, Shape, Tensor, common_dtype, differ
 from archdsl.symbols import Sym, ValueNeeded, known
 
-Shifts = Annotated[int | Shape, PlainValidator(one_or_several(whole(None)))]
+Shifts = Annotated[int | Shape, Validator(one_or_several(whole(None)))]
 
 
 class AlongAxis(TensorFunction):

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import PlainValidator
-
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import one_or_several, whole
 from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.fields import Validator
 from archdsl.layers.tensor import DType, Layout, Shape, Tensor, common_float
 from archdsl.symbols import ValueNeeded, apply, key_of, known, operands_of, same
 
@@ -25,9 +24,9 @@ def _axes(value: Any) -> Any:
     return one_or_several(_axis)(value)
 
 
-Axis = Annotated[int | None, PlainValidator(_axis)]
+Axis = Annotated[int | None, Validator(_axis)]
 """None, which a spec cannot give, stands for the feature axis."""
-Axes = Annotated[int | Shape | None, PlainValidator(_axes)]
+Axes = Annotated[int | Shape | None, Validator(_axes)]
 
 
 class TensorFunction(Layer):

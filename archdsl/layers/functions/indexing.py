@@ -6,10 +6,9 @@ from itertools import count
 from math import prod
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import PlainValidator
-
 from archdsl.diagnostics.words import counted
 from archdsl.layers.axis_maps import AxisMap, AxisUse, Cut, Last, broadcast_to
+from archdsl.layers.fields import Validator
 from archdsl.layers.functions.base import (
     TensorFunction,
     broadcast,
@@ -100,7 +99,7 @@ class Index(TensorFunction):
     internal_fields = ("items",)
     needs_batch = False
 
-    items: Annotated[tuple[Any, ...], PlainValidator(tuple)]
+    items: Annotated[tuple[Any, ...], Validator(tuple)]
 
     @property
     def title(self) -> str:

@@ -5,11 +5,10 @@ from math import prod
 from string import ascii_letters
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
-
 from archdsl import limits
 from archdsl.diagnostics.words import counted
 from archdsl.layers.axis_maps import AxisMap, AxisUse, broadcast_to, kept
+from archdsl.layers.fields import Validator
 from archdsl.layers.functions.base import (
     FloatFunction,
     TensorFunction,
@@ -139,7 +138,7 @@ class Einsum(FloatFunction):
     takes_list = True
     needs_batch = False
 
-    pattern: Annotated[str, PlainValidator(_einsum_pattern)]
+    pattern: Annotated[str, Validator(_einsum_pattern)]
 
     def _names(self, tensors: Sequence[Tensor]) -> tuple[list[list[str]], list[str]]:
         """The name of each axis of each tensor, and those of the result."""

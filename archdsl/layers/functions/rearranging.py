@@ -4,12 +4,11 @@ from itertools import count
 from math import prod
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import PlainValidator, model_validator
-
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import whole
 from archdsl.layers.axis_maps import AxisMap
 from archdsl.layers.base import Layer, Misfit
+from archdsl.layers.fields import BadArgument, Validator
 from archdsl.layers.functions.base import permutation
 from archdsl.layers.functions.factors import product, quotient
 from archdsl.layers.functions.patterns import (
@@ -65,21 +64,19 @@ class Rearrange(Layer):
     needs_batch = False
     keeps = "nothing"
 
-    pattern: Annotated[str, PlainValidator(_pattern)]
-    sizes: Annotated[tuple[tuple[str, int], ...], PlainValidator(tuple)] = ()
+    pattern: Annotated[str, Validator(_pattern)]
+    sizes: Annotated[tuple[tuple[str, int], ...], Validator(tuple)] = ()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_sizes(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def __init__(self, /, **given: Any) -> None:
+        """Every argument but `pattern` is the size of an axis."""
+        own = {"pattern": given.pop("pattern")} if "pattern" in given else {}
         sizes = []
         for name, value in given.items():
             try:
-                sizes += [] if name == "pattern" else [(name, whole(1)(value))]
+                sizes.append((name, whole(1)(value)))
             except ValueError as error:
-                raise ValueError(f"the size `{name}` must be {error}") from None
-        return {name: given[name] for name in given.keys() & {"pattern"}} | {
-            "sizes": sizes
-        }
+                raise BadArgument("", f"the size `{name}` must be {error}") from None
+        super().__init__(**own, sizes=sizes)
 
     def _misfit(self, code: str, message: str, help: str | None = None) -> Misfit:
         return Misfit(code, f'Rearrange("{self.pattern}") {message}', help)

@@ -134,7 +134,7 @@ class Attend(FloatFunction):
             ("scale", "scale={scale}"),
             ("dropout", "dropout_p={dropout} if {training} else 0.0"),
         ]:
-            if not same(getattr(self, name), Attend.model_fields[name].default):
+            if not same(getattr(self, name), Attend.argument_fields[name].default):
                 arguments.append(text)
                 values[name] = getattr(self, name)
         is_kernels_own = (

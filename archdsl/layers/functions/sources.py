@@ -2,9 +2,8 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import PlainValidator
-
 from archdsl.layers.arguments import Flag, Init, Integer, any_number, optional, whole
+from archdsl.layers.fields import Validator
 from archdsl.layers.functions.base import TensorFunction
 from archdsl.layers.lowering import Formula
 from archdsl.layers.tensor import Bounds, DType, Shape, Tensor
@@ -84,7 +83,7 @@ class ListTensor(Made):
     name = "tensor"
     positional = ("values",)
 
-    values: Annotated[tuple[Any, ...], PlainValidator(_numbers)]
+    values: Annotated[tuple[Any, ...], Validator(_numbers)]
 
     def _flattened(self) -> tuple[Shape, list[Any]]:
         shape: list[int] = []
@@ -130,8 +129,8 @@ class Full(Made):
     name = "full"
     positional = ("shape", "value")
 
-    shape: Annotated[Shape, PlainValidator(_shape)]
-    value: Annotated[float, PlainValidator(any_number)]
+    shape: Annotated[Shape, Validator(_shape)]
+    value: Annotated[float, Validator(any_number)]
 
     def output(self) -> Tensor:
         dtype = DType.INTEGER if kind_of(self.value) is int else DType.FLOAT32
@@ -150,7 +149,7 @@ class Stored(Made):
     positional = ("shape", "init")
     is_learned: ClassVar[bool]
 
-    shape: Annotated[Shape, PlainValidator(_shape)]
+    shape: Annotated[Shape, Validator(_shape)]
     init: Annotated[Any, optional(_start)] = None
 
     def check(self) -> None:
@@ -200,7 +199,7 @@ class Param(Stored):
     name = "Param"
     is_learned = True
 
-    init: Annotated[Any, PlainValidator(_start)]
+    init: Annotated[Any, Validator(_start)]
 
 
 class Buffer(Stored):

@@ -87,7 +87,7 @@ class StepMaker:
         if isinstance(layer, Attention) and rows == 0:
             return self._attention(node, layer, module)
         if isinstance(layer, Attend) and layer.causal and node in timeline.keys:
-            later = replace(node, layer=layer.model_copy(update={"causal": False}))
+            later = replace(node, layer=layer.with_arguments(causal=False))
             first, rest = module.forward, FormulaLayer(later, self._like).eval().forward
             return lambda *given: (rest if self._clock.start else first)(*given)
         return None
@@ -129,7 +129,7 @@ class StepMaker:
         partner = torch.where(own < turned, partner, own)
         is_first = (own <= partner).expand(self._length + lead, -1)
         probe = Value(layers.Tensor(tuple(is_first.shape), batch=None))
-        rope = FormulaLayer(Node(Rope.model_construct(**rotary._asdict()), [probe]))
+        rope = FormulaLayer(Node(Rope(**rotary._asdict()), [probe]))
         firsts, seconds = (rope(x.to(self._like.dtype)) for x in (is_first, ~is_first))
         cos = torch.where(is_first, firsts, seconds)
         sin = torch.where(is_first, seconds, firsts)

@@ -72,7 +72,7 @@ def _pad_as_same(trace: Trace, node: Node) -> None:
     )
     sides = [per_axis(cells, 2) for cells in per_axis(given["n"], x.rank)]
     if given["mode"] == "zeros" and sides == [(n // 2, n - n // 2) for n in totals]:
-        node.layer = node.layer.model_copy(update={"p": "same"})
+        node.layer = node.layer.with_arguments(p="same")
         trace.arguments[node]["p"] = "same"
         trace.graph.bypass(pad)
 
