@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from common import machine, ms, race, show
+from common import compile_as_installed, machine, ms, race, show
 
 import archdsl
 from archdsl.resources import bundled_nets
@@ -44,6 +44,7 @@ def costs_seconds(net):
 
 
 if __name__ == "__main__":
+    compile_as_installed()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
         commands = [

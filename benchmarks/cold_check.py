@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from common import machine, ms, race, show
+from common import compile_as_installed, machine, ms, race, show
 
 # It imports torch alone: with torchvision the script would take twice as long.
 SCRIPT = """
@@ -29,6 +29,7 @@ assert torchinfo.summary(model, (1, 3, 227, 227), device="cpu").total_params == 
 """
 
 if __name__ == "__main__":
+    compile_as_installed()
     run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
     spec = Path(__file__).parents[1] / "specs" / "alexnet.arch"
     times = race(

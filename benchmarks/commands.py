@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import median
 
 import safetensors.torch
-from common import machine, ms, show
+from common import compile_as_installed, machine, ms, show
+from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
 import archdsl
@@ -48,6 +49,7 @@ def jobs(text, written):
     Path("model.py").write_text(archdsl.emit("net.arch"), "utf-8")
     model = archdsl.load("net.arch")
     safetensors.torch.save_file(model.state_dict(), "net.safetensors")
+    renamed = nn.Sequential(nn.Identity(), archdsl.load("net.arch"))
     command = partial(process, "-m", "archdsl")
 
     def script(code):
@@ -62,6 +64,15 @@ def jobs(text, written):
 
     found = {
         "check": (command("check", "net.arch"), lambda: str(checked())),
+        "check --batch": (
+            command("check", "net.arch", "--batch", "8"),
+            lambda: checked().to_json(batch=8),
+        ),
+        "costs": (command("costs", "net.arch"), lambda: str(archdsl.costs(checked()))),
+        "compare": (
+            command("compare", "net.arch", "other.arch"),
+            lambda: str(archdsl.compare(checked(), "other.arch")),
+        ),
         "build": (
             command("build", "net.arch"),
             lambda: archdsl.emit(text=new(), classes=next(SERIAL)),
@@ -70,6 +81,10 @@ def jobs(text, written):
         "fit": (
             command("fit", "net.arch", "--vary", "classes", "--params", "1G"),
             lambda: archdsl.fit(checked(), "classes", params="1G"),
+        ),
+        "fit --memory": (
+            command("fit", "net.arch", "--vary", "batch", "--memory", "80G"),
+            lambda: archdsl.fit(checked(), "batch", memory="80G"),
         ),
         "diff": (
             command("diff", "net.arch", "other.arch"),
@@ -90,6 +105,10 @@ def jobs(text, written):
                 safetensors.torch.load_file("net.safetensors")
             ),
         ),
+        "  from a module with other names": (
+            None,
+            lambda: archdsl.load_weights(model, renamed),
+        ),
         "import": (
             command("import", "model.py:N", "--input", "3x224x224"),
             lambda: archdsl.from_module(model, (3, 224, 224)),
@@ -104,6 +123,7 @@ def jobs(text, written):
 
 
 if __name__ == "__main__":
+    compile_as_installed()
     nets = {"Tiny": (TINY, None)} | {
         name: (
             f"{RESNET}net N(classes = 1000) = 3×224×224 → ResNet(Bottleneck, {depths}, classes)\n",

@@ -1,5 +1,6 @@
 """Timing that is fair on a noisy machine: the contenders take turns, and medians are compared."""
 
+import compileall
 import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +10,13 @@ from statistics import median
 
 import psutil
 
+import archdsl
 from archdsl.analysis.table import aligned
+
+
+def compile_as_installed() -> None:
+    """pip compiles what it installs, but a checkout may have no bytecode."""
+    compileall.compile_dir(Path(archdsl.__file__).parent, quiet=1)
 
 
 def race(

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.paths import ROOT
 
 import archdsl
 from archdsl.runtime.weights.maps import read_map
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w+)(.*)\n((?s:.*?))^```", re.MULTILINE)
 # This page is written from codes.toml, whose examples test_diagnostics.py runs.

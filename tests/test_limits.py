@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from support.fuzzing import mutated, survives
 from support.oracle import assert_ruff_clean, checked_model
 from support.oversized import OVERSIZED
+from support.paths import ROOT
 from support.specs import report
 
 import archdsl
@@ -39,7 +39,7 @@ def test_large_real_nets_are_ordinary():
 
 
 def test_the_manual_states_each_limit():
-    page = Path(__file__).parents[1].joinpath("docs/limits.md").read_text("utf-8")
+    page = ROOT.joinpath("docs/limits.md").read_text("utf-8")
     numbers = {
         f"{value:,}"
         for name, value in vars(limits).items()

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 from hatchling import build
+from support.paths import ROOT
 
 import archdsl
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")

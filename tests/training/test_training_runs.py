@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from PIL import Image
+from support.paths import RUN_OF_FORMAT_1
 from support.photos import TINY, photos
 
 from archdsl.analysis.runs import Run
@@ -166,6 +167,6 @@ def test_a_run_whose_validation_part_is_gone_is_not_resumed(run, monkeypatch):
 
 
 def test_an_older_run_reads_the_top_of_16_bits(tmp_path):
-    older = Run.read(Path(__file__).parent / "runs" / "format1").preprocessing
+    older = Run.read(RUN_OF_FORMAT_1).preprocessing
     Image.fromarray(np.full((8, 8), 4095, np.uint16)).save(tmp_path / "a.png")
     assert set(pixels(tmp_path / "a.png", older.image, older).flat) == {15}

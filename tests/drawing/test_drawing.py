@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import nbclient
 import nbformat
 import pytest
+from support.paths import ROOT
 
 import archdsl
 from archdsl.drawing import picture
@@ -203,9 +204,7 @@ def test_other_formats(run, suffix, start):
 
 
 def test_the_example_notebook():
-    notebook = nbformat.read(
-        Path(__file__).parents[1] / "docs/example.ipynb", as_version=4
-    )
+    notebook = nbformat.read(ROOT / "docs/example.ipynb", as_version=4)
     nbclient.NotebookClient(notebook).execute()
     report, _, fault = (
         cell.outputs[0] for cell in notebook.cells if cell.cell_type == "code"

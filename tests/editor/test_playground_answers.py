@@ -1,14 +1,14 @@
 """What the playground's page is told. These need no browser."""
 
 import json
-from pathlib import Path
 
 import pytest
+from support.paths import ROOT
 
 import archdsl
 from archdsl.editor.playground import INPUT, Playground
 
-LESSONS = sorted(Path(__file__).parents[1].glob("playground/lessons/*.arch"))
+LESSONS = sorted(ROOT.glob("playground/lessons/*.arch"))
 NET = "net N(width = 4) = [3] → FC(width) → Linear(2)"
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from support.paths import RUN_OF_FORMAT_1
 
 import archdsl
 
@@ -229,7 +230,7 @@ def test_a_tied_weight_that_is_kept_is_neither_new_nor_dropped():
 def test_a_runs_weights_follow_reordered_branches_by_themselves(tmp_path):
     text = "net Digits(classes = 10) = 1×8×8 → Add({}) → Linear(classes)"
     old, new = text.format("FC(4), Linear(4)"), text.format("Linear(4), FC(4)")
-    run = shutil.copytree(Path(__file__).parent / "runs/format1", tmp_path / "run")
+    run = shutil.copytree(RUN_OF_FORMAT_1, tmp_path / "run")
     (run / "spec/net.arch").write_text(old, "utf-8")
     trained, x = archdsl.load(text=old), torch.randn(2, 1, 8, 8)
     safetensors.torch.save_model(trained, run / "model.safetensors")

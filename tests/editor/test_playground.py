@@ -6,16 +6,16 @@ import subprocess
 import sys
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from threading import Thread
 from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support.paths import ROOT
 
 import archdsl
 
-PLAYGROUND = Path(__file__).parents[1] / "playground"
+PLAYGROUND = ROOT / "playground"
 CHROMIUM = shutil.which("chromium")
 NET = "net N(width = 4) = [3] → FC(width) → Linear(2)"
 

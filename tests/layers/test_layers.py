@@ -1,13 +1,12 @@
 """Every registered layer against PyTorch, on random arguments and inputs."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.oracle import checked_model
+from support.paths import ROOT
 from support.refusals import assert_pytorch_refuses_too
 from torch import nn
 
@@ -396,10 +395,7 @@ def test_positions_allow_shorter_text_but_no_other_grid():
 
 
 def test_the_reference_page_is_that_of_the_registry():
-    assert (
-        Path(__file__).parents[1].joinpath("docs/layers.md").read_text("utf-8")
-        == reference.manual_page()
-    )
+    assert ROOT.joinpath("docs/layers.md").read_text("utf-8") == reference.manual_page()
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 import safetensors.torch
 import torch
+from support.paths import RUN_OF_FORMAT_1
 from support.photos import TINY, crops, photos
 
 import archdsl
@@ -96,7 +97,7 @@ def test_a_run_opens_without_its_sources(run):
 
 
 def test_a_run_of_format_1_opens(run):
-    stored = Path(__file__).parent / "runs" / "format1"
+    stored = RUN_OF_FORMAT_1
     found = scores(run, stored, "--data", "digits", "--out", "pictures")
     assert found["accuracy"] == history(stored)[-1]["accuracy"]
 

@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits
 from sklearn.metrics import jaccard_score, mean_absolute_error, r2_score
+from support.paths import RUN_OF_FORMAT_1
 from support.photos import TINY, photos
 from test_training import REPLICA, THREE_LAYERS, history, scores, two_processes, weights
 
@@ -332,15 +333,12 @@ def test_predict_names_a_held_out_digit_and_each_unreadable_file(run):
 
 def test_a_run_of_format_1_predicts(run):
     image = np.rint(load_digits().images[0] * 255 / 16).astype(np.uint8)
-    assert (
-        archdsl.Predictor(Path(__file__).parent / "runs" / "format1")(image).argmax()
-        == 0
-    )
+    assert archdsl.Predictor(RUN_OF_FORMAT_1)(image).argmax() == 0
 
 
 def test_a_mean_without_a_deviation_is_refused():
     with pytest.raises(archdsl.UsageError, match="both mean and std"):
-        archdsl.Predictor(Path(__file__).parent / "runs" / "format1", mean=[0.5])
+        archdsl.Predictor(RUN_OF_FORMAT_1, mean=[0.5])
 
 
 @pytest.mark.download
@@ -464,7 +462,7 @@ def test_a_run_of_format_1_resumes(run, monkeypatch):
         patch.setattr(running, "_publish", Mock(side_effect=KeyboardInterrupt))
         run("train", "-e", TINY, "--data", "data", "--epochs", 2, "-o", "run")
     stored = json.loads(Path("run/run.json").read_text())
-    older = json.loads((Path(__file__).parent / "runs/format1/run.json").read_text())
+    older = json.loads((RUN_OF_FORMAT_1 / "run.json").read_text())
     stored = {key: stored[key] for key in older} | {"format": 1}
     stored["settings"] = {key: stored["settings"][key] for key in older["settings"]}
     Path("run/run.json").write_text(json.dumps(stored))

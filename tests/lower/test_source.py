@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from support.oracle import (
     classes_in,
     net_class,
 )
+from support.paths import ROOT
 from support.specs import report
 
 import archdsl
@@ -60,7 +60,7 @@ def test_the_source_of_each_family_passes_mypy(tmp_path):
     # With the project's strict settings, it shares the project's cache of torch's types.
     done = subprocess.run(
         [sys.executable, "-m", "mypy", tmp_path],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         capture_output=True,
         text=True,
         check=False,

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn import metrics
+from support.paths import RUN_OF_FORMAT_1
 from support.photos import TINY, photos
 
 from archdsl.training import charts, data
@@ -146,7 +147,7 @@ def test_train_says_if_its_validation_part_has_copies(run):
 
 
 def test_a_second_seed_holds_out_digits_that_the_first_trained_on(run):
-    first = Path(__file__).parent / "runs" / "format1"
+    first = RUN_OF_FORMAT_1
     run("train", first, "--data", "digits", "-o", "run", "--seed", 1, "--epochs", 1)
     digits = data.find("digits")
     held = [{each.digest() for each in digits.split(seed)[1]} for seed in (0, 1)]

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.paths import ROOT
 from support.specs import error, report, said
 
 import archdsl
@@ -36,10 +37,7 @@ def test_code(name, run, snapshot):
 
 
 def test_the_manual_lists_the_codes():
-    assert (
-        Path(__file__).parents[1].joinpath("docs/errors.md").read_text("utf-8")
-        == codes.manual_page()
-    )
+    assert ROOT.joinpath("docs/errors.md").read_text("utf-8") == codes.manual_page()
 
 
 def test_explain_gives_a_layers_arguments_and_size_rule(run):
