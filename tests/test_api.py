@@ -156,8 +156,10 @@ def test_weights_are_created_on_the_gpu():
     assert torch.equal(state, torch.get_rng_state()), "the CPU drew random weights"
 
 
-def test_reserved_labels_cover_this_version_of_pytorch():
-    public = {name for name in dir(nn.Sequential()) if not name.startswith("_")}
+def test_reserved_labels_cover_this_version_of_pytorch(python):
+    # In this process, transformers may have added to `nn.Module`.
+    names = python("-c", "import torch; print(*dir(torch.nn.Sequential()))").split()
+    public = {name for name in names if not name.startswith("_")}
     assert public <= naming.MODULE_ATTRIBUTES | naming.SEQUENTIAL_ATTRIBUTES
 
 

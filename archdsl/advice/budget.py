@@ -122,7 +122,8 @@ def fit(
             f"{report.name} has no numeric parameter {name!r}; there is {listed(numbers) or 'none'}. "
             f"You can also vary the {listed(_OF_THE_INPUT, 'or')}"
         )
-    own, prober, usage = report.sound_circuit(), Prober(report), usage or Usage()
+    own, usage = report.sound_circuit(), usage or Usage()
+    prober = Prober(report, stops_at_a_fault=True)
     x = prober.inputs[0]
     if name not in numbers and name != "batch" and not x.rank:
         raise UsageError(

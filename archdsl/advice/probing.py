@@ -9,18 +9,35 @@ from archdsl.evaluate import plan
 from archdsl.evaluate.evaluator import Evaluator
 from archdsl.evaluate.plan import Argument, Arguments
 from archdsl.layers import Tensor
-from archdsl.symbols import opaque
-from archdsl.wiring.circuit import Instance, all_instances, all_steps
+from archdsl.symbols import Undecided, opaque
+from archdsl.wiring.builder import Builder
+from archdsl.wiring.circuit import Instance, Step, Wire, all_instances, all_steps
 from archdsl.wiring.wirer import Wirer
+
+
+class _FoundFault(Exception):
+    pass
+
+
+class _HastyBuilder(Builder):
+    def fail(self, error: Fault | Undecided, step: Step) -> Wire:
+        super().fail(error, step)
+        raise _FoundFault
+
+
+class _HastyWirer(Wirer):
+    builder = _HastyBuilder
 
 
 class Prober:
     """Wires a checked net with other values. Blocks whose sizes do not change are reused."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, stops_at_a_fault: bool = False) -> None:
+        """With `stops_at_a_fault`, a run that finds one gives no circuit, and looks for no other."""
         assert report.circuit is not None
         self._report, self._circuit = report, report.circuit
-        self._wirer = Wirer(Evaluator(), report.memos)
+        wirer = _HastyWirer if stops_at_a_fault else Wirer
+        self._wirer = wirer(Evaluator(), report.memos)
         self.inputs = [wire.tensor for wire in report.circuit.inputs]
         self.met_limit = False
         """Whether the last run ended at one of archdsl's limits."""
@@ -51,6 +68,8 @@ class Prober:
             return self._wired(arguments, given)
         except Fault as fault:
             self.met_limit = fault.diagnostic.code == "limit"
+        except _FoundFault:
+            pass
         except RecursionError:
             self.met_limit = True
         return None

@@ -42,7 +42,7 @@ class Sweeper:
     """Cases at which the spec might be wired into another graph are left to a `Prober`."""
 
     def __init__(self, report: Report) -> None:
-        self._report, self.prober = report, Prober(report)
+        self._report, self.prober = report, Prober(report, stops_at_a_fault=True)
         self._graph = report.flat if _has_fixed_graph(report) else None
 
     def params(self, cases: Sequence[Case]) -> list[int | None]:
