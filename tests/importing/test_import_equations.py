@@ -301,7 +301,11 @@ SMALL = {
             {"num_key_value_heads": 2, "sliding_window": 4096},
             "Within(high=4095)",
         ),
-        ("gemma2", {"num_key_value_heads": 2, "head_dim": 8}, "rope("),
+        (
+            "gemma2",
+            {"num_key_value_heads": 2, "head_dim": 8, "attn_implementation": "eager"},
+            "rope(",
+        ),
     ],
 )
 def test_decoders_of_transformers(family, options, words):

@@ -53,8 +53,8 @@ def test_every_bundled_net_is_clean_and_needs_only_torch(net):
 
 
 def test_the_source_of_each_family_passes_mypy(tmp_path):
-    # To mypy, the result of calling a module is Any.
-    options = '# mypy: disable-error-code="no-any-return"\n'
+    # To mypy, the result of calling a module is Any, and it finds no type for LSTM.forward in torch 2.11.
+    options = '# mypy: disable-error-code="no-any-return, has-type"\n'
     for net in FAMILIES:
         (tmp_path / f"{net}.py").write_text(options + archdsl.emit(net), "utf-8")
     # With the project's strict settings, it shares the project's cache of torch's types.

@@ -257,7 +257,10 @@ def models():
 def test_configs_as_older_versions_wrote_them(family, settings, models, tmp_path):
     models[family].save_pretrained(tmp_path)
     edit(tmp_path, settings)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    # In some versions, their default attention leaves out Gemma 2's soft cap.
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="eager"
+    )
     assert_same_logits(small(family, tmp_path), theirs)
 
 
