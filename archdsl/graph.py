@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from archdsl.diagnostics import NOWHERE, Diagnostic, Span
 from archdsl.layers import Layer, Shape, Tensor
-from archdsl.layers.base import Result, called_with
+from archdsl.layers.base import called_with
 from archdsl.layers.experts import MoE
 from archdsl.records import record
 from archdsl.symbols import known
@@ -189,7 +189,7 @@ class Node:
             yield region
             region = region.parent
 
-    def ask(self, rule: Callable[..., Result]) -> Result:
+    def ask[Result](self, rule: Callable[..., Result]) -> Result:
         """What one of the layer's rules says of this node's inputs."""
         return called_with(
             rule, [each.tensor for each in self.inputs], self.input_names

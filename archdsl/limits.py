@@ -4,12 +4,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 from archdsl.diagnostics import Fault, Span
-
-Given = ParamSpec("Given")
-Result = TypeVar("Result")
 
 FILE_BYTES = 1_000_000
 TOKENS = 200_000
@@ -35,7 +31,7 @@ def exceeded(what: str, limit: int, span: Span, help: str | None = None) -> Faul
     return Fault("limit", f"{what}: the limit is {limit:,}", span, help=help)
 
 
-def deep(function: Callable[Given, Result]) -> Callable[Given, Result]:
+def deep[**Given, Result](function: Callable[Given, Result]) -> Callable[Given, Result]:
     """Let a recursive function go as deep as the limits allow. It must be safe to call twice.
 
     Ordinary specs fit in Python's stack. For one that does not, the recursion limit is raised and the

@@ -1,7 +1,7 @@
 """What one check keeps for later ones. A search over architectures checks the same blocks again and again."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from archdsl.evaluate import plan
@@ -11,12 +11,11 @@ if TYPE_CHECKING:
     from archdsl.syntax import tree
     from archdsl.wiring.circuit import Cost, Instance
 
-Entry = TypeVar("Entry")
 
 _MOST_CHARACTERS = 500_000
 
 
-class Memo(dict[Hashable, Entry], Generic[Entry]):
+class Memo[Entry](dict[Hashable, Entry]):
     """A table that starts again when it is full. Read it with one `get`, so that threads may share it."""
 
     def __init__(self, capacity: int) -> None:

@@ -88,5 +88,3 @@ def main() -> None:
         # Python would try to flush what is left as it exits, and fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(2)
-    finally:
-        gc.freeze()

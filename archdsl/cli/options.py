@@ -6,7 +6,7 @@ from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 from click.shell_completion import CompletionItem
@@ -17,8 +17,6 @@ from archdsl.analysis.overrides import Expression, Overrides
 from archdsl.cli.selection import Selection
 from archdsl.diagnostics import UsageError
 from archdsl.resources import bundled_nets
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def completing(
@@ -83,7 +81,9 @@ dtype_option = click.option(
 )
 
 
-def optimizer_option(help: str) -> Callable[[Command], Command]:
+def optimizer_option[Command: Callable[..., Any]](
+    help: str,
+) -> Callable[[Command], Command]:
     choice = click.Choice(list(OPTIMIZERS), case_sensitive=False)
     return click.option(
         "--optimizer", "--optimiser", "optimizer", type=choice, help=help

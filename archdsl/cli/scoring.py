@@ -1,7 +1,8 @@
 """What `train`, `eval` and `predict` share: their options for data, and the table of scores."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -25,7 +26,7 @@ data_option = click.option(
 )
 
 
-def weights_options(command: options.Command) -> options.Command:
+def weights_options[Command: Callable[..., Any]](command: Command) -> Command:
     """Adds `weights`, `classes`, `mean` and `std` to a command's parameters."""
     for decorate in (
         click.option(

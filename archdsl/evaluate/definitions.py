@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 from archdsl import limits
 from archdsl.diagnostics import Diagnostic, Fault, Span
@@ -20,7 +20,6 @@ from archdsl.layers.registry import Entry
 from archdsl.symbols import Undecided
 from archdsl.syntax import tree
 
-AnyPart = TypeVar("AnyPart", bound=plan.Part)
 _IN_PROGRESS: Any = object()
 
 
@@ -48,7 +47,7 @@ class Definitions(ABC):
                 "the spec takes too many steps to evaluate", limits.STEPS, span
             )
 
-    def sized(self, part: AnyPart) -> AnyPart:
+    def sized[AnyPart: plan.Part](self, part: AnyPart) -> AnyPart:
         if part.size > limits.LAYERS:
             raise limits.exceeded(
                 "this expands to too many layers", limits.LAYERS, part.span

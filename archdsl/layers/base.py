@@ -1,7 +1,7 @@
 """What every layer declares about itself."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from archdsl.diagnostics.words import counted, listed
 from archdsl.layers.arguments import PADDING_RULES
@@ -18,8 +18,6 @@ from archdsl.layers.tensor import (
     shape_text,
 )
 from archdsl.symbols import known, same
-
-Result = TypeVar("Result")
 
 Kept = Literal["input", "output", "nothing"]
 Footprint = list[tuple[float, float]]
@@ -251,7 +249,7 @@ class Pointwise(Layer):
         return [kept(x)]
 
 
-def called_with(
+def called_with[Result](
     function: Callable[..., Result], inputs: Sequence[object], names: Sequence[str]
 ) -> Result:
     """Call a layer's rule, or its module, with its inputs. The last of them go by `names`."""

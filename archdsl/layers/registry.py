@@ -1,7 +1,7 @@
 """Every layer by name. Checking, generating code and the docs all read this one table."""
 
 from functools import cache
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 from archdsl.diagnostics import UsageError
 from archdsl.layers import (
@@ -21,8 +21,6 @@ from archdsl.layers import (
 )
 from archdsl.layers.base import Layer
 from archdsl.layers.functions import rearranging
-
-AnyLayer = TypeVar("AnyLayer", bound=type[Layer])
 
 FAMILIES = {
     "Convolutions": convolution,
@@ -79,7 +77,7 @@ _CORE_NAMES = frozenset(
 )
 
 
-def register(layer: AnyLayer) -> AnyLayer:
+def register[AnyLayer: type[Layer]](layer: AnyLayer) -> AnyLayer:
     """Make a `Layer` usable in specs under its class name. Use it as a decorator."""
     if not (isinstance(layer, type) and issubclass(layer, Layer)):
         raise UsageError(

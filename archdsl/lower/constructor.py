@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 from archdsl.layers.functions.sources import Stored
 from archdsl.lower import dataflow, python
@@ -23,8 +23,6 @@ from archdsl.wiring.circuit import (
     Step,
     all_steps,
 )
-
-Body = TypeVar("Body")
 
 
 class Constructor:
@@ -193,7 +191,7 @@ class Constructor:
         stored = python.assign(self._translate(flag), self._translate(step.condition))
         return [stored, *self._translate.branch(flag, if_true, if_false)]
 
-    def _each_arm(self, step: IfStep, write: Callable[[Arm], Body]) -> list[Body]:
+    def _each_arm[Body](self, step: IfStep, write: Callable[[Arm], Body]) -> list[Body]:
         written = []
         for arm, holds in zip(step.arms, (True, False)):
             with self._translate.given(step.condition, holds):
@@ -218,7 +216,7 @@ class Constructor:
         )
         return start + python.for_loop(*parts)
 
-    def _over(
+    def _over[Body](
         self, step: LoopStep, write_body: Callable[[], Body]
     ) -> tuple[ast.expr, ast.expr, Body]:
         """The target of a loop, what it runs over, and its body."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import isqrt, prod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from archdsl.training.decoding import peak, planes
 from archdsl.training.examples import Minibatch
 
 ImageShape = tuple[int, int, int]
-T = TypeVar("T")
 
 _PLAIN = Decoding()
 _USUAL_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
@@ -101,7 +100,7 @@ def _resized(
     return image.crop((left, top, left + width, top + height))
 
 
-def _in_threads(work: Callable[[int], T], count: int, title: str) -> list[T]:
+def _in_threads[T](work: Callable[[int], T], count: int, title: str) -> list[T]:
     def chunk(start: int) -> list[T]:
         return [work(number) for number in range(start, min(start + _CHUNK, count))]
 

@@ -11,7 +11,7 @@ from archdsl.evaluate import plan
 from archdsl.evaluate.files import Defined
 from archdsl.evaluate.plan import Path
 from archdsl.layers import Layer, Shape, Tensor
-from archdsl.layers.base import Result, called_with
+from archdsl.layers.base import called_with
 from archdsl.layers.experts import MoE
 from archdsl.records import record
 from archdsl.symbols import Sym, opaque
@@ -106,7 +106,7 @@ class LayerStep(Step):
     def x(self) -> Tensor:
         return self.inputs[0].tensor
 
-    def ask(self, rule: Callable[..., Result]) -> Result:
+    def ask[Result](self, rule: Callable[..., Result]) -> Result:
         """What one of the layer's rules says of this step's inputs."""
         tensors = [wire.tensor for wire in self.inputs]
         return called_with(rule, tensors, self.input_names)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from archdsl.diagnostics import Fault
 from archdsl.evaluate import plan
@@ -21,7 +20,6 @@ from archdsl.wiring.circuit import Instance, Wire
 from archdsl.wiring.measuring import Measurer, Start
 
 Input = tuple[plan.Label | None, Wire]
-Result = TypeVar("Result")
 
 _STEPS_A_BLOCK = 40
 _LARGEST_KEPT = 64
@@ -106,7 +104,7 @@ class Wirer:
             )
         return self._instances[key]
 
-    def _kept(
+    def _kept[Result](
         self,
         memo: Memo[tuple[Result, int]],
         key: Hashable,

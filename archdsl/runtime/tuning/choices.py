@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from typing import TypeVar
 
 import torch
 from pydantic import TypeAdapter
@@ -17,8 +16,6 @@ from pydantic import TypeAdapter
 from archdsl import cache, files
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.examples import relative_error, results
-
-Way = TypeVar("Way")
 
 _STORED = TypeAdapter(dict[str, str])
 _ROUNDS = 3
@@ -54,7 +51,7 @@ class Choices:
             with suppress(UsageError):
                 files.write_text(self._path, json.dumps(self._read() | self._new))
 
-    def fastest(
+    def fastest[Way](
         self,
         job: object,
         ways: Mapping[str, Callable[[], Way]],
@@ -132,7 +129,7 @@ def _circumstances() -> object:
     )
 
 
-def _seconds(run: Callable[[Way], object], way: Way, least: int) -> float:
+def _seconds[Way](run: Callable[[Way], object], way: Way, least: int) -> float:
     times: list[float] = []
     while sum(times) < _ROUND_SECONDS or (
         len(times) < least and sum(times) < 20 * _ROUND_SECONDS

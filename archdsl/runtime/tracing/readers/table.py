@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from archdsl.runtime.tracing.trace import Unreadable, lacking
 from archdsl.runtime.tracing.views import View
 
 Reading = View | Unreadable | list[View | Unreadable]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 READERS: dict[str, Callable[..., Reading]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
@@ -22,7 +21,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-def reads(names: str, *bound: Any) -> Callable[[Function], Function]:
+def reads[Function: Callable[..., Any]](
+    names: str, *bound: Any
+) -> Callable[[Function], Function]:
     """Enter a reader for these functions. It gets `bound` before their own arguments."""
 
     def register(reader: Function) -> Function:
@@ -32,7 +33,9 @@ def reads(names: str, *bound: Any) -> Callable[[Function], Function]:
     return register
 
 
-def decomposes(names: str, *bound: Any) -> Callable[[Function], Function]:
+def decomposes[Function: Callable[..., Any]](
+    names: str, *bound: Any
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         DECOMPOSITIONS.update(dict.fromkeys(names.split(), partial(function, *bound)))
         return function
