@@ -37,6 +37,11 @@ def step(model, optimiser, x):
     loss.item()
 
 
+def compiled(model):
+    """With CUDA graphs. `max-autotune` would take minutes for each net and batch."""
+    return torch.compile(model, mode="reduce-overhead", dynamic=False)
+
+
 def example(net, batch, device):
     return torch.randn(batch, *archdsl.check(net).inputs[0], device=device)
 
@@ -57,9 +62,9 @@ def inference(net, batch, device, written, loaded):
             )
             contenders |= peers.engines(written, (x,), onnx, ("f32", "bf16"))
     else:
-        for mode in ("reduce-overhead", "max-autotune"):
-            contenders[mode] = partial(infer, torch.compile(written, mode=mode), x)
-            [contenders[mode]() for _ in range(3)]
+        contenders["torch.compile"] = partial(infer, compiled(written), x)
+        for _ in range(3):
+            contenders["torch.compile"]()
     times = relay(contenders)
     eager, ours, bf16, peer_bf16 = (
         times.pop(name, None) for name in ("eager", "ours", "bf16", "OpenVINO bf16")
@@ -81,7 +86,7 @@ def training(net, batch, device, written, loaded):
     x = example(net, batch, device)
     models = {"eager": written, "ours": archdsl.optimize(loaded, batch, training=True)}
     if device != "cpu":
-        models["compiled"] = torch.compile(written, mode="max-autotune")
+        models["compiled"] = compiled(written)
     steps = {
         name: partial(
             step, model.train(), torch.optim.SGD(model.parameters(), lr=1e-6), x
@@ -93,16 +98,16 @@ def training(net, batch, device, written, loaded):
         with Peak(models[name].parameters()) as peak:
             steps[name]()
         peaks[name] = peak.most
+    for _ in range(3 * ("compiled" in steps)):
+        steps["compiled"]()
     times = relay(steps, rounds=2)
     gain = times["eager"] / times["ours"]
-    compiled = (
-        [f"{times['compiled'] / times['ours']:.2f}×"] if "compiled" in times else []
-    )
+    peer = [f"{times['compiled'] / times['ours']:.2f}×"] if "compiled" in times else []
     return gain, [
         ms(times["eager"]),
         f"{gain:.2f}×",
         f"{peaks['ours'] / peaks['eager'] - 1:+.0%}",
-        *compiled,
+        *peer,
     ]
 
 
@@ -134,7 +139,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("--only", choices=TABLES)
     given = parser.parse_args()
-    print(f"{machine()}, torch {torch.__version__}, {given.device}")
+    device = torch.cuda.get_device_name() if given.device == "cuda" else "cpu"
+    print(f"{machine()}, torch {torch.__version__}, {device}")
     for title in [given.only] if given.only else TABLES:
         measure, heading = TABLES[title]
         rows, gains = [], []

@@ -88,3 +88,7 @@ def main() -> None:
         # Python would try to flush what is left as it exits, and fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(2)
+    finally:
+        # The last collection takes a sixth of a check. But without it, Triton reports leaks.
+        if "torch" not in sys.modules:
+            gc.freeze()
