@@ -11,6 +11,7 @@ import safetensors.torch
 import timm
 import torch
 import transformers
+from support.exported import onnx_session
 from torch import nn
 
 import archdsl
@@ -105,10 +106,9 @@ def test_a_lost_or_damaged_file_of_constants_is_named(saved, run):
 
 
 def test_onnx_has_the_constants(saved, run):
-    import onnxruntime
 
     run("build", "net.arch", "--emit", "onnx", "-o", "net.onnx", "--weights", "own.pt")
-    session, x = onnxruntime.InferenceSession("net.onnx"), torch.randn(2, 20)
+    session, x = onnx_session("net.onnx"), torch.randn(2, 20)
     [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     torch.testing.assert_close(torch.tensor(y), saved(x))
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.exported import onnx_session
 from support.importing import Custom, chain_of, conv
 from support.oracle import assert_ruff_clean, checked_model, inputs_for, perturb
 from torch import nn
@@ -310,10 +311,9 @@ def test_optimize_keeps_the_results(text):
 
 @pytest.mark.parametrize("text", NETS, ids=range(len(NETS)))
 def test_onnx_keeps_the_results(text, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
     model, inputs = prepared(text)
     export_onnx(model, archdsl.check(text=text).flat, tmp_path / "net.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    session = onnx_session(tmp_path / "net.onnx")
     feed = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs)}
     found = torch.from_numpy(session.run(None, feed)[0])
     torch.testing.assert_close(found, model(*inputs), atol=1e-4, rtol=1e-4)

@@ -4,11 +4,11 @@ import copy
 import json
 import pickle
 
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 from support.equation_nets import NETS, OTHER_SIZES, built, fresh_inputs
+from support.exported import onnx_session
 from support.kernels import force
 from torch import nn
 
@@ -252,7 +252,7 @@ def test_onnx_is_right_for_other_inputs_and_batches(tmp_path):
           where (values, places) = topk(y[:, 0] + arange(5) / 99, 2, axis=0), bias = Buffer([5, 5])"""
     plain, path = built(text), tmp_path / "net.onnx"
     export_onnx(plain, archdsl.check(text=text).flat, path)
-    session = onnxruntime.InferenceSession(path)
+    session = onnx_session(path)
     # Equal tokens leave all experts but one without any.
     for x in (torch.randn(1, 5, 4), torch.randn(7, 5, 4), torch.ones(2, 5, 4)):
         found = session.run(None, {"input": x.numpy()})

@@ -3,10 +3,10 @@
 import os
 
 import onnx
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
+from support.exported import onnx_session
 from support.oracle import inputs_for, perturb
 
 import archdsl
@@ -71,7 +71,7 @@ def test_onnx_runtime_gives_the_models_outputs_at_another_batch_size(net, run):
     onnx.checker.check_model("net.onnx", full_check=True)
     inputs = inputs_for(report, batch=3)
     feed = {source.name: x.numpy() for source, x in zip(report.flat.inputs, inputs)}
-    found = onnxruntime.InferenceSession("net.onnx").run(
+    found = onnx_session("net.onnx").run(
         [name or "output" for name in report.flat.outputs], feed
     )
     with torch.no_grad():
@@ -98,7 +98,7 @@ def exported(text, path, inputs=None):
     report, model = archdsl.check(text=text), perturb(archdsl.load(text=text))
     export_onnx(model, report.flat, path)
     onnx.checker.check_model(path, full_check=True)
-    session = onnxruntime.InferenceSession(path)
+    session = onnx_session(path)
     names = [
         [each.name for each in values]
         for values in (session.get_inputs(), session.get_outputs())

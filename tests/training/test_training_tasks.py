@@ -6,13 +6,13 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits
 from sklearn.metrics import jaccard_score, mean_absolute_error, r2_score
+from support.exported import onnx_session
 from support.paths import RUN_OF_FORMAT_1
 from support.photos import TINY, photos
 from test_training import REPLICA, THREE_LAYERS, history, scores, two_processes, weights
@@ -323,7 +323,7 @@ def test_predict_names_a_held_out_digit_and_each_unreadable_file(run):
     )
 
     run("build", "run", "--emit", "onnx", "-o", "run.onnx")
-    session = onnxruntime.InferenceSession("run.onnx")
+    session = onnx_session("run.onnx")
     given = json.loads(session.get_modelmeta().custom_metadata_map["archdsl recipe"])[
         "preprocessing"
     ]
