@@ -87,5 +87,5 @@ def _is_along_positions(node: Node) -> bool:
 
 
 def _feature_axis(x: Tensor) -> set[int]:
-    """Empty if the tensor does not say which it is."""
+    """The axis of the features; empty if the tensor does not say which it is."""
     return {Layout.FIRST: {0}, Layout.LAST: {len(x.shape) - 1}}.get(x.layout, set())

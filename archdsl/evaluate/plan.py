@@ -175,15 +175,21 @@ class BlockCall(Call):
         )
 
 
-@record
-class Wrapper(Part):
-    """A part that is made around one other."""
+class _HoldsOne(Part):
+    """It is no record, so each subclass says where `part` stands among its fields."""
 
     part: Part
 
     def rewritten(self, rewrite: Rewrite) -> Self:
         part = rewrite(self.part)
-        return self if part is self.part else replace(self, part=part)
+        return self if part is self.part else replace(self, part=part)  # type: ignore[call-arg]
+
+
+@record
+class Wrapper(_HoldsOne):
+    """A part that is made around one other."""
+
+    part: Part
 
 
 @record
@@ -218,13 +224,9 @@ class Chain(Series):
 
 
 @record
-class Repeat(Series):
+class Repeat(Series, _HoldsOne):
     part: Part
     count: int
-
-    def rewritten(self, rewrite: Rewrite) -> Self:
-        part = rewrite(self.part)
-        return self if part is self.part else replace(self, part=part)
 
     @cached_property
     def size(self) -> int:
@@ -232,17 +234,13 @@ class Repeat(Series):
 
 
 @record
-class Loop(Series):
+class Loop(Series, _HoldsOne):
     """A `for` that stays a loop. It occurs only while code is being generated."""
 
     target: Any
     """A `Variable`, or nested tuples of them."""
     items: Any
     part: Part
-
-    def rewritten(self, rewrite: Rewrite) -> Self:
-        part = rewrite(self.part)
-        return self if part is self.part else replace(self, part=part)
 
 
 @record
@@ -292,17 +290,13 @@ class Label:
 
 
 @record
-class Labelled(Part):
+class Labelled(_HoldsOne):
     label: Label
     part: Part
 
     @property
     def is_tensor(self) -> bool:
         return self.part.is_tensor
-
-    def rewritten(self, rewrite: Rewrite) -> Self:
-        part = rewrite(self.part)
-        return self if part is self.part else replace(self, part=part)
 
 
 def label_for(source: Part, name: str, for_span: Span | None) -> Label:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import safetensors.torch
 import tomlkit
-import torch
 
 from archdsl import files
 from archdsl.analysis.side_files import CONSTANTS, MAP, beside
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.companions import WRITTEN_FOR, AccompaniedText
+from archdsl.runtime.weights.formats import as_safetensors
 
 _PURPOSES = {
     MAP: "The model's checkpoints load through the {} file beside this one.",
@@ -47,12 +46,8 @@ class ImportedSpec(AccompaniedText):
             contents[beside(path, MAP)] = self._map_text(text).encode()
         if self.constants:
             # Each is copied, because safetensors refuses tensors that share memory.
-            copies = {
-                key: x.to("cpu", memory_format=torch.contiguous_format, copy=True)
-                for key, x in self.constants.items()
-            }
-            contents[beside(path, CONSTANTS)] = safetensors.torch.save(
-                copies, {WRITTEN_FOR: text}
+            contents[beside(path, CONSTANTS)] = as_safetensors(
+                self.constants, {WRITTEN_FOR: text}
             )
         # All are written before any appears, and the spec appears last.
         with ExitStack() as stack:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from archdsl.diagnostics.words import as_call
 from archdsl.evaluate.calls import looks_like_a_width
 from archdsl.graph import Node, Value
 from archdsl.importing.items import Name, Template
@@ -209,5 +210,4 @@ _ALL_BY_POSITION = ("Slice", "arange", "Within", "clamp", "Buffer")
 def layer_text(
     kind: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
 ) -> str:
-    texts = arguments_text(kind, arguments, defaults)
-    return f"{kind}({', '.join(texts)})" if texts else kind
+    return as_call(kind, ", ".join(arguments_text(kind, arguments, defaults)))

@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Callable
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from accelerate import Accelerator
 from torch import nn
@@ -17,6 +16,7 @@ from archdsl import files
 from archdsl.analysis import runs, side_files
 from archdsl.diagnostics import UsageError
 from archdsl.runtime.building import build, require_values
+from archdsl.runtime.weights.formats import as_safetensors
 from archdsl.training import charts, provenance
 from archdsl.training.augmenting import Augmented
 from archdsl.training.loop import NotFinite, Trainer, freeze, score, tuned
@@ -167,12 +167,7 @@ def _restore(checkpoint: Path, net: nn.Module, trainer: Trainer) -> History:
 
 
 def _publish(folder: Path, run: runs.Run, net: nn.Module, history: History) -> None:
-    # Each is copied, because safetensors refuses tensors that share memory.
-    weights = {
-        name: each.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, each in net.state_dict().items()
-    }
-    content = safetensors.torch.save(weights, provenance.metadata(run))
+    content = as_safetensors(net.state_dict(), provenance.metadata(run))
     files.write_bytes(folder / runs.WEIGHTS, content)
     if _best_epoch(history) == len(history):
         files.write_bytes(folder / runs.BEST_WEIGHTS, content)

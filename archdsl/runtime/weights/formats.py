@@ -1,11 +1,11 @@
-"""Read one checkpoint file, whatever it is called. No file is allowed to run code."""
+"""Read one checkpoint file, whatever it is called, or write one. No file is allowed to run code."""
 
 import codecs
 import pickle
 import struct
 import zipfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,6 +31,17 @@ _DAMAGE = (
     struct.error,
     safetensors.SafetensorError,
 )
+
+
+def as_safetensors(
+    tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]
+) -> bytes:
+    # Each is copied, because safetensors refuses tensors that share memory.
+    copies = {
+        name: x.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, x in tensors.items()
+    }
+    return safetensors.torch.save(copies, metadata)
 
 
 def read_saved(path: Path) -> Any:

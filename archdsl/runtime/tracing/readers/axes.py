@@ -6,6 +6,7 @@ import torch
 
 from archdsl.graph import Value
 from archdsl.layers import DType, Layer, Layout, Tensor, activation, pooling
+from archdsl.layers.axis_maps import feature_position
 from archdsl.layers.functions import axes, elementwise, reductions
 from archdsl.layers.merge import Concat
 from archdsl.layers.normalisation import L2Norm
@@ -25,8 +26,7 @@ _POOLS: dict[Any, tuple[type[Layer], type[Layer] | None]] = {
 
 def is_features(x: Tensor, axis: int) -> bool:
     has_layout = x.layout in (Layout.FIRST, Layout.LAST)
-    features = 0 if x.layout is Layout.FIRST else len(x.shape) - 1
-    return has_layout and axis % len(x.shape) == features
+    return has_layout and axis % len(x.shape) == feature_position(x)
 
 
 @reads("mean", reductions.Mean)
