@@ -1,6 +1,7 @@
-"""Find runs of equal items, for the table, the pictures and the importer to fold."""
+"""Find runs of equal items and shared starts, for the table, the pictures and the importer to fold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
 def longest_run(
@@ -16,3 +17,9 @@ def longest_run(
         if count > 1 and period * count > best[0] * best[1]:
             best = period, count
     return best
+
+
+def shared_length(sequences: Iterable[Sequence[object]]) -> int:
+    """How many items at the start all the sequences have in common."""
+    columns = zip(*sequences)
+    return sum(1 for _ in takewhile(lambda each: len(set(each)) == 1, columns))

@@ -19,6 +19,10 @@ settings.register_profile(
 settings.load_profile("quick")
 pytest.register_assert_rewrite("support")
 
+# Mirrors of the hub advise an endless timeout, on which its client overflows past 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

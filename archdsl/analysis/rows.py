@@ -1,6 +1,5 @@
 """The rows of a net's table, with repeats folded. The rows' figures add up to the totals."""
 
-import os.path
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from archdsl.analysis.outline import Folded, Outline
 from archdsl.diagnostics import NOWHERE, Span
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers.experts import MoE
-from archdsl.repeats import longest_run
+from archdsl.repeats import longest_run, shared_length
 
 
 class Row(NamedTuple):
@@ -199,5 +198,5 @@ def _name_range(first: str, last: str) -> str:
     """`layer1.1` and `layer1.2` give `layer1.1…2`."""
     if first == last:
         return first
-    shared = os.path.commonprefix([first, last]).rstrip("0123456789")
+    shared = first[: shared_length([first, last])].rstrip("0123456789")
     return f"{first}…{last[len(shared) :]}"

@@ -5,11 +5,11 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from os.path import commonprefix
 from typing import Any
 
 from torch import Tensor, nn
 
+from archdsl.repeats import shared_length
 from archdsl.runtime.examples import storage_of
 from archdsl.runtime.weights.imported_config import effective
 from archdsl.runtime.weights.patterns import compiled
@@ -152,13 +152,13 @@ def _candidates(name: str, rule: Rule | None) -> Iterator[tuple[str, Rule | None
     """Patterns for a name, from the widest to the name itself. A wildcard stands for what all sides have."""
     sides = [each.split(".") for each in (name, *_targets(rule))]
     end = min(
-        len(commonprefix([each[::-1] for each in sides])),
+        shared_length(each[::-1] for each in sides),
         *(len(each) - 1 for each in sides),
     )
     for cut in reversed(range(end + 1 if rule else min(end, 1) + 1)):
         stems = [each[: len(each) - cut] for each in sides]
-        numbers = commonprefix([list(filter(str.isdigit, each)) for each in stems])
-        for count in reversed(range(len(numbers) + 1)):
+        digits = [list(filter(str.isdigit, each)) for each in stems]
+        for count in reversed(range(shared_length(digits) + 1)):
             pattern, *targets = (_starred(each, count, cut) for each in stems)
             yield pattern, _with_targets(rule, targets)
 

@@ -67,6 +67,8 @@ def expect_total(page, params):
 def write(page, text):
     page.locator(".cm-content").focus()
     page.keyboard.press("Control+a")
+    # On a busy machine the browser's selection can lag behind the editor's, which a key goes by.
+    page.keyboard.press("Delete")
     page.keyboard.insert_text(text)
 
 

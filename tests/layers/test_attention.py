@@ -366,6 +366,7 @@ class Mixer(torch.nn.Module):
 
 
 def test_the_functions_export_to_onnx():
+    pytest.importorskip("onnxruntime")
     x, model = torch.randn(3, 37, 4, 3, 2), Mixer().eval()
     program = torch.onnx.export(model, (x[:2],), dynamic_shapes=({0: "batch"},))
     assert len(program.model.graph) < 400

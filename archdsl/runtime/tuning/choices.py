@@ -66,7 +66,9 @@ class Choices:
         key = _digest((job, list(ways)))
         name = self._known.get(key) if len(ways) > 1 else next(iter(ways))
         if name is not None and name in ways:
-            return name, ways[name]()
+            # Jobs that look alike may differ in what a way can be made for. It is reported below.
+            with suppress(Exception):
+                return name, ways[name]()
         (first, make), *others = ways.items()
         made = {first: make()}
         expected = run(made[first])

@@ -408,3 +408,16 @@ def test_a_failed_conversion_leaves_logging_as_it_was():
     with pytest.raises(Exception, match="eig"):
         engine.converted(Unconvertible(), (torch.eye(3)[None],))
     assert (root.level, root.filters) == before
+
+
+def test_a_remembered_way_that_cannot_be_made_gives_way():
+    def refuse():
+        raise NotImplementedError
+
+    def run(_):
+        return torch.ones(1)
+
+    ways, remembering = {"plain": int, "quick": int}, choices.Choices()
+    remembering._known[choices._digest(("job", list(ways)))] = "quick"
+    assert remembering.fastest("job", ways, run, 0)[0] == "quick"
+    assert remembering.fastest("job", ways | {"quick": refuse}, run, 0)[0] == "plain"
