@@ -1,6 +1,6 @@
 """Find runs of equal items and shared starts, for the table, the pictures and the importer to fold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
 
 
@@ -23,3 +23,8 @@ def shared_length(sequences: Iterable[Sequence[object]]) -> int:
     """How many items at the start all the sequences have in common."""
     columns = zip(*sequences)
     return sum(1 for _ in takewhile(lambda each: len(set(each)) == 1, columns))
+
+
+def shared_start(texts: Collection[str]) -> str:
+    first, last = min(texts, default=""), max(texts, default="")
+    return first[: shared_length([first, last])]

@@ -98,8 +98,9 @@ def training(net, batch, device, written, loaded):
         with Peak(models[name].parameters()) as peak:
             steps[name]()
         peaks[name] = peak.most
-    for _ in range(3 * ("compiled" in steps)):
-        steps["compiled"]()
+    if "compiled" in steps:
+        for _ in range(3):
+            steps["compiled"]()
     times = relay(steps, rounds=2)
     gain = times["eager"] / times["ours"]
     peer = [f"{times['compiled'] / times['ours']:.2f}×"] if "compiled" in times else []

@@ -7,7 +7,7 @@ from archdsl.analysis.outline import Folded, Outline
 from archdsl.diagnostics import NOWHERE, Span
 from archdsl.graph import Graph, Node, Region, Value
 from archdsl.layers.experts import MoE
-from archdsl.repeats import longest_run, shared_length
+from archdsl.repeats import longest_run, shared_start
 
 
 class Row(NamedTuple):
@@ -198,5 +198,5 @@ def _name_range(first: str, last: str) -> str:
     """`layer1.1` and `layer1.2` give `layer1.1…2`."""
     if first == last:
         return first
-    shared = first[: shared_length([first, last])].rstrip("0123456789")
+    shared = shared_start([first, last]).rstrip("0123456789")
     return f"{first}…{last[len(shared) :]}"

@@ -45,7 +45,6 @@ class ImportedSpec(AccompaniedText):
         if self.map is not None:
             contents[beside(path, MAP)] = self._map_text(text).encode()
         if self.constants:
-            # Each is copied, because safetensors refuses tensors that share memory.
             contents[beside(path, CONSTANTS)] = as_safetensors(
                 self.constants, {WRITTEN_FOR: text}
             )

@@ -106,7 +106,6 @@ def test_a_lost_or_damaged_file_of_constants_is_named(saved, run):
 
 
 def test_onnx_has_the_constants(saved, run):
-
     run("build", "net.arch", "--emit", "onnx", "-o", "net.onnx", "--weights", "own.pt")
     session, x = onnx_session("net.onnx"), torch.randn(2, 20)
     [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})

@@ -70,8 +70,8 @@ def test_each_family(net):
     model = archdsl.load(net, device=GPU, weights=on_cpu.state_dict(), **FAMILIES[net])
     graph = archdsl.check(net, **FAMILIES[net]).flat
     inputs = example_inputs(graph, 1, torch.device("cpu"), torch.float32)
-    with torch.no_grad():
-        inputs = [x.roll(1, -1) for x in inputs]
+    # Other values than `optimize` captures its graph with.
+    inputs = [x.roll(1, -1) for x in inputs]
     if net == "vae":
         # A graph draws its own noise.
         assert_captured(archdsl.optimize(model), graph)

@@ -9,7 +9,7 @@ from torch import Tensor
 from archdsl.diagnostics.words import abridged, listed
 from archdsl.graph import Graph
 from archdsl.layers import Shape
-from archdsl.repeats import shared_length
+from archdsl.repeats import shared_start
 from archdsl.runtime.companions import Companions
 from archdsl.runtime.weights.config import Loaded
 from archdsl.runtime.weights.errors import WeightsError
@@ -132,18 +132,13 @@ def _maps(given: Map | None) -> Iterator[tuple[str, Map]]:
     yield from sorted(bundled, key=lambda each: each[1].based_on is not None)
 
 
-def _shared_start(names: Collection[str]) -> str:
-    first, last = min(names, default=""), max(names, default="")
-    return first[: shared_length([first, last])]
-
-
 def _spellings(
     tensors: Mapping[str, Tensor], receiver: Receiver
 ) -> Iterator[Mapping[str, Tensor]]:
     """The tensors as they are; and as the entries of the model's one Sequential, if they were saved from a
     bare one.
     """
-    prefix = _shared_start(receiver.tensors).partition(".")[0]
+    prefix = shared_start(receiver.tensors).partition(".")[0]
     for form in _without_prefixes(tensors, receiver.skip):
         yield form
         if prefix and all(name[:1].isdigit() for name in form):
@@ -163,7 +158,7 @@ def _without_prefixes(
         yield unwrapped | skipped
         forms.append(unwrapped)
     for form in forms:
-        for dot in re.finditer(r"\.", _shared_start(form)):
+        for dot in re.finditer(r"\.", shared_start(form)):
             yield skipped | {name[dot.end() :]: each for name, each in form.items()}
 
 
